@@ -3,12 +3,12 @@
 import copy
 import math
 from contextlib import nullcontext
-from unittest import mock
 
 import harness
 import pytest
 import torch
 import torch.distributed as dist
+from internals import nccl_branches
 from reference import DTYPES, ROUNDOFF, stock_step, two_groups
 from torch import nn
 from torch.distributed import pipelining
@@ -320,7 +320,7 @@ class Run:
 
 def train(sizes, precision, steps=2, **options):
     on_gpu = harness.device.type == "cuda"
-    with mock.patch("halfstep._collectives.is_nccl", harness.stands_for_nccl) if on_gpu else nullcontext():
+    with nccl_branches() if on_gpu else nullcontext():
         return Run(sizes, precision, **options).train(steps)
 
 

@@ -1,5 +1,7 @@
 """Short ways to build and read the tiny wrappers of the data-parallel tests."""
 
+import re
+
 import torch
 import torch.distributed as dist
 
@@ -39,3 +41,26 @@ def summary_rows(opt):
         return {" ".join(line[:-4]): int(line[-4].replace(",", "")) for line in words}
 
     return tuple(map(rows, opt.summary().split("bytes sent")))
+
+
+def summary_entry(opt, label):
+    """What `summary()` says after this label. Tests look for a key word in it, never for a sentence."""
+    return re.search(rf"^{label}: (.*)", opt.summary(), re.MULTILINE)[1]
+
+
+def summary_switch(opt, option):
+    return {"on": True, "off": False}[re.match(r"\w+", summary_entry(opt, option))[0]]
+
+
+def summary_stage(opt):
+    return int(re.search(r"zero_stage\W+(\d)", opt.summary())[1])
+
+
+def summary_trained(opt):
+    return int(re.search(r"(\d[\d,]*) parameters", opt.summary())[1].replace(",", ""))
+
+
+def summary_layers(opt, *words):
+    """For each word, how many linear layers `summary()` counts in the clauses that hold it."""
+    clauses = summary_entry(opt, "fuse_wgrad").split(";")
+    return [sum(int(re.search(r"\d+", clause)[0]) for clause in clauses if word in clause) for word in words]

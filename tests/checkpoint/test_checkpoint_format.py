@@ -9,7 +9,7 @@ from torch import nn
 
 import halfstep
 
-FORMAT_1 = Path(__file__).parent / "data" / "format1"
+FORMAT_1 = Path(__file__).parents[1] / "data" / "format1"
 
 
 def build():

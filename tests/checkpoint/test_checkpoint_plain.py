@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from harness import collective_log, device
+from internals import as_on_nccl, checkpoint_reader
 from reference import (
     Probe,
     assert_close,
@@ -19,14 +20,12 @@ from reference import (
     two_groups,
     weights,
 )
-from test_checkpoint_resume import as_on_nccl
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import halfstep
-from halfstep import _checkpoint
 
 SHAPES = {"a": (7, 5), "b": (9,), "c": (4, 3), "d": ()}
 RULES = {
@@ -303,7 +302,7 @@ def test_export_and_torchs_tools_give_the_plain_model(ranks, tmp_path, where):
     assert converted["optimizer"]["state"]["embed.weight"]["exp_avg"].shape == (5, 4)
     torch.testing.assert_close(converted["model"], exported, atol=0, rtol=0, check_dtype=False)
 
-    with _checkpoint.Checkpoint(tmp_path / "run") as checkpoint:
+    with checkpoint_reader()(tmp_path / "run") as checkpoint:
         checkpoint.verify()
         read, specs, described = dict(checkpoint.weights()), checkpoint.weight_specs(), checkpoint.describe()
     assert_equal(read, {name: value for name, value in converted["model"].items() if name != "_extra_state"})

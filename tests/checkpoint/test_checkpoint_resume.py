@@ -1,12 +1,12 @@
 """A resumed run is the unbroken one: bit for bit on its own layout, and within rounding on any other."""
 
 import warnings
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import device, stands_for_nccl
+from harness import device
+from internals import as_on_nccl
 from reference import (
     Probe,
     assert_close,
@@ -19,21 +19,13 @@ from reference import (
     two_groups,
     weights,
 )
+from small import rank_and_world
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.nn.functional import mse_loss
 
 import halfstep
-
-
-def rank_and_world():
-    return (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-
-
-def as_on_nccl(job, *args, **kwargs):
-    with mock.patch("halfstep._collectives.is_nccl", stands_for_nccl):
-        return job(*args, **kwargs)
 
 
 def scheduled_run(seed, precision, storage, **settings):

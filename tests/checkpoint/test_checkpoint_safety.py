@@ -22,11 +22,11 @@ import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
+from internals import checkpoint_reader
 from reference import Probe, assert_equal, exact_gradient, masters
 from torch import nn
 
 import halfstep
-from halfstep import _checkpoint
 from halfstep._checkpoint import boxes, values, writer
 
 SHAPES = {"a": (4, 6), "b": (5,)}
@@ -467,7 +467,7 @@ def test_unusual_tensors_travel_in_small_pieces(tmp_path):
     (model, opt), (other, fresh) = unusual(0), unusual(1)
     with mock.patch.object(boxes, "RUN_LENGTH", 7):
         opt.save(tmp_path)
-    with _checkpoint.Checkpoint(tmp_path) as checkpoint:
+    with checkpoint_reader()(tmp_path) as checkpoint:
         sizes = [np.prod(record.get("size", 0)) for e in checkpoint.entries.values() for record in e["records"]]
     assert max(sizes) == 7
     fresh.load(tmp_path)
@@ -490,7 +490,7 @@ def save_a_probe(path):
 
 def test_a_load_keeps_few_files_open(ranks, tmp_path):
     ranks.run(4, save_a_probe, tmp_path)
-    opened, counts, really_open = [], [], _checkpoint.Checkpoint._opened
+    opened, counts, really_open = [], [], checkpoint_reader()._opened
 
     def counting(checkpoint, number):
         opened.append(really_open(checkpoint, number))
@@ -501,7 +501,7 @@ def test_a_load_keeps_few_files_open(ranks, tmp_path):
     opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16")
     with (
         mock.patch("halfstep._checkpoint.reader._MOST_OPEN", 2, create=True),
-        mock.patch.object(_checkpoint.Checkpoint, "_opened", counting),
+        mock.patch.object(checkpoint_reader(), "_opened", counting),
     ):
         opt.load(tmp_path)
     assert max(counts) == 2

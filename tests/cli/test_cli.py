@@ -13,7 +13,8 @@ from unittest import mock
 
 import pytest
 import torch
-from harness import device, no_device_waits, stands_for_nccl
+from harness import device, no_device_waits
+from internals import nccl_branches
 
 import halfstep
 from halfstep._cli import hardware, main, record, train
@@ -142,7 +143,7 @@ def gpu_job(folder):
 
     with (
         mock.patch.object(train, "_run_steps", checked_steps),
-        mock.patch("halfstep._collectives.is_nccl", stands_for_nccl),
+        nccl_branches(),
         mock.patch.object(record, "Recorder"),  # It alone reads results, and is tested on its own.
     ):
         return train_job(folder, accumulate=2)[0]

@@ -20,7 +20,7 @@ written in flight, a wrong device, or ranks that differ in order or sizes raise 
 - `collective_log()` is the live list of this rank's `Call(op, ranks, dtype, bytes, host, sent)`; `op` is
   "all_reduce", "all_to_all", "all_gather", "reduce_scatter", "broadcast", "barrier" and so on.
 - `delay_completion(seed)` keeps each later `is_completed()` false for a few polls.
-- `mock.patch("halfstep._collectives.is_nccl", stands_for_nccl)` runs the NCCL branches.
+- `with internals.nccl_branches():` runs the NCCL branches.
 
 `device="cuda"` gives each rank a pretend `cuda:0` with real values; keep models tiny. Groups are then always
 strict and take device tensors only, except those made with `backend="gloo"`, which take the CPU's. Mixed

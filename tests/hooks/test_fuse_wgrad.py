@@ -4,12 +4,13 @@ import copy
 import io
 import itertools
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
+from internals import cpu_multiplies_in_16_bits
 from reference import ROUNDOFF, assert_close, assert_equal, batch, masters, mlp, twin, weights
+from small import summary_layers, summary_switch
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -257,7 +258,7 @@ def whole_numbers(*shape, seed):
 
 def exact_products(native):
     """With factors of -1, 0 and 1 every product and sum is exact in 16 bits."""
-    mock.patch("halfstep._gradients.linear.has_instructions_for", lambda dtype: native).start()
+    cpu_multiplies_in_16_bits(native).start()
     rank, world = dist.get_rank(), dist.get_world_size()
     settings = [("bf16", "master", ()), ("bf16", "fp32", ()), ("fp16", "master", ()), ("bf16", "master", ["0"])]
     for precision, storage, keep_fp32 in [*settings, ("fp32", "master", ())]:
@@ -287,8 +288,10 @@ def test_every_precision_is_exact_and_makes_no_temporary_gradient(ranks, world, 
 
 
 @pytest.mark.parametrize("native", [True, False], ids=["with 16-bit instructions", "without"])
-def test_no_product_is_emulated(monkeypatch, native):
-    monkeypatch.setattr("halfstep._gradients.linear.has_instructions_for", lambda dtype: native)
+def test_no_product_is_emulated(request, native):
+    patch = cpu_multiplies_in_16_bits(native)
+    patch.start()
+    request.addfinalizer(patch.stop)
     model, x, grad = nn.Linear(67, 70), whole_numbers(4, 67, seed=0).requires_grad_(), whole_numbers(4, 70, seed=1)
     weight, bias = whole_numbers(70, 67, seed=2), whole_numbers(70, seed=3)
     model.load_state_dict({"weight": weight, "bias": bias})
@@ -307,7 +310,7 @@ def test_without_fusion_the_temporary_gradient_is_there():
     with Products() as products:
         opt.backward(model(torch.ones(4, 67)).sum())
     assert [67, 70] in products.allocated and not products.written
-    assert "fuse_wgrad: off" in opt.summary()
+    assert not summary_switch(opt, "fuse_wgrad")
 
 
 class Doubled(nn.Linear):
@@ -335,14 +338,13 @@ def test_layers_that_cannot_be_served_take_the_ordinary_path_and_the_summary_say
         opt.backward(loss_of(model))
     loss_of(plain).backward()
     assert_close(gradients(opt, model), stock_gradients(plain))
-    assert len(products.written) == 1 and "1 linear layers fused" in opt.summary()
-    for why in ("with a forward of their own", "whose weight is computed", "not trained here", "that Multihead"):
-        assert f"1 on the ordinary path, {why}" in opt.summary()
+    assert len(products.written) == 1
+    assert summary_layers(opt, "fused", "forward", "computed", "trained", "Multihead") == [1, 1, 1, 1, 1]
 
 
 def test_by_default_only_large_layers_are_fused():
-    summary = wrap(nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 2)), fuse_wgrad=None).summary()
-    assert "1 linear layers fused" in summary and "1 on the ordinary path, too small" in summary
+    opt = wrap(nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 2)), fuse_wgrad=None)
+    assert summary_layers(opt, "fused", "small") == [1, 1]
 
 
 def on_and_off(precision):

@@ -12,6 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from reference import assert_close, assert_equal, batch, weights
+from small import summary_entry, summary_switch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -79,7 +80,7 @@ def waits_in_forward():
         opt.zero_grad()
         model.train()
         assert sum(p.numel() for p in model.parameters() if p.requires_grad and p.is_cpu) == 4 * WIDTH**2
-        assert not opt.last_step.skipped and "overlap_gather: on" in opt.summary()
+        assert not opt.last_step.skipped and summary_switch(opt, "overlap_gather")
         assert in_flight() == {"a", "b", "c", "table"}
     assert seen[3:] == [{"b", "c"}, {"b"}, set()]
     opt.wait_for_params()
@@ -164,7 +165,8 @@ def test_every_way_to_read_or_edit_a_weight_waits_for_it(ranks):
 
 
 def nothing_travels():
-    assert "overlap_gather: off, because no weights travel" in wrap(OutOfOrder(), zero_stage=0).summary()
+    opt = wrap(OutOfOrder(), zero_stage=0)
+    assert not summary_switch(opt, "overlap_gather") and "weights" in summary_entry(opt, "overlap_gather")
 
 
 def test_the_summary_says_when_there_is_nothing_to_overlap(ranks):
@@ -229,7 +231,8 @@ def run_compiled(compile_model, from_step, stays_on):
                 assert_close(train(opt, run, step), train(eagers, eager, step))
             seen.append(len(in_flight()))
     assert sum("Compiled code reads weights" in str(warning.message) for warning in caught) == (not stays_on)
-    assert ("overlap_gather: on" if stays_on else "off, because torch.compile") in opt.summary()
+    assert summary_switch(opt, "overlap_gather") == stays_on
+    assert stays_on or "torch.compile" in summary_entry(opt, "overlap_gather")
     assert seen[-1] == (4 if stays_on else 0)
     model.first(X)
     assert len(in_flight()) == (4 if stays_on else 0)

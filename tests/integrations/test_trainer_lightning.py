@@ -11,6 +11,7 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
+from internals import nccl_branches
 from torch import nn
 
 import halfstep
@@ -316,7 +317,7 @@ def on_a_gpu():
         model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)).to(harness.device)
         return Wrapping(model, torch.optim.AdamW(model.parameters()), {"precision": "bf16"})
 
-    mock.patch("halfstep._collectives.is_nccl", harness.stands_for_nccl).start()
+    nccl_branches().start()
     first, second = wrap(), wrap()
     first.optimizer.minimize(first.model(torch.randn(4, 4).to(harness.device))[0].sum())
     first.share_statistics()

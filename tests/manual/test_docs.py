@@ -13,7 +13,7 @@ import pytest
 
 import halfstep
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")])
 BLOCK = re.compile(r"(<!-- fragment -->\n+)?```python\n(.*?)```", re.DOTALL)
 

@@ -13,7 +13,7 @@ from torch.nn.functional import softplus
 
 import halfstep
 
-PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
+PAGE = Path(__file__).parents[2] / "docs" / "recipes.md"
 
 
 def recipe(title):

@@ -1,7 +1,7 @@
 """The job of test_models.py on pretrained weights. It downloads them, so only `make test-pretrained` runs it."""
 
 import pytest
-from test_models import PRECISIONS, fine_tune
+from fine_tuning import PRECISIONS, fine_tune
 
 CHECKPOINTS = {
     "gpt2": "distilbert/distilgpt2",

@@ -15,14 +15,20 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
-from harness import no_device_waits, pretend_cuda, stands_for_nccl
+from harness import no_device_waits, pretend_cuda
 from harness.pool import Ranks
+from internals import (
+    forget_what_the_card_multiplies,
+    nccl_branches,
+    torch_kernels,
+    triton_kernels,
+    using_kernels,
+    watch_fused_gradients,
+)
 from reference import DTYPES, Probe, assert_close, assert_equal, exact_gradient, masters, two_groups
 from torch import nn
 
 import halfstep
-from halfstep._gradients import linear
-from halfstep._kernels.torch_kernels import TorchKernels
 
 pytestmark = pytest.mark.cuda
 
@@ -54,10 +60,10 @@ def wrap(model, optimizer, precision="bf16", kernels=None, **options):
     torch.manual_seed(0)
     with contextlib.ExitStack() as patches:
         if pretend_cuda.installed():
-            patches.enter_context(mock.patch("halfstep._collectives.is_nccl", stands_for_nccl))
-            kernels = kernels or TorchKernels("plain torch")
+            patches.enter_context(nccl_branches())
+            kernels = kernels or torch_kernels()
         if kernels:
-            patches.enter_context(mock.patch("halfstep._kernels.select", lambda _: kernels))
+            patches.enter_context(using_kernels(kernels))
         return halfstep.Optimizer(model, optimizer, precision=precision, **{"bucket_mb": 4e-4} | options)
 
 
@@ -123,9 +129,7 @@ def train_through_triton(*case):
     os.environ["TRITON_INTERPRET"] = "1"
     for name in [name for name in sys.modules if name.partition(".")[0] == "triton" and "._C" not in name]:
         del sys.modules[name]  # torch has imported it already
-    from halfstep._kernels.triton_kernels import TritonKernels
-
-    return train(case[0], case[1] | {"kernels": TritonKernels()}, *case[2:], waits=True)
+    return train(case[0], case[1] | {"kernels": triton_kernels()}, *case[2:], waits=True)
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="on a real GPU every test here runs Triton")
@@ -209,7 +213,7 @@ def test_errors_and_warnings_come_a_step_late_on_every_rank(ranks):
 
 def kernel_calls(tensors, bucket_mb):
     model = Probe(**{f"p{index}": (192 // tensors,) for index in range(tensors)}).to(harness.device)
-    kernels = mock.Mock(wraps=TorchKernels("plain torch"))
+    kernels = mock.Mock(wraps=torch_kernels())
     opt = wrap(model, sgd(model, 0.1), kernels=kernels, bucket_mb=bucket_mb)
     kernels.reset_mock()
     for sync in (False, True):
@@ -238,14 +242,14 @@ def products(widening):
             raise RuntimeError("not on this card")
         return addmm(*args, **kwargs)
 
-    linear._multiplies_into_fp32.cache_clear()
+    forget_what_the_card_multiplies()
     model = nn.Linear(8, 8).to(harness.device)
     model.weight.data = model.weight.data.t().contiguous().t()
     opt = wrap(model, sgd(model, 0.1), fuse_wgrad=True)
     with mock.patch("torch.addmm", addmm if widening else old_card):
         for _ in range(2):
             opt.backward(model(torch.ones(257, 8, device=harness.device)).sum())
-    linear._multiplies_into_fp32.cache_clear()
+    forget_what_the_card_multiplies()
     return opt.full_grad(model.weight)
 
 
@@ -261,7 +265,8 @@ def on_a_stream_of_its_own():
     opt = wrap(model, sgd(model, 0.1), fuse_wgrad=True)
     stream = torch.cuda.Stream()
     stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream), mock.patch.object(linear.FusedLinears, "accumulate", side_effect=AssertionError):
+    with torch.cuda.stream(stream), watch_fused_gradients() as fused:
+        fused.side_effect = AssertionError
         opt.backward(model(torch.ones(3, 8, device=harness.device)).sum())
         return opt.full_grad(model.weight).cpu()
 

@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-EXAMPLE = str(Path(__file__).parents[1] / "examples" / "mixture_of_experts.py")
+EXAMPLE = str(Path(__file__).parents[2] / "examples" / "mixture_of_experts.py")
 
 
 def reports(**options):

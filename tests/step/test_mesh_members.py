@@ -1,10 +1,9 @@
 """Construction and the wrapper's members on a mesh."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.distributed as dist
+from internals import fused_names, watch_fused_gradients
 from meshes import Run, make_mesh, mean_loss
 from reference import Probe, assert_close, assert_equal, two_groups, weights
 from torch import nn
@@ -12,7 +11,6 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
 import halfstep
-from halfstep._gradients.linear import FusedLinears
 
 
 def wrap(model, mesh, rule=torch.optim.SGD, precision="fp32", **options):
@@ -81,9 +79,9 @@ def test_minimize_equals_backward_then_step(ranks):
 
 def fused_products():
     run = Run({"tp": 2}, fuse_wgrad=True)
-    with mock.patch.object(FusedLinears, "accumulate", autospec=True, side_effect=FusedLinears.accumulate) as fused:
+    with watch_fused_gradients() as fused:
         run.train(steps=1)
-    names = {call.args[1].param.name for call in fused.call_args_list}
+    names = fused_names(fused)
     assert names == {name for name in run.params if name.endswith(("up.weight", "down.weight", "head.weight"))}
 
 

@@ -84,7 +84,7 @@ def test_equals_one_process(ranks, case, half):
         ({"pp": 2, "cp": 2}, {"schedule": "interleaved", **PADDED}),
         ({"cp": 2, "dp": 2}, {}),
     ],
-    ids=str,
+    ids=lambda given: " ".join(given) or "defaults",
 )
 def test_dimensions_combine_in_any_order(ranks, sizes, options):
     check_training(ranks, sizes, "fp32", strict=True, **options)

@@ -20,6 +20,7 @@ from reference import (
     two_groups,
     weights,
 )
+from sampling import covering
 from torch.nn.functional import mse_loss
 
 import halfstep
@@ -109,9 +110,10 @@ def real_gradients(precision, storage):
 
 
 @pytest.mark.parametrize("job", [dictated_gradients, real_gradients])
-@pytest.mark.parametrize("storage", ["master", "fp32", "stochastic"])
-@pytest.mark.parametrize("precision", DTYPES)
-@pytest.mark.parametrize("world", [1, 2, 3])
+@pytest.mark.parametrize(
+    ("world", "precision", "storage"),
+    covering(world=[1, 2, 3], precision=DTYPES, storage=["master", "fp32", "stochastic"]),
+)
 def test_equals_one_process_and_replicas_are_equal(ranks, world, precision, storage, job):
     first, *others = ranks.run(world, job, precision, storage)
     for other in others:

@@ -15,7 +15,7 @@ import halfstep
 
 
 def recorded(name):
-    return json.loads((Path(__file__).parent / "data" / "paddle" / f"{name}.json").read_text())
+    return json.loads((Path(__file__).parents[1] / "data" / "paddle" / f"{name}.json").read_text())
 
 
 def replay_scale(name):

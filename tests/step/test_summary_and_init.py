@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from harness import collective_log
 from reference import Probe
-from small import STAGES, adamw, summary_rows
+from small import STAGES, adamw, summary_entry, summary_rows, summary_stage, summary_trained
 
 import halfstep
 
@@ -34,8 +34,10 @@ def accounts():
         ]
         assert sum(sent.values()) == logged
         assert sent["weights"] == (SIZE if stage else 0)
-        for words in ("bf16", f"zero_stage {stage}", "4,096 parameters", "AdamW, fused", "kernels: "):
-            assert words in opt.summary()
+        assert "bf16" in summary_entry(opt, "halfstep") and summary_stage(opt) == stage
+        assert summary_trained(opt) == SIZE
+        assert "AdamW" in summary_entry(opt, "update") and "fused" in summary_entry(opt, "update")
+        assert summary_entry(opt, "kernels")
 
 
 def test_summary_counts_the_bytes_held_and_sent(ranks):

@@ -2,13 +2,13 @@
 
 import copy
 import itertools
-import re
 import warnings
 from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+from pairs import SHAPES, Pair, muon_with_adamw
 from reference import (
     DTYPES,
     Probe,
@@ -22,14 +22,13 @@ from reference import (
     twin,
     weights,
 )
+from small import summary_entry, summary_rows, summary_stage
 from torch import nn, optim
 from torch.nn.functional import mse_loss
 
 import halfstep
 
-SHAPES = {"a": (6, 5), "b": (5,), "c": (), "d": (70,), "e": (2, 3, 4), "f": (1,)}
 MATRICES = {"a": (6, 5), "b": (3, 11), "c": (9, 2)}
-BUCKET_MB = 1e-4  # 26 fp32 elements: a 6 x 5 weight spans buckets and ranks
 
 # Options that bring out all of each rule's state.
 TORCH = {
@@ -73,56 +72,6 @@ def published(name):
     return in_training_mode, "element"
 
 
-class Pair:
-    """A wrapped optimizer on this rank beside the stock one in one process, given the same exact gradients."""
-
-    def __init__(self, make, shapes=SHAPES, *, before=0, precision="bf16", **settings):
-        self.shapes, self.steps = shapes, 0
-        self.model, self.plain = Probe(**shapes), Probe(**shapes)
-        self.inner, self.stock = make(list(self.model.parameters())), make(list(self.plain.parameters()))
-        for _ in range(before):
-            self._stock_step(self.model, self.inner)
-            self._stock_step(self.plain, self.stock)
-            self.steps += 1
-        settings = {"bucket_mb": BUCKET_MB, "loss_scale": 64} | settings
-        self.wrap = partial(halfstep.Optimizer, precision=precision, **settings)
-        self.opt = self.wrap(self.model, self.inner)
-
-    def _gradients(self, rank):
-        """Every third step leaves the second parameter unused."""
-        shapes = [(i, n, s) for i, (n, s) in enumerate(self.shapes.items()) if (i, self.steps % 3) != (1, 1)]
-        return {name: exact_gradient(shape, self.steps, rank, i) for i, name, shape in shapes}
-
-    def _stock_step(self, model, optimizers):
-        world = dist.get_world_size()
-        sum(model(**self._gradients(rank)) for rank in range(world)).backward()
-        grads = [p.grad.div_(world) for p in model.parameters() if p.grad is not None]
-        norm = float(nn.utils.get_total_norm(grads))
-        for optimizer in optimizers if isinstance(optimizers, list) else [optimizers]:
-            stock_step(optimizer)
-        return norm
-
-    def train(self, steps):
-        for _ in range(steps):
-            report = self.opt.minimize(self.model(**self._gradients(dist.get_rank())))
-            assert report.grad_norm == pytest.approx(self._stock_step(self.plain, self.stock), rel=1e-5)
-            self.steps += 1
-        return self
-
-    def check(self):
-        assert_close(masters(self.opt, self.model), weights(self.plain))
-        self.opt.check_replicas()
-
-    def resume(self, path, make, **settings):
-        """Carry on from a checkpoint, with another model and optimizer."""
-        self.opt.save(path)
-        self.model = Probe(seed=1, **self.shapes)
-        self.inner = make(list(self.model.parameters()))
-        self.opt = self.wrap(self.model, self.inner, **settings)
-        self.opt.load(path)
-        return self
-
-
 def test_every_class_of_torch_is_covered_here():
     classes = {name for name, cls in vars(optim).items() if isinstance(cls, type) and issubclass(cls, optim.Optimizer)}
     assert classes == {*TORCH, "LBFGS", "SparseAdam", "Optimizer"}
@@ -134,7 +83,7 @@ def torch_class(name):
     for stage, precision in enumerate(("fp32", "bf16", "fp16")):
         Pair(from_torch(name), shapes, zero_stage=stage, precision=precision).train(7).check()
     adopted = Pair(from_torch(name), shapes, before=2)
-    assert "zero_stage 1" in adopted.opt.summary()
+    assert summary_stage(adopted.opt) == 1
     adopted.train(3).check()
 
 
@@ -166,7 +115,7 @@ def fused_options(precision):
     for cls, options in [*rules, (optim.SGD, sgds)]:
         shapes = {f"p{i}": (7, 3 + i) for i in range(len(options))}
         pair = Pair(partial(group_each, cls, options), shapes, precision=precision)
-        assert "fused" in pair.opt.summary().split("update: ")[1].splitlines()[0]
+        assert "fused" in summary_entry(pair.opt, "update")
         pair.train(4).check()
         edits = [{"lr": 0.02, "weight_decay": 0.2, "maximize": False}]
         if cls is optim.SGD:
@@ -210,13 +159,6 @@ def test_published_optimizers_equal_one_process(ranks, name):
     ranks.run(2, published_class, name)
 
 
-def muon_with_adamw(params):
-    return [
-        optim.Muon([p for p in params if p.ndim == 2], lr=0.05),
-        optim.AdamW([p for p in params if p.ndim != 2], lr=0.05),
-    ]
-
-
 def whole_matrices():
     for stage in (0, 1, 2):
         Pair(muon_with_adamw, zero_stage=stage).train(4).check()
@@ -224,7 +166,7 @@ def whole_matrices():
     model = Probe(**{f"p{i}": (rows, 8) for i, rows in enumerate([40, 3, 21, 19, 8, 8, 16, 2, 30, 13])})
     opt = halfstep.Optimizer(model, optim.Muon(model.parameters()), precision="bf16", bucket_mb=5e-4)
     opt.minimize(model(**{name: torch.ones(p.shape) for name, p in model.named_parameters()}))
-    return int(re.search(r"optimizer state +([\d,]+)", opt.summary())[1].replace(",", "")) // (4 * 8)
+    return summary_rows(opt)[0]["optimizer state"] // (4 * 8)
 
 
 @pytest.mark.parametrize("world", [2, 3])
@@ -339,7 +281,7 @@ def unknown_classes():
     make = partial(GloballyNormalised, lr=0.1, momentum=0.9)
     with pytest.warns(UserWarning, match="GloballyNormalised.*update_scope"):
         pair = Pair(make)
-    assert "zero_stage 0" in pair.opt.summary()
+    assert summary_stage(pair.opt) == 0
     pair.train(3).check()
     with pytest.raises(ValueError, match=r"GloballyNormalised.*update_scope"):
         Pair(make, zero_stage=1)

@@ -4,7 +4,7 @@ import warnings
 from functools import partial
 
 import pytest
-from test_optimizers import Pair, muon_with_adamw
+from pairs import Pair, muon_with_adamw
 from torch import optim
 from torch.optim import lr_scheduler as lrs
 

@@ -1,0 +1,60 @@
+"""The private names that several test files reach for, so that moving a module changes one line here."""
+
+from pkgutil import resolve_name
+from unittest import mock
+
+from harness import stands_for_nccl
+
+IS_NCCL = "halfstep._collectives.is_nccl"
+SELECT_KERNELS = "halfstep._kernels.select"
+LINEAR = "halfstep._gradients.linear"
+TORCH_KERNELS = "halfstep._kernels.torch_kernels.TorchKernels"
+TRITON_KERNELS = "halfstep._kernels.triton_kernels.TritonKernels"
+CHECKPOINT = "halfstep._checkpoint.Checkpoint"
+
+
+def nccl_branches():
+    """A patch under which the harness's device groups are treated as NCCL's."""
+    return mock.patch(IS_NCCL, stands_for_nccl)
+
+
+def as_on_nccl(job, *args, **kwargs):
+    with nccl_branches():
+        return job(*args, **kwargs)
+
+
+def using_kernels(kernels):
+    """A patch under which a new optimizer takes these kernels, whatever its device."""
+    return mock.patch(SELECT_KERNELS, lambda _: kernels)
+
+
+def torch_kernels():
+    return resolve_name(TORCH_KERNELS)("plain torch")
+
+
+def triton_kernels():
+    return resolve_name(TRITON_KERNELS)()
+
+
+def cpu_multiplies_in_16_bits(native):
+    """A patch that says whether this CPU has instructions for 16-bit products."""
+    return mock.patch(f"{LINEAR}.has_instructions_for", lambda dtype: native)
+
+
+def forget_what_the_card_multiplies():
+    resolve_name(f"{LINEAR}._multiplies_into_fp32").cache_clear()
+
+
+def watch_fused_gradients():
+    """A patch whose mock is called for each weight gradient that takes the fused path."""
+    owner = resolve_name(f"{LINEAR}.FusedLinears")
+    return mock.patch.object(owner, "accumulate", autospec=True, side_effect=owner.accumulate)
+
+
+def fused_names(watched):
+    """The names of the weights that the mock of `watch_fused_gradients` saw."""
+    return {call.args[1].param.name for call in watched.call_args_list}
+
+
+def checkpoint_reader():
+    return resolve_name(CHECKPOINT)
