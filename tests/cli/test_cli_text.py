@@ -1,9 +1,12 @@
 """`halfstep train` reads the same text from any ordinary file, and refuses what is not text."""
 
 import gzip
+import json
 import os
 import random
 import struct
+import subprocess
+import sys
 import threading
 import tracemalloc
 import unicodedata
@@ -11,7 +14,7 @@ import unicodedata
 import pytest
 import torch
 
-from halfstep._cli import text
+from halfstep._cli import main, text
 from halfstep._cli.batches import MIN_BYTES, Batches
 from halfstep._cli.errors import UserError
 
@@ -31,11 +34,11 @@ MIXED = "".join(PROSE.values()) * 3 + "A clef: \U0001d11e\n"
 
 @pytest.fixture
 def prepared(tmp_path):
-    def prepare(*contents):
+    def prepare(*contents, encoding=None):
         paths = [tmp_path / f"{index}.txt" for index in range(len(contents))]
         for path, content in zip(paths, contents):
             path.write_bytes(content)
-        return text.prepare([str(path) for path in paths], tmp_path).read_bytes().decode()
+        return text.prepare([str(path) for path in paths], tmp_path, encoding).read_bytes().decode()
 
     return prepare
 
@@ -55,20 +58,105 @@ def test_unicode_forms_give_the_same_text(prepared, encoding, mark, ending):
         ("german", "cp1252"),
         ("spanish", "cp1252"),
         ("loanwords", "cp1252"),
-        ("french", "mac_roman"),
-        ("polish", "cp1250"),
-        ("polish", "iso8859_2"),
-        ("russian", "cp1251"),
-        ("russian", "koi8-r"),
-        ("japanese", "shift_jis"),
         ("japanese", "utf-16-le"),
-        ("chinese", "gbk"),
     ],
 )
 def test_other_encodings_are_guessed_aloud(prepared, capsys, language, encoding):
     prose = PROSE[language] * 12
     assert prepared(prose.encode(encoding)) == prose
     assert "guessed the encoding" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("language", "encoding"),
+    [
+        ("french", "mac_roman"),
+        ("polish", "cp1250"),
+        ("polish", "iso8859_2"),
+        ("russian", "cp1251"),
+        ("russian", "koi8-r"),
+        ("japanese", "shift_jis"),
+        ("chinese", "gbk"),
+    ],
+)
+def test_a_named_encoding_is_used_without_a_guess(prepared, capsys, language, encoding):
+    prose = PROSE[language] * 12
+    assert prepared(prose.encode(encoding), encoding=encoding) == prose
+    assert capsys.readouterr().out == ""
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+@pytest.mark.parametrize("word", ["café", "it\u2019s", "£5", "Straße", "°C"])
+def test_one_accent_among_tables_and_code_is_enough(prepared, word, encoding):
+    filler = "| `x[0]` | {a: b} | <!-- charset=koi8-r --> | The row says little. |\n" * 40
+    prose = f"{filler}{word}\n{filler}"
+    assert prepared(prose.encode(encoding)) == prose
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("line", ["昨天我们一起去了图书馆。", "a \U0001f600 "], ids=["no ascii", "surrogates"])
+def test_the_sample_may_end_anywhere_in_a_character(prepared, line, encoding):
+    for shift in range(7):
+        prose = "x" * shift + line * 20_000 + "\n"
+        assert prepared(("\ufeff" + prose).encode(encoding)) == prose
+
+
+def test_only_bytes_that_do_not_decode_count_as_damage(prepared, capsys):
+    prose = "A lost \ufffd letter.\n" * 50
+    assert prepared(b"\xff" + prose.encode(), encoding="utf-8") == "\ufffd" + prose
+    assert "1 unreadable" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("content", "encoding", "message"),
+    [
+        (PROSE["french"].encode("cp1252") * 12, "utf-8", r"does not decode as utf-8 \(\d+ of"),
+        (MIXED.encode("utf-16-le"), "utf-16", "does not decode as utf-16"),
+        (PROSE["russian"].encode("cp1251") * 12, None, "name its encoding with --encoding"),
+        (gzip.compress(MIXED.encode(), mtime=0), "latin-1", "binary data"),
+    ],
+    ids=["wrong name", "no byte order", "no guess", "binary"],
+)
+def test_a_file_that_does_not_fit_its_encoding_is_refused(prepared, content, encoding, message):
+    with pytest.raises(UserError, match=message):
+        prepared(content, encoding=encoding)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["a.txt", "--encoding", "klingon"], "unknown text encoding 'klingon'"),
+        (["a.txt", "--encoding", "base64"], "unknown text encoding 'base64'"),
+        (["a.txt", "--encoding", ""], "unknown text encoding ''"),
+        (["--encoding", "utf-8"], "none is given"),
+        (["a.txt", "--seed", "1", "b.txt", "--sed"], "unrecognized arguments: --sed ("),
+    ],
+)
+def test_a_mistaken_flag_is_named(tmp_path, capsys, flags, message):
+    assert main(["train", "--out", str(tmp_path), *flags]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_files_may_follow_flags(monkeypatch):
+    started = []
+    monkeypatch.setattr("halfstep._cli.launch.start", started.append)
+    main(["train", "a.txt", "--seed", "1", "b.txt", "--resume", "c.txt", "--", "-d.txt"])
+    assert [(run.texts, run.seed) for run in started] == [(["a.txt", "b.txt", "c.txt", "-d.txt"], 1)]
+
+
+def test_a_run_in_a_named_encoding_resumes_on_several_ranks(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "polish.txt").write_bytes(PROSE["polish"].encode("cp1250") * 12)
+    train = ["train", "polish.txt", "--layers", "1", "--width", "8", "--precision", "fp32", "--out", "run", "--resume"]
+    assert main([*train, "--steps", "1", "--encoding", "cp1250"]) == 0
+    assert main([*train, "--steps", "2", "--encoding", "iso8859_2"]) == 2
+    assert "other text" in capsys.readouterr().err
+
+    command = [sys.executable, "-m", "halfstep", *train, "--steps", "2", "--encoding", "cp1250", "--nproc", "2"]
+    done = subprocess.run(command, env=os.environ | {"CUDA_VISIBLE_DEVICES": ""}, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    assert "resuming from" in done.stdout
+    assert [json.loads(row)["step"] for row in (tmp_path / "run/metrics.jsonl").read_text().splitlines()] == [1, 2]
 
 
 def test_separate_accents_give_the_same_text(prepared):

@@ -1,9 +1,8 @@
 """The `halfstep` command. It trains through the library's public API alone."""
 
 import argparse
-import sys
-from collections.abc import Sequence
-from typing import NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
 
 from halfstep._cli import launch, offline, settings
 from halfstep._cli.errors import UserError, exit_status
@@ -18,42 +17,56 @@ def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="halfstep", description="The whole training step, for any PyTorch model.")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    train = commands.add_parser(
+    def add(name: str, run: Callable[..., int], summary: str, description: str) -> argparse.ArgumentParser:
+        # A flag added later would make a script's abbreviation ambiguous.
+        command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
+        command.set_defaults(command=run)
+        return command
+
+    train = add(
         "train",
-        help="train a small byte-level GPT",
-        description="Train a small byte-level GPT, then print its held-out loss and a sample.",
-        allow_abbrev=False,  # A flag added later would make a script's abbreviation ambiguous.
+        lambda **flags: launch.start(settings.Settings(**flags)),
+        "train a small byte-level GPT",
+        "Train a small byte-level GPT, then print its held-out loss and a sample.",
+    )
+    export = add(
+        "export",
+        offline.export,
+        "write a checkpoint's weights as a safetensors file",
+        "Write the model's state dict, from the fp32 masters of a checkpoint, as a safetensors file.",
+    )
+    inspect = add(
+        "inspect",
+        offline.inspect,
+        "print what a checkpoint holds, and verify it",
+        "Print what a checkpoint holds, and check every byte of it against its checksums.",
     )
     settings.add_flags(train)
-    train.set_defaults(command=lambda flags: launch.start(settings.Settings(**flags)))
-
-    export = commands.add_parser(
-        "export",
-        help="write a checkpoint's weights as a safetensors file",
-        description="Write the model's state dict, from the fp32 masters of a checkpoint, as a safetensors file.",
-        allow_abbrev=False,
-    )
-    export.add_argument("checkpoint", metavar="CHECKPOINT", help="a directory that opt.save wrote")
+    for command in (export, inspect):
+        command.add_argument("checkpoint", metavar="CHECKPOINT", help="a directory that opt.save wrote")
     export.add_argument("out", metavar="OUT.safetensors", help="the file to write, or to replace")
     export.add_argument("--dtype", choices=offline.DTYPES, default="fp32", help="of the parameters (default: fp32)")
-    export.set_defaults(command=lambda flags: offline.export(**flags))
-
-    inspect = commands.add_parser(
-        "inspect",
-        help="print what a checkpoint holds, and verify it",
-        description="Print what a checkpoint holds, and check every byte of it against its checksums.",
-        allow_abbrev=False,
-    )
-    inspect.add_argument("checkpoint", metavar="CHECKPOINT", help="a directory that opt.save wrote")
-    inspect.set_defaults(command=lambda flags: offline.inspect(**flags))
     return parser
+
+
+def _parse(argv: Sequence[str] | None) -> dict[str, Any]:
+    parser = _parser()
+    namespace, rest = parser.parse_known_args(argv)
+    if "texts" in namespace:  # argparse takes only the first run of files, and cannot intermix under a subcommand.
+        later = _Parser(prog="halfstep train", add_help=False)
+        later.add_argument("texts", nargs="*")
+        files, rest = later.parse_known_args(rest)
+        namespace.texts = [*namespace.texts, *files.texts]
+    if rest:
+        parser.error(f"unrecognized arguments: {' '.join(rest)}")
+    return vars(namespace)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
 
     def run() -> int:
-        flags = vars(_parser().parse_args(sys.argv[1:] if argv is None else argv))
-        return flags.pop("command")(flags)
+        flags = _parse(argv)
+        return flags.pop("command")(**flags)
 
     return exit_status(run)

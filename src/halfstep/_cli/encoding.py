@@ -1,121 +1,42 @@
-"""Tells which encoding a file is in, without holding the file in memory."""
+"""Guesses which encoding a file is in, from a sample of it."""
 
 import codecs
-from collections.abc import Iterator
-from typing import BinaryIO, NamedTuple
+from typing import BinaryIO
 
 import charset_normalizer
 
-CHUNK = 1 << 20
-_SAMPLE_BYTES = 1 << 16
-
-# UTF-32 comes first, because its little-endian mark begins with UTF-16's.
-_MARKS = {"\ufeff".encode(name): name for name in ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be", "utf-8")}
-_WIDE = ("utf-32-le", "utf-32-be", "utf-16-le", "utf-16-be")
-_CONTROLS = frozenset(map(chr, range(32))) - frozenset("\t\n\v\f\r\x1b")
-
-# Latin code pages differ in a few letters, too few for charset-normalizer's statistics to tell them apart.
-# Each is listed with the accented letters of languages written in it, the commonest page first.
-_WESTERN = ("àâæçéèêëîïôœùûü", "äöüßé", "áéíóúüñ", "áàâãçéêíóôõú", "àèéìòù", "åäöé", "æøåé", "áéèëïóöü")
-_CENTRAL = ("ąćęłńóśźż", "áčďéěíňóřšťúůýž", "áäčďéíĺľňóôŕšťúýž", "áéíóöőúüű", "čćđšž", "ăâîşţ")
-_ALPHABETS = {
-    "cp1252": _WESTERN,
-    "cp1250": _CENTRAL,
-    "iso8859_2": _CENTRAL,
-    "cp1254": ("âçğ\u0131İöşü",),
-    "iso8859_15": _WESTERN,
-    "mac_roman": _WESTERN,
-    "cp850": _WESTERN,
-}
-_PUNCTUATION = "“”„«»—…•°§©®™£€¿¡ºª\xa0\u2013\u2018\u2019"
+_BLOCK = 1 << 16
+# Offered more code pages, charset-normalizer takes much Western text for one of those. They need --encoding.
+_CANDIDATES = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
 
 
-class Encoding(NamedTuple):
-    name: str
-    guessed: bool = False
+def guess(file: BinaryIO) -> str | None:
+    """The encoding of a seekable file, or None if no candidate makes text of it."""
+    sample = _sample(file)
+    match = charset_normalizer.from_bytes(
+        sample,
+        cp_isolation=_CANDIDATES,
+        steps=1,  # Judge the sample in one piece: by its excerpts, UTF-8 with few accents can lose to cp1252.
+        chunk_size=len(sample),
+        threshold=1.0,  # Code and tables are messier than the prose that the default expects,
+        language_threshold=1.0,  # and they are in no language.
+        preemptive_behaviour=False,  # A "charset=" in a corpus says nothing about the file.
+    ).best()
+    return codecs.lookup(match.encoding).name if match else None
 
 
-def detect(file: BinaryIO) -> Encoding | None:
-    """The encoding of a seekable file, or None if it does not hold text."""
+def _sample(file: BinaryIO) -> bytes:
+    """Two blocks from where the file stops being ASCII, or else from its start, ending on a whole character."""
     file.seek(0)
-    head = file.read(_SAMPLE_BYTES)
-    for mark, name in _MARKS.items():
-        if head.startswith(mark):
-            return None if _is_binary(head.decode(name, "replace")) else Encoding(name)
-    if _is_binary(head.decode("latin-1")):
-        return _unmarked_wide(head)
-    sample = _non_ascii_lines(file)
-    if _is_mostly_utf8(sample):
-        return Encoding("utf-8")
-    return _code_page(sample)
-
-
-def _is_binary(text: str) -> bool:
-    # Real text has the odd stray control character; in compressed or numeric data a tenth are, or more.
-    return sum(text.count(control) for control in _CONTROLS) > max(1, len(text) / 100)
-
-
-def _unmarked_wide(head: bytes) -> Encoding | None:
-    """UTF-16 or UTF-32 with no mark. Only the right width and byte order show spaces and line ends."""
-    gaps = {}
-    for name in _WIDE:
-        try:
-            text = codecs.getincrementaldecoder(name)().decode(head)
-        except UnicodeDecodeError:
-            continue
-        count = sum(map(text.count, " \n\r"))
-        if count > len(text) / 1000 and not _is_binary(text):
-            gaps[name] = count
-    return Encoding(max(gaps, key=gaps.__getitem__), guessed=True) if gaps else None
-
-
-def _whole_line_chunks(file: BinaryIO) -> Iterator[bytes]:
-    file.seek(0)
-    while chunk := file.read(CHUNK):
-        yield chunk + file.readline(CHUNK)
-
-
-def _non_ascii_lines(file: BinaryIO) -> bytes:
-    """The first lines that tell encodings apart, however far into the file they are."""
-    sample = bytearray()
-    for chunk in _whole_line_chunks(file):
-        if chunk.isascii():
-            continue
-        for line in chunk.splitlines():
-            if not line.isascii():
-                sample += line + b"\n"
-            if len(sample) > _SAMPLE_BYTES:
-                # A huge line may have been cut inside a character. No encoding has a space inside one.
-                return bytes(sample.rpartition(b" ")[0] if len(line) > CHUNK and b" " in line else sample)
-    return bytes(sample)
-
-
-def _is_mostly_utf8(sample: bytes) -> bool:
-    """Whether this is UTF-8, if perhaps cut or damaged. A code page forms valid sequences only by chance."""
-    valid = sample.decode("utf-8", "ignore")
-    invalid_bytes = len(sample) - len(valid.encode())
-    valid_characters = len(valid) - len(valid.encode("ascii", "ignore"))
-    return valid_characters >= 2 * invalid_bytes
-
-
-def _code_page(sample: bytes) -> Encoding | None:
-    latin = max(_ALPHABETS, key=lambda name: _alphabet_fit(sample, name))
-    if _alphabet_fit(sample, latin) >= 0.95:
-        return Encoding(latin, guessed=True)
-    matches = charset_normalizer.from_bytes(sample, cp_exclusion=["utf_16_le", "utf_16_be", "utf_16"])
-    best = matches.best()
-    if best is None:
-        return None
-    # A mix of Western languages fits many pages about equally well, and Windows-1252 is the likeliest.
-    for match in matches:
-        fits_as_well = match.chaos <= best.chaos + 0.01 and match.coherence >= best.coherence - 0.1
-        if fits_as_well and "cp1252" in match.could_be_from_charset:
-            return Encoding("cp1252", guessed=True)
-    return Encoding(best.encoding, guessed=True)
-
-
-def _alphabet_fit(sample: bytes, code_page: str) -> float:
-    """The largest share of the non-ASCII characters that one language of this code page explains."""
-    text = sample.translate(None, bytes(range(128))).decode(code_page, "replace")
-    alphabets = (set(letters + letters.upper() + _PUNCTUATION) for letters in _ALPHABETS[code_page])
-    return max(sum(map(text.count, alphabet)) for alphabet in alphabets) / len(text)
+    while (block := file.read(_BLOCK)) and block.isascii():
+        pass
+    if not block:
+        file.seek(0)
+        block = file.read(_BLOCK)
+    block += file.read(_BLOCK)
+    for end in range(len(block), 4, -4):  # Steps of four keep the units of UTF-16 and UTF-32 whole.
+        splits_utf8 = block[end - 1] >= 0x80 and block[end : end + 1] < b"\xc0"
+        splits_surrogates = any(0xD8 <= byte <= 0xDB for byte in block[end - 2 : end])
+        if not splits_utf8 and not splits_surrogates:
+            return block[:end]
+    return block

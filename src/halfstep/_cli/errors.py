@@ -4,7 +4,9 @@ import io
 import os
 import signal
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 import torch
 
@@ -24,6 +26,17 @@ class RunError(UserError):
 def signal_status(number: int) -> int:
     """The status by which a shell knows that a signal ended a program."""
     return 128 + number
+
+
+@contextmanager
+def handling(numbers: Iterable[int], handler: Callable[[int, Any], None]) -> Iterator[None]:
+    """Send these signals to `handler` for a while."""
+    previous = {number: signal.signal(number, handler) for number in numbers}
+    try:
+        yield
+    finally:
+        for number, earlier in previous.items():
+            signal.signal(number, earlier)
 
 
 def exit_status(command: Callable[[], int]) -> int:

@@ -9,7 +9,7 @@ import socket
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
 import torch
@@ -17,7 +17,7 @@ import torch.distributed as dist
 
 import halfstep
 from halfstep._cli import checkpoints, hardware, parallel, record, text
-from halfstep._cli.errors import UserError, complain, exit_status, signal_status
+from halfstep._cli.errors import UserError, complain, exit_status, handling, signal_status
 from halfstep._cli.ranks import Ranks
 from halfstep._cli.settings import Settings
 from halfstep._cli.train import train
@@ -42,25 +42,18 @@ def start(settings: Settings) -> int:
             return _run_rank(settings, corpus) if nproc == 1 else _start_ranks(settings, corpus, nproc)
 
 
-@contextmanager
-def _unwind_on_termination() -> Iterator[None]:
+def _unwind_on_termination() -> AbstractContextManager[None]:
     """By default these signals skip all clean-up, which would leave a copy of the text behind."""
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
-    for number in numbers:
-        signal.signal(number, lambda number, frame: sys.exit(signal_status(number)))
-    try:
-        yield
-    finally:
-        for number in numbers:
-            signal.signal(number, signal.SIG_DFL)
+    return handling(numbers, lambda number, frame: sys.exit(signal_status(number)))
 
 
 def _check_inputs(settings: Settings, scratch: Path, *, writes_output: bool) -> Path:
     """Return the prepared text. The quick check comes first, and `--out` is made only for a valid run."""
     if writes_output:
         record.check_replaceable(Path(settings.out), settings.overwrite or settings.resume)
-    corpus = text.prepare(settings.texts, scratch)
+    corpus = text.prepare(settings.texts, scratch, settings.encoding)
     if writes_output:
         record.make_directory(Path(settings.out))
     return corpus
@@ -157,8 +150,8 @@ def _run_under_torchrun(settings: Settings) -> int:
             raise UserError(problem)
         if len(set(filter(None, ranks.gather(digest)))) > 1:
             raise UserError("the hosts have different text: give each a copy of the same files")
-        # Each host may keep the text anywhere, and only the first writes.
-        shared = dataclasses.replace(settings, texts=[], nproc=None, out="", overwrite=False)
+        # Each host may keep the text anywhere and in any encoding, and only the first writes.
+        shared = dataclasses.replace(settings, texts=[], encoding=None, nproc=None, out="", overwrite=False)
         if any(other != shared for other in ranks.gather(shared)):
             raise UserError("the hosts have different flags: run the same command on each")
         corpus = ranks.gather(corpus)[ranks.rank - local_rank]

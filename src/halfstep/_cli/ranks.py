@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from halfstep._cli.errors import UserError, signal_status
+from halfstep._cli.errors import UserError, handling, signal_status
 
 T = TypeVar("T")
 
@@ -62,20 +62,14 @@ class Ranks:
         """
         # A shell starts its background jobs with SIGINT ignored, and they should go on ignoring it.
         numbers = [n for n in (signal.SIGINT, signal.SIGTERM) if signal.getsignal(n) != signal.SIG_IGN]
-
-        def restore() -> None:
-            for number, handler in previous.items():
-                signal.signal(number, handler)
+        on_interrupt = signal.getsignal(signal.SIGINT)
 
         def note(number: int, frame: FrameType | None) -> None:
             self._signal = self._signal or number
             if number == signal.SIGINT:
-                signal.signal(number, previous[signal.SIGINT])
+                signal.signal(number, on_interrupt)
 
-        previous = {number: signal.getsignal(number) for number in numbers}
-        for number in numbers:
-            signal.signal(number, note)
-        try:
+        with handling(numbers, note):
             try:
                 self.wait_for_all()
             except RuntimeError:
@@ -83,5 +77,3 @@ class Ranks:
                     raise SystemExit(signal_status(self._signal)) from None
                 raise
             yield
-        finally:
-            restore()

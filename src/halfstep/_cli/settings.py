@@ -1,6 +1,7 @@
 """The flags of `halfstep train`."""
 
 import argparse
+import io
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ class Settings:
     """One field for each flag. The values are plain, so that they reach the ranks as JSON."""
 
     texts: list[str] = field(default_factory=list)
+    encoding: str | None = None
     nproc: int | None = None
     tp: int = 1
     pp: int = 1
@@ -45,18 +47,25 @@ def _integer(low: int, high: int | None = None, multiple: int = 1) -> Callable[[
     return parse
 
 
+def _encoding(name: str) -> str:
+    try:
+        io.TextIOWrapper(io.BytesIO(), name)  # Unlike codecs.lookup, this refuses codecs such as base64.
+    except (LookupError, ValueError):
+        raise argparse.ArgumentTypeError(
+            f"unknown text encoding {name!r}; give a name such as utf-8, utf-16-le, cp1250 or shift_jis"
+        ) from None
+    return name
+
+
 def add_flags(parser: argparse.ArgumentParser) -> None:
-    def count(flag: str, parse: Callable[[str], int], meaning: str) -> None:
-        default = getattr(Settings, flag.removeprefix("--"))
-        parser.add_argument(flag, type=parse, default=default, metavar="N", help=f"{meaning} (default: {default})")
+    def count(flag: str, parse: Callable[[str], int], meaning: str, unset: str = "") -> None:
+        default = getattr(Settings, flag.removeprefix("--").replace("-", "_"))
+        described = f"{meaning} (default: {unset or default})"
+        parser.add_argument(flag, type=parse, default=default, metavar="N", help=described)
 
     parser.add_argument("texts", nargs="*", metavar="TEXT", help="text files (default: Python's language reference)")
-    parser.add_argument(
-        "--nproc",
-        type=_integer(1),
-        metavar="N",
-        help="ranks to start on this host (default: 1; leave it out under torchrun)",
-    )
+    parser.add_argument("--encoding", type=_encoding, metavar="NAME", help="of all the files (default: guess for each)")
+    count("--nproc", _integer(1), "ranks to start on this host", unset="1; leave it out under torchrun")
     count("--tp", _integer(1), "tensor parallelism: ranks that split each block")
     count("--pp", _integer(1), "pipeline parallelism: stages that the blocks are divided among")
     count("--steps", _integer(1), f"optimizer steps, of {BATCH} sequences each")
@@ -85,12 +94,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help=f"where the metrics, the plot and the checkpoints go (default: {Settings.out})",
     )
-    parser.add_argument(
-        "--save-every",
-        type=_integer(1),
-        metavar="N",
-        help="save a checkpoint every N steps and at the end (default: only when told to stop)",
-    )
+    count("--save-every", _integer(1), "save a checkpoint every N steps and at the end", unset="only when told to stop")
     earlier = parser.add_mutually_exclusive_group()
     earlier.add_argument(
         "--resume", action="store_true", help="go on from the newest checkpoint under --out, if there is one"

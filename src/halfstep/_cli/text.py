@@ -1,5 +1,6 @@
 """Turns the user's files into one scratch file of UTF-8 with LF line ends, a chunk at a time."""
 
+import codecs
 import hashlib
 import io
 import os
@@ -9,11 +10,18 @@ import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
-from halfstep._cli import encoding
 from halfstep._cli.batches import MIN_BYTES
+from halfstep._cli.encoding import guess
 from halfstep._cli.errors import UserError
+
+_CHUNK = 1 << 20
+_HEAD = 1 << 16
+_CONTROLS = frozenset(map(chr, range(32))) - frozenset("\t\n\v\f\r\x1b")
+# No text holds a lone surrogate, so it tells bytes that did not decode from a U+FFFD that the file spells out.
+_DAMAGE = "\ud800"
+codecs.register_error("halfstep.mark", lambda error: (_DAMAGE, cast(UnicodeDecodeError, error).end))
 
 
 @contextmanager
@@ -24,8 +32,10 @@ def scratch_directory() -> Iterator[Path]:
         yield Path(name)
 
 
-def prepare(paths: Sequence[str], scratch: Path) -> Path:
+def prepare(paths: Sequence[str], scratch: Path, encoding: str | None = None) -> Path:
     """Join the files, or with none take Python's language reference, and return the new file's path."""
+    if encoding and not paths:
+        raise UserError("--encoding describes text files, and none is given: name one, or leave the flag out")
     for path in paths:  # A typo in the last name should not wait for the first gigabytes.
         if os.path.isdir(path):
             raise UserError(f"{path} is a directory: name the files in it, as in {Path(path, '*.txt')}")
@@ -36,7 +46,7 @@ def prepare(paths: Sequence[str], scratch: Path) -> Path:
     try:
         with corpus.open("wb") as target:
             for path in paths:
-                _append(path, target, scratch)
+                _append(path, encoding, target, scratch)
             if not paths:
                 target.write(_language_reference().encode())
     except OSError as error:
@@ -65,31 +75,59 @@ def _language_reference() -> str:
     return "\n\n".join(dict.fromkeys(paragraphs))
 
 
-def _append(path: str, target: BinaryIO, scratch: Path) -> None:
+def _append(path: str, encoding: str | None, target: BinaryIO, scratch: Path) -> None:
     with ExitStack() as stack:
         source: BinaryIO = stack.enter_context(open(path, "rb"))
         if not source.seekable():  # A pipe can be read only once.
             pipe, source = source, stack.enter_context(tempfile.TemporaryFile(dir=scratch))
             shutil.copyfileobj(pipe, source)
-        found = encoding.detect(source)
-        if found is None:
-            raise UserError(f"{path} is not text in a known encoding: unpack it, or save it as UTF-8 text")
+        name = encoding or guess(source)
+        if name is None:
+            raise UserError(
+                f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252: "
+                "name its encoding with --encoding, or unpack it if it is compressed"
+            )
         source.seek(0)
-        damaged, blank, last = 0, True, ""
-        reader = stack.enter_context(io.TextIOWrapper(source, found.name, errors="replace", newline=None))
-        # Ending on a whole line keeps an accent with its letter.
-        while chunk := reader.read(encoding.CHUNK) + reader.readline(encoding.CHUNK):
-            # Files joined by `cat` have byte-order marks in the middle too.
-            chunk = unicodedata.normalize("NFC", chunk.replace("\ufeff", ""))
-            damaged += chunk.count("\ufffd")
-            blank = blank and not chunk.strip()
-            last = chunk[-1:] or last
-            target.write(chunk.encode())
+        try:
+            damaged = _copy(path, stack.enter_context(io.TextIOWrapper(source, name, "halfstep.mark")), target)
+        except UnicodeError as error:
+            raise UserError(f"{path} does not decode as {name} ({error}): name its encoding with --encoding") from None
+    if not encoding:
+        print(f"{path}: guessed the encoding {name}; if that is wrong, pass --encoding")
+    if damaged:
+        print(f"{path}: {damaged:,} unreadable character(s) in {name} are trained on as U+FFFD")
+
+
+def _copy(path: str, reader: io.TextIOWrapper, target: BinaryIO) -> int:
+    """Return how many characters did not decode. A few are damage, and more mean the wrong encoding."""
+    damaged, length, blank, last = 0, 0, True, ""
+    # Ending on a whole line keeps an accent with its letter.
+    while chunk := reader.read(_CHUNK) + reader.readline(_CHUNK):
+        if not length and _is_binary(chunk[:_HEAD]):
+            raise UserError(
+                f"{path} is not text: as {reader.encoding} it is binary data; "
+                "unpack it if it is compressed, or name its encoding with --encoding"
+            )
+        length += len(chunk)
+        damaged += chunk.count(_DAMAGE)
+        # Files joined by `cat` have byte-order marks in the middle too.
+        chunk = unicodedata.normalize("NFC", chunk.replace("\ufeff", "").replace(_DAMAGE, "\ufffd"))
+        blank = blank and not chunk.strip()
+        last = chunk[-1:] or last
+        target.write(chunk.encode())
+    if _is_more_than_stray(damaged, length):
+        raise UnicodeError(f"{damaged:,} of {length:,} characters are unreadable")
     if blank:
         raise UserError(f"{path} is empty: give a file of text, or none to use the built-in one")
     if last != "\n":
         target.write(b"\n")
-    if found.guessed:
-        print(f"{path}: guessed the encoding {found.name}; if that is wrong, save the file as UTF-8")
-    if damaged:
-        print(f"{path}: {damaged:,} unreadable character(s) in {found.name} are trained on as U+FFFD")
+    return damaged
+
+
+def _is_binary(text: str) -> bool:
+    # Real text has the odd control character; in compressed or numeric data a tenth are, or more.
+    return _is_more_than_stray(sum(map(text.count, _CONTROLS)), len(text))
+
+
+def _is_more_than_stray(count: int, length: int) -> bool:
+    return count > max(1, length / 100)
