@@ -1,0 +1,18 @@
+"""Random sequences of calls, over random settings on 1 to 3 ranks, against plain PyTorch.
+
+    pytest tests/sequences                          # the sample that `make test` runs
+    HALFSTEP_SEEDS=0:5000 pytest tests/sequences    # a range of seeds
+    HALFSTEP_SEEDS=1234 pytest tests/sequences      # one seed
+
+A seed decides the world, the settings and every action. Each rank draws the same numbers and keeps an oracle of the
+whole world, so a draw must never depend on the rank, or on what the wrapper answers.
+
+| File          | Its job                                               | Edit it to add                     |
+|---------------|-------------------------------------------------------|------------------------------------|
+| `settings.py` | Draws the wrapper's options and the stock optimizers  | an option or an optimizer          |
+| `model.py`    | A model whose gradients are dictated and exact        | a kind of layer                    |
+| `oracle.py`   | What the manual promises, without halfstep            | what an option or a call changes   |
+| `actions.py`  | Each does one thing to the wrapper and to the oracle  | a call, a cast or an exception     |
+| `checks.py`   | Compares the two, and derives the tolerances          | the error that an option may cause |
+| `trial.py`    | Holds the two sides of a sequence                     |                                    |
+"""

@@ -1,0 +1,96 @@
+"""Compares the wrapper with the oracle.
+
+Sums of gradients are exact, so the two differ only in how they round in fp32 from there on. After each step the oracle
+takes over the wrapper's masters. Errors therefore pile up in optimizer state alone, and whatever is not a step must
+leave the masters equal bit for bit.
+"""
+
+import math
+
+import pytest
+import torch
+from reference import ROUNDOFF
+
+# Either side rounds up to 16 times on the way from a sum to a weight: 3 to average it, 4 to clip, 9 in Adam.
+STEP_ERROR = 2 * 16 * ROUNDOFF["fp32"]
+# The oracle divides; the wrapper may multiply by a rounded inverse, and again to unscale.
+GRADIENT_ERROR = 4 * ROUNDOFF["fp32"]
+
+
+def weight_tolerance(oracle, name):
+    """This step's roundings, and those that every step so far has left in the state."""
+    return STEP_ERROR * (float(oracle.params[name].detach().abs().max()) + oracle.steps * oracle.largest_move)
+
+
+def state_tolerance(oracle, expected):
+    """State sums gradients or their squares, and a sum's error is relative to its largest term."""
+    largest = max(float(expected.abs().max()), oracle.largest_gradient, oracle.largest_gradient**2)
+    return STEP_ERROR * oracle.steps * largest
+
+
+def same(what, actual, expected, atol=0.0, rtol=0.0):
+    torch.testing.assert_close(
+        actual, expected, atol=atol, rtol=rtol, check_device=False, msg=lambda text: f"{what}: {text}"
+    )
+
+
+def norm(what, actual, expected):
+    if math.isfinite(expected):
+        assert float(actual) == pytest.approx(expected, rel=STEP_ERROR, abs=0), what
+    else:
+        assert not math.isfinite(actual), what
+
+
+def report(actual, expected):
+    assert (actual.skipped, actual.loss_scale) == (expected.skipped, expected.loss_scale)
+    assert set(actual.nonfinite) == expected.nonfinite
+    if expected.grad_norm is not None:
+        norm("last_step.grad_norm", actual.grad_norm, expected.grad_norm)
+    if expected.loss is not None:
+        assert actual.loss == pytest.approx(expected.loss, rel=GRADIENT_ERROR, abs=0, nan_ok=True), "last_step.loss"
+
+
+def gradient(name, actual, expected):
+    if expected is None:
+        assert actual is None, f"{name} has a gradient"
+    elif expected.isfinite().all():
+        same(f"gradient of {name}", actual, expected, rtol=GRADIENT_ERROR)
+    else:
+        assert not actual.isfinite().all(), f"the gradient of {name} is finite"
+
+
+def weights(t, moved=()):
+    """Compare weights and masters. Those that a step has just `moved` may differ, and the oracle takes them over."""
+    # Read first: with overlap_gather each use must wait by itself, and full_param would wait for all.
+    seen = {name: p.detach().to("cpu", copy=True) for name, p in t.model.named_parameters()}
+    for name, expected in t.oracle.params.items():
+        master = t.opt.full_param(t.param(name)).cpu() if name in t.oracle.trained else seen[name].float()
+        if name in moved:
+            _updated(t.oracle, name, master)
+            t.oracle.assign({name: master})
+        same(f"master of {name}", master, expected.detach())
+        same(f"weight {name}", seen[name], t.oracle.weight(name))
+    assert t.opt.loss_scale == t.oracle.scale.value
+
+
+def _updated(oracle, name, master):
+    expected, tolerance = oracle.params[name].detach(), weight_tolerance(oracle, name)
+    if oracle.has_master(name) or oracle.dtype(name) == torch.float32:
+        same(f"updated master of {name}", master, expected, atol=tolerance)
+        return
+    weight = master.to(oracle.dtype(name))
+    below, above = (weight.nextafter(torch.full_like(weight, end)).float() for end in (-math.inf, math.inf))
+    neighbours = (below < expected + tolerance) & (expected - tolerance < above)
+    assert neighbours.all(), f"{name}: {expected[~neighbours]} was rounded to {master[~neighbours]}"
+
+
+def unwrapped(t):
+    for name, expected in t.oracle.params.items():
+        actual = t.param(name)
+        same(f"unwrapped {name}", actual.detach(), expected.detach())
+        assert (actual.stride(), actual.requires_grad) == (expected.stride(), expected.requires_grad), name
+        for stock, twin in zip(t.stocks, t.oracle.optimizers):
+            state, expected_state = stock.state.get(actual, {}), twin.state.get(expected, {})
+            assert state.keys() == expected_state.keys(), f"state of {name}"
+            for key, value in expected_state.items():
+                same(f"{key} of {name}", state[key], value, 0.0 if key == "step" else state_tolerance(t.oracle, value))

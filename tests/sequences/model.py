@@ -1,0 +1,60 @@
+"""A model whose loss and gradients a micro-batch dictates, exactly and whatever the weights are.
+
+A micro-batch adds at most 16 sixteenths to an element of a gradient, times a weight of at most 3. Five of them stay
+under the 256 that bf16 counts exactly, so no precision and no wire rounds a rank's gradient. Loss scales are powers
+of two, and at most 256, so fp16 does not overflow.
+"""
+
+from dataclasses import dataclass
+
+import torch
+from reference import Probe, exact_gradient
+from torch import nn
+
+MAX_MICRO_BATCHES = 5
+LOSS_WEIGHTS = (0, 1, 1, 2, 3)
+
+_PROBES = {"matrix": (7, 9), "vector": (13,), "scalar": (), "filters": (2, 3, 2, 2)}
+_LAYERS = ("linear", "tied")
+_INPUTS, _OUTPUTS = 6, 5
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    key: int
+    uses: tuple[str, ...]
+    loss: float
+    weight: int | None
+    poison: tuple[str, float] | None  # one of `uses`, and the inf or NaN in its gradient
+
+
+def draw_micro_batch(rng, weighted):
+    share = rng.choice((0.3, 0.7, 1.0))
+    uses = tuple(name for name in (*_PROBES, *_LAYERS) if rng.random() < share)
+    poison = (rng.choice(uses), float(rng.choice(("inf", "-inf", "nan")))) if uses and rng.random() < 0.04 else None
+    weight = rng.choice(LOSS_WEIGHTS) if weighted else None
+    return MicroBatch(rng.randrange(10**6), uses, rng.randrange(64) / 16, weight, poison)
+
+
+class Model(Probe):
+    def __init__(self, seed):
+        super().__init__(seed, **_PROBES)
+        self.filters.data = self.filters.data.contiguous(memory_format=torch.channels_last)
+        torch.manual_seed(seed)
+        self.linear = nn.Linear(_INPUTS, _OUTPUTS)
+        self.tied = nn.Linear(_INPUTS, _OUTPUTS, bias=False)
+        self.tied.weight = self.linear.weight
+
+    def forward(self, batch):
+        device = self.matrix.device
+        total = torch.zeros((), device=device)
+        for index, name in enumerate(batch.uses):
+            gradient = exact_gradient(_PROBES.get(name, (1, _OUTPUTS)), batch.key, index)
+            if batch.poison and batch.poison[0] == name:
+                gradient.view(-1)[batch.key % gradient.numel()] = batch.poison[1]
+            if name in _PROBES:
+                total = total + super().forward(**{name: gradient.to(device)})
+            else:
+                inputs = exact_gradient((1, _INPUTS), batch.key, index, 1).sign().to(device)
+                total = total + (getattr(self, name)(inputs).float() * gradient.to(device)).sum()
+        return total - total.detach() + batch.loss

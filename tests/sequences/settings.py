@@ -1,0 +1,80 @@
+"""Draws what a sequence runs with."""
+
+from dataclasses import dataclass
+
+import torch
+from small import STAGES, TINY_BUCKETS
+
+import halfstep
+
+# The wrapper's options. They are drawn again at every wrap, so checkpoints and state cross between them.
+OPTIONS = {
+    "precision": ("fp32", "bf16", "bf16", "fp16"),
+    "storage": ("master", "master", "fp32", "stochastic"),
+    "zero_stage": STAGES,
+    "keep_fp32": ((), (), ("vector",), ("matrix", "linear.bias")),
+    "loss_scale": (
+        None,
+        8.0,
+        halfstep.LossScale(init_scale=64.0, growth_interval=2, max_scale=256.0),
+        halfstep.LossScale(init_scale=16.0, growth_factor=4.0, growth_interval=3, backoff_after=2, max_scale=256.0),
+    ),
+    "max_grad_norm": (None, 0.5, 4.0),
+    "reduce_dtype": (None, None, torch.float32, torch.bfloat16, torch.float16),
+    "bucket_mb": (None, TINY_BUCKETS, 3 * TINY_BUCKETS),
+    "fuse_wgrad": (False, True),
+    "overlap_gather": (False, True),
+}
+
+# Combinations that the manual refuses or warns of.
+RULED_OUT = (lambda options: options["reduce_dtype"] == torch.float16 and options["loss_scale"] is None,)
+
+# A large eps keeps a rule from magnifying the rounding of a gradient that weight decay has nearly cancelled.
+RULES = {
+    "AdamW": {"weight_decay": (0.0, 0.1), "amsgrad": (False, True), "betas": ((0.8, 0.9),), "eps": (1e-2,)},
+    "Adam": {"weight_decay": (0.0, 0.1), "maximize": (False, True), "betas": ((0.8, 0.9),), "eps": (1e-2,)},
+    "SGD": {"weight_decay": (0.0, 0.1), "momentum": (0.0, 0.9, 0.9), "dampening": (0.0, 0.5)},
+    "RMSprop": {"weight_decay": (0.0, 0.1), "momentum": (0.0, 0.5), "alpha": (0.9,), "eps": (1e-2,)},
+    "Adafactor": {"weight_decay": (0.0, 0.1)},
+}
+LEARNING_RATES = (0.05, 0.01, 0.001)
+GROUP_OPTIONS = ({}, {}, {"lr": 0.02}, {"clip_grad_norm": 0.25}, {"clip_grad_norm": float("inf")})
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A stock optimizer, with its parameters by name. A sequence keeps its rules throughout."""
+
+    name: str
+    options: dict
+    groups: list[dict]
+
+    def build(self, model):
+        groups = [{**group, "params": list(map(model.get_parameter, group["params"]))} for group in self.groups]
+        return getattr(torch.optim, self.name)(groups, **self.options)
+
+
+def draw_options(rng):
+    while True:
+        options = _draw(rng, OPTIONS)
+        if not any(ruled_out(options) for ruled_out in RULED_OUT):
+            return options
+
+
+def draw_rules(rng, names):
+    """One or two optimizers, of one or two groups each, that share out `names`."""
+    rules = []
+    for share in _deal(rng, names, rng.choice((1, 1, 2))):
+        name = rng.choice(list(RULES))
+        groups = [{"params": part, **rng.choice(GROUP_OPTIONS)} for part in _deal(rng, share, rng.choice((1, 2)))]
+        rules.append(Rule(name, {"lr": rng.choice(LEARNING_RATES), **_draw(rng, RULES[name])}, groups))
+    return rules
+
+
+def _draw(rng, table):
+    return {name: rng.choice(choices) for name, choices in table.items()}
+
+
+def _deal(rng, names, hands):
+    shuffled = rng.sample(names, len(names))
+    return [shuffled[hand::hands] for hand in range(hands)]

@@ -1,0 +1,52 @@
+"""The two sides of one sequence, as one rank holds them."""
+
+import random
+
+import harness
+from small import rank_and_world
+
+import halfstep
+from sequences.model import Model
+from sequences.oracle import Oracle
+from sequences.settings import draw_options, draw_rules
+
+
+class Trial:
+    def __init__(self, seed, directory, journal):
+        self.rng, self.directory, self._journal = random.Random(seed), directory, journal
+        self.rank, self.world = rank_and_world()
+        twin = Model(seed)
+        self.names = [name for name, _ in twin.named_parameters()]
+        self.rules = draw_rules(self.rng, self.names)
+        self.note(*self.rules)
+        self.oracle = Oracle(twin, self.rules, self.world)
+        self.saved = None  # the oracle's snapshot of the checkpoint in `directory`
+        self.build(seed + self.rank)  # wrapping copies the first rank's weights
+        self.wrap()
+
+    def build(self, seed):
+        self.model = Model(seed).to(harness.device)
+        self.stocks = [rule.build(self.model) for rule in self.rules]
+
+    def wrap(self):
+        options = draw_options(self.rng)
+        self.note(options)
+        self.opt = halfstep.Optimizer(self.model, self.stocks if len(self.stocks) > 1 else self.stocks[0], **options)
+        self.oracle.wrap(options)
+
+    def param(self, name):
+        return self.model.get_parameter(name)
+
+    def set_trainable(self, name, trainable):
+        self.param(name).requires_grad_(trainable)
+        self.oracle.params[name].requires_grad_(trainable)
+
+    def choose(self, what, choices):
+        """Draw one of `choices`, and write it in the journal."""
+        choice = self.rng.choice(list(choices))
+        self.note(f"{what}: {choice}")
+        return choice
+
+    def note(self, *lines):
+        for line in lines:
+            print("   ", line, file=self._journal)
