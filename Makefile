@@ -1,8 +1,15 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
+# Each of the JOBS has its own pool of up to 8 ranks. With several, threads would only wait for each other.
+JOBS ?= 2
+PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
+FAST := tests/plan tests/store tests/gradients tests/update tests/torch_api tests/step/test_one_answer.py \
+	tests/hooks/test_forward.py tests/hooks/test_precision.py tests/hooks/test_weight_edits.py \
+	tests/checkpoint/test_checkpoint_format.py tests/checkpoint/test_checkpoint_resume.py \
+	--deselect tests/gradients/test_rounds.py::test_random_schedules_give_the_right_gradient
 
-.PHONY: train test test-pretrained bench
+.PHONY: train test test-fast test-pretrained bench
 
 train: .venv/.base-installed
 	$(BIN)/halfstep train --nproc 2 --out runs/demo --overwrite
@@ -11,7 +18,10 @@ test: .venv/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m pytest
+	$(PYTEST)
+
+test-fast: .venv/.dev-installed
+	$(PYTEST) $(FAST)
 
 # Downloads four models from Hugging Face, about 1 GB.
 test-pretrained: .venv/.dev-installed

@@ -25,6 +25,12 @@ MAX_WORLD = 8
 GRACE_SECONDS = 2.0  # for the other ranks to end, once one has failed
 START_SECONDS = 120.0
 CLEANUP_SECONDS = 10.0
+# Imported once for all workers. Every stock optimizer imports dynamo, which takes longer than torch itself, and
+# Numba imports these before it loads its first kernel. A name that a version lacks is passed over.
+PRELOADED = [
+    *("torch", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.pipelining", "pytest"),
+    *("numba.np.arraymath", "numba.np.linalg", "numba.cpython.charseq", "numba.typed.typeddict"),
+]
 
 
 class RanksFailed(AssertionError):
@@ -70,8 +76,7 @@ class _Worker:
 class Ranks:
     def __init__(self):
         self._context = multiprocessing.get_context("forkserver")
-        # Every stock optimizer imports dynamo, which takes longer than torch itself.
-        self._context.set_forkserver_preload(["torch", "torch._dynamo", "pytest"])
+        self._context.set_forkserver_preload(PRELOADED)
         self._directory = tempfile.TemporaryDirectory(prefix="ranks-")
         self._workers = {}
         self._job_numbers = itertools.count()

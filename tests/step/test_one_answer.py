@@ -109,11 +109,12 @@ def real_gradients(precision, storage):
     return finals
 
 
-@pytest.mark.parametrize("job", [dictated_gradients, real_gradients])
-@pytest.mark.parametrize(
-    ("world", "precision", "storage"),
-    covering(world=[1, 2, 3], precision=DTYPES, storage=["master", "fp32", "stochastic"]),
-)
+# A storage means something else in each precision, so the two count as one setting.
+FORMATS = list(itertools.product(DTYPES, ["master", "fp32", "stochastic"]))
+CASES = covering(world=[1, 2, 3], formats=FORMATS, job=[dictated_gradients, real_gradients])
+
+
+@pytest.mark.parametrize(("world", "precision", "storage", "job"), [(world, *pair, job) for world, pair, job in CASES])
 def test_equals_one_process_and_replicas_are_equal(ranks, world, precision, storage, job):
     first, *others = ranks.run(world, job, precision, storage)
     for other in others:
