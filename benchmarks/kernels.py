@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 from halfstep import _kernels
-from halfstep._kernels.interface import Adam, Numbering, Segment, Segments, Sgd, Weights
+from halfstep._kernels.interface import Adam, Numbering, Operand, Segment, Segments, Sgd, Weights
 
 TENSORS, TENSOR_SIZE = 32, 1 << 20
 ELEMENTS = TENSORS * TENSOR_SIZE
@@ -42,8 +42,11 @@ def race(ours: Work, other: Work, device: torch.device) -> tuple[float, float, l
 
 
 def make_segments() -> Segments:
-    starts = range(0, ELEMENTS, TENSOR_SIZE)
-    return Segments([Segment(i, at, at, 0, TENSOR_SIZE, Numbering(key=i)) for i, at in enumerate(starts)])
+    return Segments([Segment(i, 0, 0, TENSOR_SIZE, i * TENSOR_SIZE, Numbering(key=i)) for i in range(TENSORS)])
+
+
+def operand(flat: torch.Tensor) -> Operand:
+    return Operand(flat.dtype, flat.split(TENSOR_SIZE))
 
 
 def coefficients(columns: type[Adam] | type[Sgd], device: torch.device, **values: float) -> torch.Tensor:
@@ -72,15 +75,15 @@ def against_torch(device: torch.device) -> None:
         torch._foreach_copy_(halves, masters)
 
     kernels, segments, table = _kernels.select(device), make_segments(), adamw_coefficients(device)
-    grad = torch.cat([master.grad for master in masters])
-    weights = Weights(torch.cat(halves), torch.zeros_like(grad, dtype=torch.int16))
-    mean, square = torch.zeros_like(grad), torch.zeros_like(grad)
+    flat = torch.cat([master.grad for master in masters])
+    weights = Weights(operand(torch.cat(halves)), operand(torch.zeros_like(flat, dtype=torch.int16)))
+    grad, state = operand(flat), [operand(torch.zeros_like(flat)) for _ in range(2)]
     squares = torch.zeros(TENSORS, dtype=torch.float64, device=device)
 
     def our_step() -> None:
         kernels.measure(segments, grad, squares.zero_())
         table[:, Adam.FACTOR] = (MAX_NORM / (squares.sum().sqrt() + 1e-6)).clamp(max=1)
-        kernels.adam(segments, weights, grad, table, mean, square, None)
+        kernels.adam(segments, weights, grad, table, state)
 
     ours, theirs, (low, middle, high) = race(our_step, torch_step, device)
     print(f"torch's clip, fused AdamW and cast {theirs * 1e3:8.2f} ms")
@@ -97,28 +100,29 @@ def cases(device: torch.device) -> dict[str, tuple[int, Work]]:
     squares = torch.zeros(TENSORS, dtype=torch.float64, device=device)
     adam = adamw_coefficients(device)
     sgd = coefficients(Sgd, device, LR=LR, MOMENTUM=0.9, UNDAMPED=1)
-    split = Weights(bf16, torch.zeros_like(grad, dtype=torch.int16))
-    plain, backed = Weights(grad.clone()), Weights(fp16, grad.clone())
+    grads, totals, state = operand(grad), operand(total), [operand(mean), operand(square)]
+    split = Weights(operand(bf16), operand(torch.zeros_like(grad, dtype=torch.int16)))
+    plain, backed = Weights(operand(grad.clone())), Weights(operand(fp16), operand(grad.clone()))
 
     def adam_on(weights: Weights) -> Work:
-        return lambda: k.adam(rows, weights, grad, adam, mean, square, None)
+        return lambda: k.adam(rows, weights, grads, adam, state)
 
     return {
         "combine, fp32 = bf16": (6, lambda: k.combine(total, parts[0])),
         "combine, fp32 += bf16": (10, lambda: k.combine(total, total, parts[0])),
         "combine, bf16 = fp32 + bf16": (8, lambda: k.combine(bf16, grad, parts[0])),
         "combine, fp16 = fp32 + bf16": (8, lambda: k.combine(fp16, grad, parts[0])),
-        "reduce, 2 bf16 rows": (8, lambda: k.reduce(rows, total, parts, 0, squares, False)),
-        "reduce, 2 bf16 rows, adding": (12, lambda: k.reduce(rows, total, parts, 0, squares, True)),
-        "measure": (4, lambda: k.measure(rows, grad, squares)),
+        "reduce, 2 bf16 rows": (8, lambda: k.reduce(rows, totals, parts, squares, False)),
+        "reduce, 2 bf16 rows, adding": (12, lambda: k.reduce(rows, totals, parts, squares, True)),
+        "measure": (4, lambda: k.measure(rows, grads, squares)),
         "adam, fp32": (28, adam_on(plain)),
         "adam, bf16 with masters": (28, adam_on(split)),
         "adam, fp16 with masters": (30, adam_on(backed)),
-        "adam, bf16 stochastic": (24, adam_on(Weights(bf16, draw=1))),
-        "adam, fp16 stochastic": (24, adam_on(Weights(fp16, draw=1))),
-        "sgd, bf16 with masters": (20, lambda: k.sgd(rows, split, grad, sgd, mean)),
-        "read_masters, bf16": (8, lambda: k.read_masters(rows, split, total)),
-        "write_masters, bf16": (8, lambda: k.write_masters(rows, split, grad)),
+        "adam, bf16 stochastic": (24, adam_on(Weights(operand(bf16), draw=1))),
+        "adam, fp16 stochastic": (24, adam_on(Weights(operand(fp16), draw=1))),
+        "sgd, bf16 with masters": (20, lambda: k.sgd(rows, split, grads, sgd, state[:1])),
+        "read_masters, bf16": (8, lambda: k.read_masters(rows, split, totals)),
+        "write_masters, bf16": (8, lambda: k.write_masters(rows, split, grads)),
     }
 
 

@@ -3,33 +3,29 @@
 import contextlib
 import functools
 import itertools
-import os
 import random
 
 import pytest
 import torch
+from kernel_cases import (
+    INF,
+    INTERPRETING,
+    LENGTHS,
+    SPEC,
+    STORAGES,
+    assert_same,
+    awkward,
+    operand,
+    random_layout,
+    random_weights,
+)
 
-from halfstep._kernels.interface import FLOATS, Adam, Numbering, Segment, Segments, Sgd, Weights
-from halfstep._kernels.torch_kernels import TorchKernels
+from halfstep._kernels.interface import FLOATS, Adam, Numbering, Operand, Segment, Segments, Sgd, Weights
+from halfstep._kernels.torch_kernels import random_bits, round_stochastically
 
-SPEC = TorchKernels()
-INF, NAN = float("inf"), float("nan")
-SPECIAL = [0.0, -0.0, INF, -INF, NAN, 1e-45, -1e-39, 3.4028e38, -3.39e38, 65504, 65520, 2**-24, 2**-25, -6e-5]
-STORAGES = {  # the weights' type, the extra's, and the draw
-    "fp32": (torch.float32, None, 5),
-    "bf16-split": (torch.bfloat16, torch.int16, None),
-    "fp16-backed": (torch.float16, torch.float32, None),
-    "bf16-nearest": (torch.bfloat16, None, None),
-    "fp16-nearest": (torch.float16, None, None),
-    "bf16-stochastic": (torch.bfloat16, None, 2**32 - 1),
-    "fp16-stochastic": (torch.float16, None, 0),
-}
-# Triton chooses its interpreter on import, so test_kernels_triton.py runs this file in another process.
-INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton-cuda", "torch-cuda")]
 BACK_ENDS = ["interpreter"] if INTERPRETING else ["numba", *ON_GPU]
-# The interpreter is slow, so it gets less; each back end still gets a segment of several pieces.
-LENGTHS = [0, 1, 7, 8, 33, 64, 255, 1000, 1024, 1032, 4099 if INTERPRETING else 70_001]
+FEW_LENGTHS = [0, 7, 33, 64, 1032, 4099] if INTERPRETING else LENGTHS  # where no switches need covering
 SEEDS = range(1 if INTERPRETING else 4)
 
 
@@ -52,22 +48,29 @@ class Checker:
         copies = {}
 
         def move(arg):
+            if id(arg) not in copies:  # what is given twice stays one object
+                copies[id(arg)] = (arg, copy(arg))
+            return copies[id(arg)][1]
+
+        def copy(arg):
             if isinstance(arg, Weights):
                 return Weights(*map(move, arg))
-            if isinstance(arg, torch.Tensor):  # a tensor given twice stays one tensor
-                return copies.setdefault(id(arg), (arg, arg.to(self.device, copy=True)))[1]
-            return arg
+            if isinstance(arg, Operand):
+                return Operand(arg.dtype, list(map(move, arg.tensors)))
+            if isinstance(arg, list):
+                return list(map(move, arg))
+            return arg.to(self.device, copy=True) if isinstance(arg, torch.Tensor) else arg
 
         moved = list(map(move, args))
         with no_waiting() if self.device == "cuda" else contextlib.nullcontext():
             getattr(self.kernels, method)(*moved)
         getattr(SPEC, method)(*args)
         for expected, actual in copies.values():
-            assert_same(actual.detach().cpu(), expected.detach())
+            if isinstance(expected, torch.Tensor):
+                assert_same(actual.detach().cpu(), expected.detach())
 
 
-@pytest.fixture(params=BACK_ENDS)
-def check(request, monkeypatch):
+def make_checker(request, monkeypatch):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)  # on tensors this small, more threads only spin
     # The CPU's vector library may miss the nearest square root by a bit; through float64 it cannot.
@@ -76,60 +79,23 @@ def check(request, monkeypatch):
         from halfstep._kernels.numba_kernels import NumbaKernels
 
         return Checker(NumbaKernels(), "cpu")
-    if request.param == "torch-cuda":
-        return Checker(SPEC, "cuda")
+    if request.param.startswith("torch"):
+        return Checker(SPEC, request.param.removeprefix("torch-"))
     pytest.importorskip("triton")
     from halfstep._kernels.triton_kernels import TritonKernels
 
     return Checker(TritonKernels(), "cpu" if request.param == "interpreter" else "cuda")
 
 
-def assert_same(actual, expected):
-    """Bit for bit, except for which NaN it is, and for the order of an fp64 sum."""
-    if expected.dtype == torch.float64:  # n positive terms, in any order: within n * 2^-53, for n < 2^17
-        torch.testing.assert_close(actual, expected, rtol=2**-36, atol=0, equal_nan=True)
-        return
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
-    assert torch.equal(actual.signbit() | actual.isnan(), expected.signbit() | expected.isnan())
+@pytest.fixture(params=BACK_ENDS)
+def check(request, monkeypatch):
+    return make_checker(request, monkeypatch)
 
 
-def any_bits(*shape, dtype=torch.float32):
-    return torch.randint(256, (*shape[:-1], shape[-1] * dtype.itemsize), dtype=torch.uint8).view(dtype)
-
-
-def awkward(*shape, dtype=torch.float32):
-    """Mostly ordinary values over twelve decades, with arbitrary bit patterns and edge cases among them."""
-    values, kind = torch.randn(shape) * 10 ** torch.empty(shape).uniform_(-9, 3), torch.rand(shape)
-    values = torch.where(kind < 0.1, torch.tensor(SPECIAL)[torch.randint(len(SPECIAL), shape)], values)
-    return torch.where(kind > 0.9, any_bits(*shape, dtype=dtype), values.to(dtype))
-
-
-def random_numbering(rng):
-    key, base = rng.getrandbits(32), rng.choice([0, 77, 2**32 - 100, 2**40])
-    sizes = (1, *(rng.choice([1, 3, 50]) for _ in range(3)))
-    row_major = (sizes[1] * sizes[2] * sizes[3], sizes[2] * sizes[3], sizes[3], 1)
-    scattered = tuple(rng.randrange(5000) for _ in range(4))
-    return Numbering(key, base, *rng.choice([(), (sizes, row_major), (sizes, scattered), (sizes, scattered)]))
-
-
-def random_layout(seed, lengths=LENGTHS, start=0):
-    """Segments with gaps between them, about half at multiples of 8; and a size that holds both spaces."""
-    torch.manual_seed(seed)
-    rng, rows, weight, owned = random.Random(seed), [], start, 0
-    for slot, length in zip(rng.sample(range(len(lengths) + 2), len(lengths)), rng.sample(lengths, len(lengths))):
-        step = rng.choice([1, 8])
-        weight, owned = (-(-(at + rng.randrange(20)) // step) * step for at in (weight, owned))
-        rows.append(Segment(slot, weight, owned, rng.choice([0, 5, 2**33]), length, random_numbering(rng)))
-        weight, owned = weight + length, owned + length
-    rng.shuffle(rows)
-    return Segments(rows), max(weight, owned) // 8 * 8 + 16
-
-
-def random_weights(storage, size):
-    dtype, extra, draw = STORAGES[storage]
-    if extra is not None:
-        extra = any_bits(size, dtype=extra) if extra == torch.int16 else awkward(size)
-    return Weights(awkward(size, dtype=dtype), extra, draw)
+@pytest.fixture(params=BACK_ENDS if INTERPRETING else [*BACK_ENDS, "torch-cpu"])
+def back_end(request, monkeypatch):
+    """As `check`, with the specification itself among the back ends."""
+    return make_checker(request, monkeypatch)
 
 
 def random_coefficients(columns, switches, segments):
@@ -162,21 +128,20 @@ def test_every_16_bit_value_and_every_tie_converts_as_in_torch(check, dtype):
         check("combine", torch.zeros_like(values, dtype=dtype), values)
 
 
-@pytest.mark.parametrize(("dtype", "ranks"), [(FLOATS[1], 2), (FLOATS[2], 3), (FLOATS[0], 5), (FLOATS[1], 8)])
+@pytest.mark.parametrize(("dtype", "ranks"), [(FLOATS[1], 2), (FLOATS[2], 3), (FLOATS[0], 5), (FLOATS[1], 8)], ids=str)
 def test_reduce(check, dtype, ranks):
     for seed, add in enumerate([False, True]):
-        start = 1000 + ranks % 2
-        segments, size = random_layout(seed, start=start)
+        segments, size = random_layout(seed, FEW_LENGTHS)
         squares = torch.rand(len(segments.rows) + 2, dtype=torch.float64)
         for make in (torch.randn, awkward):  # twice on one table; an inf would hide a wrong sum
-            parts = make(ranks, size - start, dtype=dtype)
-            check("reduce", segments, make(size), parts, start, squares, add)
+            parts = make(ranks, size - ranks % 2, dtype=dtype)
+            check("reduce", segments, operand(make(size)), parts, squares, add)
 
 
 def test_measure_neither_overflows_nor_underflows(check):
-    segments, size = random_layout(0)
+    segments, size = random_layout(0, FEW_LENGTHS)
     for grad in (torch.randn(size) * 1e37, torch.randn(size) * 1e-41, awkward(size)):
-        check("measure", segments, grad, torch.zeros(len(segments.rows) + 2, dtype=torch.float64))
+        check("measure", segments, operand(grad), torch.zeros(len(segments.rows) + 2, dtype=torch.float64))
 
 
 @pytest.mark.parametrize(
@@ -187,8 +152,8 @@ def test_adam(check, storage, amsgrad):
     for seed in SEEDS:
         segments, size = random_layout(seed)
         table = random_coefficients(Adam, (Adam.L2, Adam.EPS, Adam.AMSGRAD), segments)
-        state = awkward(size), awkward(size).abs(), awkward(size).abs() if amsgrad else None
-        check("adam", segments, random_weights(storage, size), awkward(size), table, *state)
+        state = [operand(awkward(size)), *(operand(awkward(size).abs()) for _ in range(1 + amsgrad))]
+        check("adam", segments, random_weights(storage, size), operand(awkward(size)), table, state)
 
 
 @pytest.mark.parametrize(("storage", "momentum"), [("fp32", False), ("bf16-split", True), ("fp16-nearest", True)])
@@ -196,18 +161,19 @@ def test_sgd(check, storage, momentum):
     for seed in SEEDS:
         segments, size = random_layout(seed)
         table = random_coefficients(Sgd, (Sgd.MOMENTUM, Sgd.FIRST, Sgd.NESTEROV), segments)
-        buffer = awkward(size) if momentum else None
-        check("sgd", segments, random_weights(storage, size), awkward(size), table, buffer)
+        state = [operand(awkward(size))] if momentum else []
+        check("sgd", segments, random_weights(storage, size), operand(awkward(size)), table, state)
 
 
 @pytest.mark.parametrize("storage", STORAGES)
 def test_masters_are_read_and_written(check, storage):
-    segments, size = random_layout(3)
+    segments, size = random_layout(3, FEW_LENGTHS)
     weights = random_weights(storage, size)
-    check("read_masters", segments, weights, awkward(size))
-    check("write_masters", segments, weights, awkward(size))
+    check("read_masters", segments, weights, operand(awkward(size)))
+    check("write_masters", segments, weights, operand(awkward(size)))
     if storage == "fp16-backed":
-        check("write_masters", segments, weights, weights.extra.copy_(awkward(size)))
+        weights.extra.tensors[0].copy_(awkward(size))
+        check("write_masters", segments, weights, weights.extra)
 
 
 def test_a_segment_of_very_many_pieces_is_summed_whole(check):
@@ -215,13 +181,92 @@ def test_a_segment_of_very_many_pieces_is_summed_whole(check):
         pytest.skip("over a thousand programs take too long in the interpreter")
     length = 5_000_003
     torch.manual_seed(0)
-    segments, grad = Segments([Segment(1, 0, 0, 0, length)]), torch.randint(-9, 9, (length,)).float()
+    segments, grad = Segments([Segment(1, 0, 0, length)]), torch.randint(-9, 9, (length,)).float()
     for _ in range(3):
-        check("measure", segments, grad, torch.zeros(2, dtype=torch.float64))
+        check("measure", segments, operand(grad), torch.zeros(2, dtype=torch.float64))
 
 
 def test_no_elements_mean_no_work(check):
-    empty = torch.zeros(0)
-    for segments in (Segments([]), Segments([Segment(0, 0, 0, 0, 0)])):
+    empty = operand(torch.zeros(0))
+    for segments in (Segments([]), Segments([Segment(0, 0, 0, 0)])):
         check("measure", segments, empty, torch.ones(1, dtype=torch.float64))
-        check("sgd", segments, Weights(empty), empty, torch.ones(1, len(Sgd)), None)
+        check("sgd", segments, Weights(empty), empty, torch.ones(1, len(Sgd)), [])
+
+
+class Scattered:
+    """Copies of flat tensors in which each slot has an allocation of its own, at any alignment and between guards."""
+
+    def __init__(self, rows, left_out, device):
+        self.rows, self.left_out, self.device = rows, left_out, device
+        self.rng, self.pairs = random.Random(0), []
+
+    def __call__(self, flat, start="owned", holes=True):
+        tensors = [None] * len(flat.tensors)
+        for row in self.rows:
+            if holes and row.slot in self.left_out:
+                continue
+            source, guard = flat.tensors[0].narrow(0, getattr(row, start), row.length), self.rng.choice([1, 3, 8, 8])
+            memory = torch.cat([source.new_ones(guard), source, source.new_ones(8)]).to(self.device)
+            tensors[row.slot] = memory[guard:-8]
+            if row.length % 8 == 0:  # the order in memory counts, not the shape
+                tensors[row.slot] = tensors[row.slot].view(row.length // 8, 2, 2, 2).permute(0, 3, 1, 2)
+            self.pairs.append((memory, guard, source))
+        return Operand(flat.dtype, tensors)
+
+    def assert_same_as_flat(self):
+        for memory, guard, source in self.pairs:
+            assert_same(memory.cpu(), torch.cat([source.new_ones(guard), source, source.new_ones(8)]))
+
+
+@pytest.mark.parametrize(("storage", "holes"), [("bf16-split", True), ("fp16-backed", False)])
+def test_operands_may_lie_anywhere_and_leave_slots_out(back_end, storage, holes):
+    layout, size = random_layout(1, FEW_LENGTHS)
+    left_out = {row.slot for row in layout.rows if row.length in (7, 64)}
+    kept = Segments([row for row in layout.rows if row.slot not in left_out])
+    apart = Segments([row._replace(first=0, owned=0) for row in layout.rows])
+    kernels, device = back_end.kernels, back_end.device
+    scatter, slots = Scattered(layout.rows, left_out, device), len(layout.rows) + 2
+
+    weights, grad, out = random_weights(storage, size), operand(torch.randn(size)), operand(torch.zeros(size))
+    state = [operand(torch.rand(size)) for _ in range(3)]
+    parts, squares = torch.randn(2, size).bfloat16(), torch.ones(slots, dtype=torch.float64)
+    adam, sgd = torch.rand(slots, len(Adam)) + 0.01, torch.rand(slots, len(Sgd)) + 0.01
+    far_weights = Weights(scatter(weights.values, "first", holes), scatter(weights.extra, holes=holes))
+    far_grad, far_out, far_state = scatter(grad), scatter(out), [scatter(moment, holes=holes) for moment in state]
+    far_squares = squares.to(device, copy=True)
+
+    def call_all(kernels, segments, weights, grad, out, state, squares):
+        kernels.reduce(segments, grad, parts.to(squares.device), squares, True)
+        kernels.measure(segments, grad, squares)
+        yield
+        kernels.adam(segments, weights, grad, adam.to(squares.device), state)
+        if storage == "bf16-split":
+            kernels.sgd(segments, weights, grad, sgd.to(squares.device), state[:1])
+        yield
+        kernels.write_masters(segments, weights, grad)
+        yield
+        kernels.read_masters(segments, weights, out)
+        yield
+
+    flat = call_all(SPEC, kept, weights, grad, out, state, squares)
+    for _ in zip(flat, call_all(kernels, apart, far_weights, far_grad, far_out, far_state, far_squares)):
+        scatter.assert_same_as_flat()
+        assert_same(far_squares.cpu(), squares)
+
+
+def test_an_operand_of_nothing_but_none_means_no_work(check):
+    segments, nothing = Segments([Segment(0, 0, 0, 4)]), Operand(torch.float32, [None])
+    check("measure", segments, nothing, torch.ones(1, dtype=torch.float64))
+    check("sgd", segments, Weights(operand(torch.ones(4))), nothing, torch.ones(1, len(Sgd)), [])
+
+
+def test_a_run_may_start_beyond_32_bits(back_end, tmp_path):
+    first, numbering = 2**32 + 5, Numbering(7, 0, (1, 3, 50, 3), (450, 1, 9, 3))
+    if back_end.device == "cpu":  # a sparse file takes no room
+        weight = torch.from_file(str(tmp_path / "weight"), shared=True, size=first + 999, dtype=torch.bfloat16)
+    else:
+        weight = torch.empty(first + 999, dtype=torch.bfloat16, device="cuda")
+    row, values = Segment(0, first, 0, 999, numbering=numbering), awkward(999)
+    masters = operand(values.to(back_end.device))
+    back_end.kernels.write_masters(Segments([row]), Weights(operand(weight), draw=3), masters)
+    assert_same(weight[first:].cpu(), round_stochastically(values, weight.dtype, random_bits(row, 3, values.device)))

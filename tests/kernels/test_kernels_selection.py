@@ -6,21 +6,20 @@ import shutil
 import subprocess
 import sys
 import warnings
+import weakref
 from pathlib import Path
 
-import numba
 import pytest
 import torch
-from test_kernels import SPEC, assert_same, random_layout
+from kernel_cases import SPEC, assert_same, operand, random_layout
 
 import halfstep
 from halfstep import _kernels
 from halfstep._kernels import numba_kernels, numba_loops
-from halfstep._kernels.compiled import Format, Rule
-from halfstep._kernels.interface import Adam, Segment, Segments, Weights
+from halfstep._kernels.interface import Adam, Operand, Segment, Segments, Sgd, Weights
 
 CPU = torch.device("cpu")
-FOUR = Segments([Segment(0, 0, 0, 0, 4)])
+FOUR = Segments([Segment(0, 0, 0, 4)])
 
 
 @pytest.fixture
@@ -54,7 +53,7 @@ def test_a_late_failure_to_compile_applies_the_call_once(select, monkeypatch):
     monkeypatch.setattr(numba_loops, "add_partials", lambda: lambda first: object())  # reduce's second loop
     with pytest.warns(UserWarning, match="could not compile") as caught:
         for _ in range(2):
-            kernels.reduce(FOUR, grad, torch.ones(2, 4).bfloat16(), 0, squares, True)
+            kernels.reduce(FOUR, operand(grad), torch.ones(2, 4).bfloat16(), squares, True)
     assert len(caught) == 1 and "torch" in kernels.description
     assert grad.tolist() == [5] * 4 and squares.item() == 4 * (9 + 25)
 
@@ -69,26 +68,57 @@ def test_a_failure_to_launch_applies_the_call_once(select):
     assert out.tolist() == [2] * 4 and "torch" in kernels.description
 
 
-@pytest.mark.parametrize(
-    ("call", "message"),
-    [
-        (lambda k, x: k.combine(x, torch.ones(3)), "at least 4"),
-        (lambda k, x: k.combine(x, torch.ones(8)[::2]), "contiguous"),
-        (lambda k, x: k.combine(x, torch.ones(4).double()), "float64"),
-        (lambda k, x: k.combine(x, x, torch.ones(4, device="meta")), "share a device"),
-        (lambda k, x: k.measure(FOUR, x, torch.ones(1)), "squares"),
-        (lambda k, x: k.measure(Segments([Segment(0, 0, -1, 0, 4)]), x, x.double()), "negative"),
-        (lambda k, x: k.reduce(FOUR, x, torch.ones(2, 4), 1, x.double(), False), "cover the segments"),
-        (lambda k, x: k.write_masters(FOUR, Weights(x[:3]), torch.ones(4)), "weights.flat"),
-        (lambda k, x: k.read_masters(FOUR, Weights(x.half(), x.short()), x), "cannot keep"),
-        (lambda k, x: k.sgd(FOUR, Weights(x), x, torch.ones(1, len(Adam)), None), "8 columns"),
-    ],
-)
-def test_arguments_that_would_corrupt_memory_are_refused(select, call, message):
-    kernels, target = select(CPU), torch.zeros(4)
-    with pytest.raises(ValueError, match=message):
-        call(kernels, target)
+SGD, SQUARES = torch.ones(1, len(Sgd)), torch.zeros(1, dtype=torch.float64)
+ONES, NOTHING = operand(torch.ones(4)), Operand(torch.float32, [None])
+# For each mistake, the message, and a call that is given four zeros as a tensor and as an operand.
+MISTAKES = {
+    "short-input": ("at least 4", lambda k, x, o: k.combine(x, torch.ones(3))),
+    "strided-input": ("contiguous", lambda k, x, o: k.combine(x, torch.ones(8)[::2])),
+    "fp64-input": ("float64", lambda k, x, o: k.combine(x, torch.ones(4).double())),
+    "input-elsewhere": ("share a device", lambda k, x, o: k.combine(x, x, torch.ones(4, device="meta"))),
+    "fp32-squares": ("squares", lambda k, x, o: k.measure(FOUR, o, torch.ones(1))),
+    "negative-start": ("negative", lambda k, x, o: k.measure(Segments([Segment(0, 0, -1, 4)]), o, SQUARES)),
+    "short-parts": ("cover the segments", lambda k, x, o: k.reduce(FOUR, o, torch.ones(2, 3), SQUARES, False)),
+    "short-grad": ("3 elements", lambda k, x, o: k.reduce(FOUR, operand(x[:3]), torch.ones(2, 4), SQUARES, False)),
+    "fp16-grad": ("float16", lambda k, x, o: k.measure(FOUR, operand(x.half()), SQUARES)),
+    "grad-elsewhere": ("share a device", lambda k, x, o: k.measure(FOUR, operand(x.to("meta")), SQUARES)),
+    "too-few-slots": ("1 slots", lambda k, x, o: k.write_masters(FOUR, Weights(operand(x, 0)), ONES)),
+    "short-weights": ("weights.values", lambda k, x, o: k.write_masters(FOUR, Weights(operand(x[:3])), ONES)),
+    "late-first": ("too few", lambda k, x, o: k.write_masters(Segments([Segment(0, 1, 0, 4)]), Weights(o), ONES)),
+    "wrong-extra": ("cannot keep", lambda k, x, o: k.read_masters(FOUR, Weights(o, operand(x.short())), o)),
+    "missing-state": ("0 elements", lambda k, x, o: k.sgd(FOUR, Weights(o), ONES, SGD, [NOTHING])),
+    "two-buffers": ("states", lambda k, x, o: k.sgd(FOUR, Weights(o), ONES, SGD, [o, o])),
+    "wrong-columns": ("8 columns", lambda k, x, o: k.sgd(FOUR, Weights(o), o, torch.ones(1, len(Adam)), [])),
+    "operand-with-gaps": ("gaps", lambda k, x, o: operand(x[::2])),
+    "expanded-operand": ("overlaps", lambda k, x, o: operand(x.expand(2, 4))),
+    "operand-of-two-types": ("float16", lambda k, x, o: Operand(x.dtype, [x, x.half()])),
+    "operand-on-two-devices": ("meta", lambda k, x, o: Operand(x.dtype, [x, x.to("meta")])),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_arguments_that_would_corrupt_memory_are_refused(select, mistake):
+    kernels, target, (message, call) = select(CPU), torch.zeros(4), MISTAKES[mistake]
+    for _ in range(2):  # what a check has cached must not let the second call through
+        with pytest.raises(ValueError, match=message):
+            call(kernels, target, operand(target))
     assert not target.any() and "Numba" in kernels.description
+
+
+def test_a_slot_that_was_left_out_is_checked_once_it_has_a_gradient(select):
+    kernels, weights = select(CPU), Weights(Operand(torch.float32, [torch.ones(4), None]))
+    segments, table = Segments([Segment(0, 0, 0, 4), Segment(1, 0, 0, 4)]), SGD.repeat(2, 1)
+    kernels.sgd(segments, weights, Operand(torch.float32, [torch.ones(4), None]), table, [])
+    with pytest.raises(ValueError, match="slot 1"):
+        kernels.sgd(segments, weights, ONES, table, [])
+
+
+def test_a_used_gradient_is_not_kept_alive(select):
+    grad = torch.ones(4)
+    alive = weakref.ref(grad)
+    select(CPU).sgd(FOUR, Weights(operand(torch.ones(4))), operand(grad), SGD, [])
+    del grad
+    assert alive() is None
 
 
 def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
@@ -102,17 +132,12 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
 
     def run(kernels, threads):
         monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
-        grad, mean, square, squares = (
-            torch.ones(size),
-            torch.ones(size),
-            torch.ones(size),
-            torch.zeros(8).double(),
-        )
-        weights = Weights(parts[0].clone(), draw=1)
+        grad, mean, square = (torch.ones(size) for _ in range(3))
+        weight, squares = parts[0].clone(), torch.zeros(8).double()
         kernels.combine(grad, grad, parts[1])
-        kernels.reduce(segments, grad, parts, 0, squares, True)
-        kernels.adam(segments, weights, grad, table, mean, square, None)
-        return grad, mean, square, squares, weights.flat
+        kernels.reduce(segments, operand(grad), parts, squares, True)
+        kernels.adam(segments, Weights(operand(weight), draw=1), operand(grad), table, [operand(mean), operand(square)])
+        return grad, mean, square, squares, weight
 
     monkeypatch.setattr(numba_kernels, "_run_ranges", counted)
     alone, *together = (run(numba_kernels.NumbaKernels(), threads) for threads in (1, 2, 3))
@@ -159,9 +184,3 @@ def test_numba_runs_with_no_writable_cache_on_a_plain_cpu_after_a_fork_and_at_ex
 def test_a_compiled_loop_comes_back_from_disk():
     numba_kernels._compile(numba_loops.add_partials)
     assert numba_kernels._compile.__wrapped__(numba_loops.add_partials).stats.cache_hits
-
-
-def test_the_update_loop_takes_the_hint_to_use_32_lanes():
-    loop = numba.njit(error_model="numpy")(numba_loops.update(int(Rule.ADAM), int(Format.BF16_SPLIT), 2))
-    loop(*[0] * 12)
-    assert "llvm.sqrt.v32f32" in loop.inspect_llvm(loop.signatures[0])

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from test_kernels import INF, NAN, SPEC, any_bits, assert_same, awkward
+from kernel_cases import INF, NAN, SPEC, any_bits, assert_same, awkward, operand
 
 from halfstep._kernels.interface import Adam, Numbering, Segment, Segments, Sgd, Weights
 from halfstep._kernels.torch_kernels import random_bits
@@ -14,7 +14,11 @@ CPU = torch.device("cpu")
 
 
 def whole(length, key=0):
-    return Segments([Segment(0, 0, 0, 0, length, Numbering(key))])
+    return Segments([Segment(0, 0, 0, length, numbering=Numbering(key))])
+
+
+def split_weights(length):
+    return Weights(*(operand(torch.empty(length, dtype=dtype)) for dtype in (torch.bfloat16, torch.int16)))
 
 
 def one_row(columns, **values):
@@ -23,7 +27,7 @@ def one_row(columns, **values):
 
 def rounded(values, dtype, draw=0, segments=None):
     flat = torch.zeros_like(values, dtype=dtype)
-    SPEC.write_masters(segments or whole(len(values)), Weights(flat, draw=draw), values)
+    SPEC.write_masters(segments or whole(len(values)), Weights(operand(flat), draw=draw), operand(values))
     return flat
 
 
@@ -31,16 +35,16 @@ def follow_stock(make_optimizer, our_step):
     """Eight steps beside a stock optimizer in float64, with gradients that shrink so that amsgrad matters."""
     torch.manual_seed(0)
     start, masters = torch.randn(500), torch.empty(500)
-    weights = Weights(torch.empty(500, dtype=torch.bfloat16), torch.empty(500, dtype=torch.int16))
-    SPEC.write_masters(whole(500), weights, start)
+    weights = split_weights(500)
+    SPEC.write_masters(whole(500), weights, operand(start))
     reference = start.double().requires_grad_()
     stock = make_optimizer([reference])
     for step in range(1, 9):
         grad = torch.randn(500) / step**2
         reference.grad = grad.double() * 0.25
         stock.step()
-        our_step(weights, grad, step)
-    SPEC.read_masters(whole(500), weights, masters)
+        our_step(weights, operand(grad), step)
+    SPEC.read_masters(whole(500), weights, operand(masters))
     # Weights are below 4: two roundings a step add at most 2 * 2^-23, and the update gets as much again.
     torch.testing.assert_close(masters.double(), reference.detach(), rtol=0, atol=8 * 4 * 2**-23)
 
@@ -48,13 +52,13 @@ def follow_stock(make_optimizer, our_step):
 @pytest.mark.parametrize("amsgrad", [False, True])
 @pytest.mark.parametrize("stock", [torch.optim.Adam, torch.optim.AdamW])
 def test_adam_is_the_stock_rule(stock, amsgrad):
-    state = [torch.zeros(500) for _ in range(3)]
+    state = [operand(torch.zeros(500)) for _ in range(3)]
     decay = {"L2": 0.1, "DECAY": 1} if stock is torch.optim.Adam else {"DECAY": 1 - 0.01 * 0.1}
 
     def step(weights, grad, t):
         bias = {"STEP_SIZE": 0.01 / (1 - 0.8**t), "ROOT_BIAS2": math.sqrt(1 - 0.9**t)}
         rest = {"FACTOR": 0.25, "REST1": 0.2, "BETA2": 0.9, "REST2": 0.1, "EPS": 1e-3, "AMSGRAD": amsgrad}
-        SPEC.adam(whole(500), weights, grad, one_row(Adam, **decay, **bias, **rest), *state)
+        SPEC.adam(whole(500), weights, grad, one_row(Adam, **decay, **bias, **rest), state)
 
     follow_stock(lambda params: stock(params, 0.01, (0.8, 0.9), 1e-3, 0.1, amsgrad), step)
 
@@ -65,7 +69,7 @@ def test_sgd_is_the_stock_rule(momentum, dampening, nesterov):
 
     def step(weights, grad, t):
         options = {"MOMENTUM": momentum, "UNDAMPED": 1 - dampening, "FIRST": t == 1, "NESTEROV": nesterov}
-        SPEC.sgd(whole(500), weights, grad, one_row(Sgd, FACTOR=0.25, L2=0.1, LR=0.05, **options), buffer)
+        SPEC.sgd(whole(500), weights, grad, one_row(Sgd, FACTOR=0.25, L2=0.1, LR=0.05, **options), [operand(buffer)])
 
     follow_stock(lambda params: torch.optim.SGD(params, 0.05, momentum, dampening, 0.1, bool(nesterov)), step)
 
@@ -74,9 +78,9 @@ def test_an_inactive_slot_keeps_every_bit():
     torch.manual_seed(0)
     tensors = [any_bits(999, dtype=dtype) for dtype in (torch.bfloat16, torch.int16, *[torch.float32] * 3)]
     before = [tensor.view(torch.uint8).clone() for tensor in tensors]
-    weights, state = Weights(*tensors[:2]), tensors[2:]
-    SPEC.adam(whole(999), weights, awkward(999), one_row(Adam, ACTIVE=0, AMSGRAD=1), *state)
-    SPEC.sgd(whole(999), weights, awkward(999), one_row(Sgd, ACTIVE=0, MOMENTUM=1), state[0])
+    weights, state = Weights(*map(operand, tensors[:2])), list(map(operand, tensors[2:]))
+    SPEC.adam(whole(999), weights, operand(awkward(999)), one_row(Adam, ACTIVE=0, AMSGRAD=1), state)
+    SPEC.sgd(whole(999), weights, operand(awkward(999)), one_row(Sgd, ACTIVE=0, MOMENTUM=1), state[:1])
     assert all(torch.equal(tensor.view(torch.uint8), old) for tensor, old in zip(tensors, before))
 
 
@@ -87,7 +91,7 @@ def test_reduce_sums_in_fp32_and_squares_in_fp64(add):
     grad, squares = torch.full((30,), 2.0**100), torch.full((2,), 2.0**200, dtype=torch.float64)
     expected = grad.double()
     expected[5:25] = parts.double().sum(0)[10:30] + add * 2.0**100
-    SPEC.reduce(Segments([Segment(1, 110, 5, 0, 20)]), grad, parts, 100, squares, add)
+    SPEC.reduce(Segments([Segment(1, 110, 5, 20, column=10)]), operand(grad), parts, squares, add)
     assert torch.equal(grad.double(), expected)
     assert squares.tolist() == [2.0**200, 2.0**200 + expected[5:25].square().sum().item()]
 
@@ -97,19 +101,19 @@ def test_split_masters_round_trip_beside_the_nearest_weight():
     lows = torch.tensor([0, 1, 0x7FFF, 0x8000, 0x8001, 0xFFFF])
     edges = ((torch.arange(-(2**15), 2**15)[:, None] << 16) + lows).int().view(torch.float32).flatten()
     values = torch.cat([edges, any_bits(100_000)])
-    weights = Weights(torch.empty_like(values, dtype=torch.bfloat16), torch.empty_like(values, dtype=torch.int16))
+    weights = split_weights(len(values))
     masters = torch.empty_like(values)
-    SPEC.write_masters(whole(len(values)), weights, values)
-    SPEC.read_masters(whole(len(values)), weights, masters)
+    SPEC.write_masters(whole(len(values)), weights, operand(values))
+    SPEC.read_masters(whole(len(values)), weights, operand(masters))
     assert_same(masters, values)
     tie = (values.view(torch.int32) & 0xFFFF) == 0x8000
-    assert_same(weights.flat, torch.where(tie, values.nextafter(values * INF), values).bfloat16())
+    assert_same(weights.values.tensors[0], torch.where(tie, values.nextafter(values * INF), values).bfloat16())
 
 
 def test_a_weight_edited_to_zero_reads_as_zero():
-    weights = Weights(torch.tensor([0.0, -0.0]).bfloat16(), torch.tensor([-1, -32768], dtype=torch.int16))
+    weights = Weights(operand(torch.tensor([0.0, -0.0]).bfloat16()), operand(torch.tensor([-1, -32768]).short()))
     masters = torch.ones(2)
-    SPEC.read_masters(whole(2), weights, masters)
+    SPEC.read_masters(whole(2), weights, operand(masters))
     assert masters.tolist() == [0, 0]
 
 
@@ -136,7 +140,7 @@ def test_random_bits_are_fair_and_unrelated_across_keys_draws_and_indices():
     count = 20_000
 
     def signs(key=0, draw=0, base=0):
-        bits = random_bits(Segment(0, 0, 0, 0, count, Numbering(key, base)), draw, CPU)
+        bits = random_bits(Segment(0, 0, 0, count, numbering=Numbering(key, base)), draw, CPU)
         return ((bits[:, None] >> torch.arange(20)) & 1) * 2.0 - 1  # rounding uses up to 20 bits
 
     first = signs()
@@ -155,7 +159,7 @@ def test_stochastic_rounding_ignores_the_layout(dtype):
     # A rank holds channels 2 to 4, channels last, as two segments.
     memory = tensor[:, 2:].permute(0, 2, 3, 1).flatten()
     numbering = Numbering(9, base=2 * 12, sizes=(6, 4, 3, 3), strides=(60, 3, 1, 12))
-    segments = Segments([Segment(0, 0, 0, 0, 101, numbering), Segment(1, 101, 101, 101, 115, numbering)])
+    segments = Segments([Segment(0, 0, 0, 101, 0, numbering), Segment(1, 101, 101, 115, 0, numbering)])
     assert torch.equal(rounded(memory, dtype, 7, segments), expected[:, 2:].permute(0, 2, 3, 1).flatten())
 
 
@@ -163,11 +167,11 @@ def test_stochastic_rounding_ignores_the_layout(dtype):
 def test_updates_too_small_for_the_weights_add_up(dtype, spacing):
     count, steps, chance = 4000, 400, 1 / 16
     segments, table = whole(count), one_row(Sgd, FACTOR=1, LR=1)
-    grad = torch.full((count,), -spacing * chance)
+    grad = operand(torch.full((count,), -spacing * chance))
     stochastic, nearest = torch.ones(count, dtype=dtype), torch.ones(count, dtype=dtype)
     for step in range(steps):
-        SPEC.sgd(segments, Weights(stochastic, draw=step), grad, table, None)
-        SPEC.sgd(segments, Weights(nearest), grad, table, None)
+        SPEC.sgd(segments, Weights(operand(stochastic), draw=step), grad, table, [])
+        SPEC.sgd(segments, Weights(operand(nearest)), grad, table, [])
     assert (nearest == 1).all()
 
     # Within [1, 2) each step moves a weight one spacing with probability `chance`, so its number of moves is

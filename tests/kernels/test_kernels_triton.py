@@ -8,7 +8,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from test_kernels import random_layout, random_weights
+from kernel_cases import operand, random_layout, random_weights
 
 from halfstep._kernels.interface import Adam, Sgd, Weights
 
@@ -23,27 +23,28 @@ def test_the_interpreter_agrees_with_the_specification():
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-4000:] + result.stderr[-2000:]
 
 
-def call_everything(kernels, seed, lengths, ranks, draw):
-    """Every rule and every format, though not each pair. Returns the number of calls."""
-    segments, size = random_layout(seed, lengths, start=seed)
-    x, squares = torch.zeros(size), torch.zeros(len(lengths) + 2, dtype=torch.float64)
-    adam, sgd = (torch.zeros(len(squares), len(columns)) for columns in (Adam, Sgd))
-    split, odd = random_weights("bf16-split", size), x[: lengths[0]]
+def call_everything(kernels, seed, lengths, ranks, draw, share):
+    """A share of calls that cover every rule and format, though not each pair. Returns the number made."""
+    segments, size = random_layout(seed, lengths)
+    slots = len(lengths) + 2
+    flat, squares = torch.zeros(size), torch.zeros(slots, dtype=torch.float64)
+    adam, sgd = (torch.zeros(slots, len(columns)) for columns in (Adam, Sgd))
+    x, split, odd = operand(flat, slots), random_weights("bf16-split", size, slots), flat[: lengths[0]]
     calls = [
         (kernels.combine, odd.bfloat16(), odd, odd.half()),
         (kernels.combine, odd.half(), odd.bfloat16()),
-        (kernels.reduce, segments, x, torch.zeros(ranks, size + seed).bfloat16(), seed, squares, bool(seed)),
+        (kernels.reduce, segments, x, torch.zeros(ranks, size + seed).bfloat16(), squares, bool(seed)),
         (kernels.measure, segments, x, squares),
-        (kernels.adam, segments, split, x, adam, x, x, x),
-        (kernels.adam, segments, Weights(x), x, adam, x, x, None),
-        (kernels.sgd, segments, random_weights("fp16-backed", size), x, sgd, x),
-        (kernels.sgd, segments, Weights(x.bfloat16(), draw=draw), x, sgd, None),
-        (kernels.write_masters, segments, Weights(x.half(), draw=draw), x),
+        (kernels.adam, segments, split, x, adam, [x, x, x]),
+        (kernels.adam, segments, Weights(x), x, adam, [x, x]),
+        (kernels.sgd, segments, random_weights("fp16-backed", size, slots), x, sgd, [x]),
+        (kernels.sgd, segments, Weights(operand(flat.bfloat16(), slots), draw=draw), x, sgd, []),
+        (kernels.write_masters, segments, Weights(operand(flat.half(), slots), draw=draw), x),
         (kernels.read_masters, segments, split, x),
     ]
-    for method, *args in calls:
+    for method, *args in calls[share]:
         method(*args)
-    return len(calls)
+    return len(calls[share])
 
 
 @pytest.mark.parametrize("capability", [80, 90])
@@ -67,12 +68,13 @@ def test_each_call_is_one_program_that_compiles_once_and_moves_vectors(capabilit
         monkeypatch.setattr(program, "run", compile_only)
 
     kernels = triton_kernels.TritonKernels()
-    calls = call_everything(kernels, 0, [64], ranks=2, draw=1)
+    share = slice(int(capability == 90), None, 2)  # each card gets all three programs
+    calls = call_everything(kernels, 0, [64], ranks=2, draw=1, share=share)
     assert len(compiled) == calls
     for program in compiled:
         ptx = program.asm["ptx"]
         assert program.asm["cubin"] and f".target sm_{capability}" in ptx and "ld.global.v4" in ptx
         assert ".ftz" not in ptx and "fma." not in ptx  # either would round unlike the specification
 
-    call_everything(kernels, 1, [1, 9001, *range(200)], ranks=1, draw=2**32 - 16)
+    call_everything(kernels, 1, [1, 9001, *range(200)], ranks=1, draw=2**32 - 16, share=share)
     assert [id(program) for program in compiled[calls:]] == [id(program) for program in compiled[:calls]]

@@ -3,7 +3,6 @@
 import functools
 import importlib
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -44,18 +43,6 @@ def _fall_back(reason: str) -> TorchKernels:
     return TorchKernels(f"plain torch, because {reason}")
 
 
-def _guard(name: str) -> Callable[..., None]:
-    def call(self: "_Guarded", *args: Any, **kwargs: Any) -> None:
-        try:
-            getattr(self.current, name)(*args, **kwargs)
-        except Unavailable as error:  # any other error may come after a write, so is never retried
-            cause = _headline(error.__cause__ or error)
-            self.current = _fall_back(f"{self.compiler.lower()} could not compile or launch {name} ({cause})")
-            getattr(self.current, name)(*args, **kwargs)
-
-    return call
-
-
 class _Guarded:
     """A compiled back end, replaced by torch's for good when one of its kernels first proves unavailable."""
 
@@ -67,10 +54,15 @@ class _Guarded:
     def description(self) -> str:
         return self.current.description
 
-    combine = _guard("combine")
-    reduce = _guard("reduce")
-    measure = _guard("measure")
-    adam = _guard("adam")
-    sgd = _guard("sgd")
-    read_masters = _guard("read_masters")
-    write_masters = _guard("write_masters")
+    def __getattr__(self, name: str) -> Any:
+        if name not in vars(Kernels):
+            raise AttributeError(name)
+        return functools.partial(self._call, name)
+
+    def _call(self, name: str, *args: Any, **kwargs: Any) -> None:
+        try:
+            getattr(self.current, name)(*args, **kwargs)
+        except Unavailable as error:  # any other error may come after a write, so is never retried
+            cause = _headline(error.__cause__ or error)
+            self.current = _fall_back(f"{self.compiler.lower()} could not compile or launch {name} ({cause})")
+            getattr(self.current, name)(*args, **kwargs)

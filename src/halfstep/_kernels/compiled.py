@@ -4,14 +4,17 @@ A compiled kernel follows raw addresses, so what torch would refuse must be refu
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Collection
 from enum import IntEnum
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from .interface import Adam, Segments, Sgd, Weights
+from .interface import Adam, Operand, Segments, Sgd, State, Weights
+from .tables import addresses, prepared
 
 
 class Format(IntEnum):
@@ -41,19 +44,12 @@ class Update(NamedTuple):
 
     rule: Rule
     format: Format
+    states: int
     draw: int  # 32 bits
-    flat: Tensor
-    extra: Tensor | None
-    values: Tensor  # the gradient, or the masters to read or write
     coefficients: Tensor | None
-    state: Sequence[Tensor]  # as many of the rule's tensors as exist
-
-
-class _Extent(NamedTuple):
-    slots: int
-    weight_start: int
-    weight_end: int
-    owned_end: int
+    # Weights, extra, the lead (the gradient, or the masters to read or write) and three states.
+    # The lead stands in for any that is absent, so that a kernel can look up all six.
+    operands: list[Operand]
 
 
 FORMATS = {torch.float32: Format.FP32, torch.bfloat16: Format.BF16, torch.float16: Format.FP16}
@@ -62,27 +58,47 @@ _WITH_EXTRA = {
     (torch.float16, torch.float32): Format.FP16_BACKED,
 }
 _STOCHASTIC = FORMATS | {torch.bfloat16: Format.BF16_STOCHASTIC, torch.float16: Format.FP16_STOCHASTIC}
-_FP32, _FP64, _EXTRAS = (torch.float32,), (torch.float64,), (torch.int16, torch.float32)
+_FP32, _FP64 = (torch.float32,), (torch.float64,)
+_STATES = {Rule.READ: (0,), Rule.WRITE: (0,), Rule.ADAM: (2, 3), Rule.SGD: (0, 1)}
 
 
-def _extent(segments: Segments) -> _Extent | None:
-    """How far the segments reach, or None if they hold no element."""
-    if "extent" not in segments.prepared:
+@prepared
+def _sizes(operand: Operand) -> np.ndarray:
+    """By slot. A tensor with no memory of its own, such as a DTensor, holds nothing that a kernel can reach."""
+    sizes = [0 if tensor is None else tensor.numel() for tensor in operand.tensors]
+    return np.where(addresses(operand) != 0, sizes, 0)
+
+
+class _Reach:
+    """How far some segments reach into each slot's tensor, from the `start` (a field of theirs) that indexes it."""
+
+    def __init__(self, segments: Segments, start: str) -> None:
         rows = [row for row in segments.rows if row.length]
         if any(min(row[:5]) < 0 for row in rows):
             raise ValueError("a segment has a negative slot, offset or length")
-        segments.prepared["extent"] = None
-        if rows:
-            segments.prepared["extent"] = _Extent(
-                max(row.slot for row in rows) + 1,
-                min(row.weight for row in rows),
-                max(row.weight + row.length for row in rows),
-                max(row.owned + row.length for row in rows),
-            )
-    return segments.prepared["extent"]
+        self.slots = np.array([row.slot for row in rows])
+        self.ends = np.array([getattr(row, start) + row.length for row in rows])
+        self.slot_count, self.end = int(self.slots.max(initial=-1)) + 1, int(self.ends.max(initial=0))
+        self._short_slots: WeakKeyDictionary[Operand, list[int]] = WeakKeyDictionary()
+
+    def check(self, name: str, operand: Operand, dtypes: Collection, lead: Operand, device: torch.device) -> None:
+        """`operand` must cover the segments, but for those that `lead`, which is checked first, leaves out."""
+        if operand.device not in (device, None):
+            raise ValueError(f"a kernel's tensors must share a device: {name} is on {operand.device}, not {device}")
+        if operand.dtype not in dtypes or len(operand.tensors) < self.slot_count:
+            found = f"it is {operand.dtype} with {len(operand.tensors)}"
+            raise ValueError(f"{name} must be of a type in {list(dtypes)}, with {self.slot_count} slots; {found}")
+        if (short := self._short_slots.get(operand)) is None:
+            short = self._short_slots[operand] = self.slots[_sizes(operand)[self.slots] < self.ends].tolist()
+        for slot in short:
+            if lead.tensors[slot] is not None:
+                raise ValueError(f"{name} has {_sizes(operand)[slot]} elements in slot {slot}, too few for its segment")
 
 
-def _check(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype] | dict, size: int, device: torch.device) -> None:
+_reach = prepared(_Reach)
+
+
+def _check(name: str, tensor: Tensor, dtypes: Collection, size: int, device: torch.device) -> None:
     if tensor.device != device:
         raise ValueError(f"a kernel's tensors must share a device: {name} is on {tensor.device}, not {device}")
     if tensor.dtype not in dtypes or tensor.numel() < size or not tensor.is_contiguous():
@@ -93,35 +109,30 @@ def _check(name: str, tensor: Tensor, dtypes: Sequence[torch.dtype] | dict, size
 
 
 def _format(weights: Weights) -> Format:
-    flat, extra, draw = weights
+    values, extra, draw = weights
     if extra is None:
-        return (FORMATS if draw is None else _STOCHASTIC)[flat.dtype]
-    if (flat.dtype, extra.dtype) not in _WITH_EXTRA:
-        raise ValueError(f"{flat.dtype} weights cannot keep their masters in {extra.dtype}: see `Weights`")
-    return _WITH_EXTRA[flat.dtype, extra.dtype]
+        return (FORMATS if draw is None else _STOCHASTIC)[values.dtype]
+    if (values.dtype, extra.dtype) not in _WITH_EXTRA:
+        raise ValueError(f"{values.dtype} weights cannot keep their masters in {extra.dtype}: see `Weights`")
+    return _WITH_EXTRA[values.dtype, extra.dtype]
 
 
 class CompiledKernels(ABC):
     """See `Kernels` for what each public method does."""
 
-    @abstractmethod
-    def _device(self, tensor: Tensor) -> torch.device:
-        """The device on which every tensor of a call must be, given one of them."""
+    required_device: torch.device | None = None  # None: whichever the call's tensors are on
 
     @abstractmethod
     def _run_combine(self, out: Tensor, a: Tensor, b: Tensor | None, length: int) -> None: ...
 
     @abstractmethod
-    def _run_sum(
-        self, segments: Segments, grad: Tensor, parts: Tensor | None, start: int, squares: Tensor, add: bool
-    ) -> None:
-        """`reduce`, or `measure` if there are no parts."""
+    def _run_sum(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None: ...
 
     @abstractmethod
-    def _run_update(self, segments: Segments, update: Update) -> None: ...
+    def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None: ...
 
     def combine(self, out: Tensor, a: Tensor, b: Tensor | None = None) -> None:
-        device, length = self._device(out), out.numel()
+        device, length = self.required_device or out.device, out.numel()
         _check("out", out, FORMATS, a.numel(), device)
         _check("a", a, FORMATS, length, device)
         if b is not None:
@@ -129,83 +140,56 @@ class CompiledKernels(ABC):
         if length:
             self._run_combine(out, a, b, length)
 
-    def reduce(self, segments: Segments, grad: Tensor, parts: Tensor, start: int, squares: Tensor, add: bool) -> None:
-        self._sum(segments, grad, parts, start, squares, add)
-
-    def measure(self, segments: Segments, grad: Tensor, squares: Tensor) -> None:
-        self._sum(segments, grad, None, 0, squares, True)
-
-    def adam(
-        self,
-        segments: Segments,
-        weights: Weights,
-        grad: Tensor,
-        coefficients: Tensor,
-        exp_avg: Tensor,
-        exp_avg_sq: Tensor,
-        max_exp_avg_sq: Tensor | None,
-    ) -> None:
-        state = (exp_avg, exp_avg_sq) if max_exp_avg_sq is None else (exp_avg, exp_avg_sq, max_exp_avg_sq)
-        self._update(Rule.ADAM, segments, weights, grad, coefficients, state)
-
-    def sgd(
-        self,
-        segments: Segments,
-        weights: Weights,
-        grad: Tensor,
-        coefficients: Tensor,
-        momentum_buffer: Tensor | None,
-    ) -> None:
-        state = () if momentum_buffer is None else (momentum_buffer,)
-        self._update(Rule.SGD, segments, weights, grad, coefficients, state)
-
-    def read_masters(self, segments: Segments, weights: Weights, out: Tensor) -> None:
-        self._update(Rule.READ, segments, Weights(weights.flat, weights.extra), out)
-
-    def write_masters(self, segments: Segments, weights: Weights, values: Tensor) -> None:
-        if weights.extra is not None and weights.extra.data_ptr() == values.data_ptr():
-            weights = Weights(weights.flat)  # the masters are in place already
-        self._update(Rule.WRITE, segments, weights, values)
-
-    def _sum(
-        self, segments: Segments, grad: Tensor, parts: Tensor | None, start: int, squares: Tensor, add: bool
-    ) -> None:
-        if (extent := _extent(segments)) is None:
+    def reduce(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
+        """With no parts, this only measures."""
+        device, owned = self.required_device or squares.device, _reach(segments, "owned")
+        if not owned.slot_count:
             return
-        device = self._device(grad)
-        _check("grad", grad, _FP32, extent.owned_end, device)
-        _check("squares", squares, _FP64, extent.slots, device)
+        owned.check("grad", grad, _FP32, grad, device)
+        _check("squares", squares, _FP64, owned.slot_count, device)
         if parts is not None:
             _check("parts", parts, FORMATS, 1, device)
-            if parts.dim() != 2 or extent.weight_start < start or extent.weight_end > start + parts.shape[1]:
-                raise ValueError(
-                    f"parts of shape {tuple(parts.shape)} that start at {start} must cover the segments, "
-                    f"from {extent.weight_start} to {extent.weight_end}"
-                )
-        self._run_sum(segments, grad, parts, start, squares, add)
+            columns = _reach(segments, "column").end
+            if parts.dim() != 2 or parts.shape[1] < columns:
+                raise ValueError(f"parts of shape {tuple(parts.shape)} must cover the segments' {columns} columns")
+        self._run_sum(segments, grad, parts, squares, add)
+
+    def measure(self, segments: Segments, grad: Operand, squares: Tensor) -> None:
+        self.reduce(segments, grad, None, squares, True)
+
+    def adam(self, segments: Segments, weights: Weights, grad: Operand, coefficients: Tensor, state: State) -> None:
+        self._update(Rule.ADAM, segments, weights, grad, coefficients, state)
+
+    def sgd(self, segments: Segments, weights: Weights, grad: Operand, coefficients: Tensor, state: State) -> None:
+        self._update(Rule.SGD, segments, weights, grad, coefficients, state)
+
+    def read_masters(self, segments: Segments, weights: Weights, out: Operand) -> None:
+        self._update(Rule.READ, segments, Weights(weights.values, weights.extra), out, None, ())
+
+    def write_masters(self, segments: Segments, weights: Weights, values: Operand) -> None:
+        if values is weights.extra:
+            weights = Weights(weights.values)  # the masters are in place already
+        self._update(Rule.WRITE, segments, weights, values, None, ())
 
     def _update(
-        self,
-        rule: Rule,
-        segments: Segments,
-        weights: Weights,
-        values: Tensor,
-        coefficients: Tensor | None = None,
-        state: Sequence[Tensor] = (),
+        self, rule: Rule, segments: Segments, weights: Weights, lead: Operand, coefficients: Tensor | None, state: State
     ) -> None:
-        if (extent := _extent(segments)) is None:
+        owned = _reach(segments, "owned")
+        if not owned.slot_count or lead.device is None:
             return
-        flat, extra, draw = weights
-        device = self._device(flat)
-        _check("weights.flat", flat, FORMATS, extent.weight_end, device)
+        device, (values, extra, draw) = self.required_device or lead.device, weights
+        if len(state) not in _STATES[rule]:
+            raise ValueError(f"the number of {rule.name}'s states must be in {_STATES[rule]}, not {len(state)}")
+        for operand in (lead, *state):
+            owned.check("a gradient, master or state", operand, _FP32, lead, device)
+        _reach(segments, "first").check("weights.values", values, FORMATS, lead, device)
         if extra is not None:
-            _check("weights.extra", extra, _EXTRAS, extent.owned_end, device)
-        for tensor in (values, *state):
-            _check("a gradient, master or state", tensor, _FP32, extent.owned_end, device)
+            owned.check("weights.extra", extra, (torch.int16, torch.float32), lead, device)
         if coefficients is not None:
             columns = len(Adam if rule == Rule.ADAM else Sgd)
-            _check("coefficients", coefficients, _FP32, extent.slots * columns, device)
+            _check("coefficients", coefficients, _FP32, owned.slot_count * columns, device)
             if coefficients.shape[-1] != columns:
                 raise ValueError(f"coefficients must have {columns} columns, not {coefficients.shape[-1]}")
-        draw = (draw or 0) & 0xFFFFFFFF
-        self._run_update(segments, Update(rule, _format(weights), draw, flat, extra, values, coefficients, state))
+        operands = [values, extra or lead, lead, *state] + [lead] * (3 - len(state))
+        update = Update(rule, _format(weights), len(state), (draw or 0) & 0xFFFFFFFF, coefficients, operands)
+        self._run_update(segments, update, device)

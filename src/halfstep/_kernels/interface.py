@@ -1,14 +1,14 @@
 """What every kernel back end provides, and the tables that tell a kernel where to work.
 
-Kernels see two index spaces. *Weight space* is the flat buffer that the model's parameters are views
-of. *Owned space* holds only what this rank keeps for them: gradients, masters and optimizer state.
-All tensors are contiguous and on one device. Elements outside the segments are never read or written.
+Each parameter has a *slot*, under which every `Operand` holds one tensor for it, anywhere in memory. The weights'
+tensor is the parameter's own memory. Every other holds only what this rank *owns* of it: gradient, master or state.
+All tensors of a call are on one device. Elements outside the segments are never read or written.
 """
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Final, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -32,11 +32,11 @@ class Numbering(NamedTuple):
 class Segment(NamedTuple):
     """A run of one parameter's elements."""
 
-    slot: int  # the parameter's row in `squares` and `coefficients`
-    weight: int  # where the run starts in weight space
-    owned: int  # ... in owned space
-    first: int  # ... and in the parameter's own memory
+    slot: int  # the parameter's place in every operand, and its row in `squares` and `coefficients`
+    first: int  # where the run starts in the parameter's own memory
+    owned: int  # ... and among the elements of it that this rank owns
     length: int
+    column: int = 0  # where it starts in the `parts` of `reduce`
     numbering: Numbering = Numbering()
 
 
@@ -45,13 +45,44 @@ class Segments:
     """The work of one launch. It may be empty; no two rows share a slot; rows never change."""
 
     rows: Sequence[Segment]
-    prepared: dict[str, Any] = field(default_factory=dict)  # each back end's own tables, built once
+    prepared: dict[Any, Any] = field(default_factory=dict)  # the back ends' tables, built once
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    if tensor.is_contiguous():
+        return True
+    dimensions = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape) if size != 1)
+    strides = [stride for stride, _ in dimensions]
+    return strides == [1, *(stride * size for stride, size in dimensions[:-1])]
+
+
+class Operand:
+    """A tensor or None for each slot. Each is read in memory order, and must keep its memory while this is in use.
+
+    None in a call's `grad`, `out` or `values` leaves that slot out of the call, so its other operands may lack it too.
+    """
+
+    def __init__(self, dtype: torch.dtype, tensors: Sequence[Tensor | None]) -> None:
+        self.dtype: Final = dtype
+        self.tensors: Final = tuple(tensors)
+        present = [tensor for tensor in self.tensors if tensor is not None]
+        self.device: Final = present[0].device if present else None
+        self.prepared: Final[dict[Any, Any]] = {}  # as in `Segments`
+        for tensor in present:
+            if tensor.dtype != dtype or tensor.device != self.device or not _is_dense(tensor):
+                raise ValueError(
+                    f"an operand's tensors must all be {dtype}, on {self.device} and without gaps or overlaps; one is "
+                    f"{tensor.dtype} on {tensor.device} with shape {tuple(tensor.shape)} and strides {tensor.stride()}"
+                )
+
+
+State = Sequence[Operand]
 
 
 class Weights(NamedTuple):
     """Weights and whatever makes fp32 masters of them.
 
-    | `flat`     | `extra` | the master is                      | the weight is the master, rounded  |
+    | `values`   | `extra` | the master is                      | the weight is the master, rounded  |
     |------------|---------|------------------------------------|------------------------------------|
     | fp32       | None    | the weight                         |                                    |
     | bf16       | int16   | bits `(weight << 16) + extra`      | to nearest, ties away from zero    |
@@ -61,8 +92,8 @@ class Weights(NamedTuple):
     A negative `extra` beside a bf16 weight of zero counts as 0: an edit must not turn into NaN.
     """
 
-    flat: Tensor  # weight space
-    extra: Tensor | None = None  # owned space
+    values: Operand
+    extra: Operand | None = None
     draw: int | None = None  # the step that stochastic rounding draws for; None rounds to nearest
 
 
@@ -119,39 +150,20 @@ class Kernels(Protocol):
     def combine(self, out: Tensor, a: Tensor, b: Tensor | None = None) -> None:
         """`out = a + b`, or `out = a`: 1-D, in any mix of FLOATS, rounded once. `out` may be `a`."""
 
-    def reduce(self, segments: Segments, grad: Tensor, parts: Tensor, start: int, squares: Tensor, add: bool) -> None:
-        """Sum the rows of `parts` in order into `grad` (on top of it if `add`), then act as `measure`.
+    def reduce(self, segments: Segments, grad: Operand, parts: Tensor, squares: Tensor, add: bool) -> None:
+        """Sum the rows of `parts` ([ranks, n] of FLOATS) in order into `grad`, on top if `add`; then `measure`."""
 
-        `parts` is [ranks, n] in any of FLOATS, and its column 0 stands for `start` in weight space.
-        """
-
-    def measure(self, segments: Segments, grad: Tensor, squares: Tensor) -> None:
+    def measure(self, segments: Segments, grad: Operand, squares: Tensor) -> None:
         """Add each segment's sum of squares to `squares[slot]`, which is fp64."""
 
-    def adam(
-        self,
-        segments: Segments,
-        weights: Weights,
-        grad: Tensor,
-        coefficients: Tensor,
-        exp_avg: Tensor,
-        exp_avg_sq: Tensor,
-        max_exp_avg_sq: Tensor | None,
-    ) -> None:
-        """One step of `Adam`. An inactive slot is left untouched, whatever its gradient holds."""
+    def adam(self, segments: Segments, weights: Weights, grad: Operand, coefficients: Tensor, state: State) -> None:
+        """One step of `Adam`, whose state is m, v and optionally u. An inactive slot is left untouched."""
 
-    def sgd(
-        self,
-        segments: Segments,
-        weights: Weights,
-        grad: Tensor,
-        coefficients: Tensor,
-        momentum_buffer: Tensor | None,
-    ) -> None:
-        """One step of `Sgd`. An inactive slot is left untouched, whatever its gradient holds."""
+    def sgd(self, segments: Segments, weights: Weights, grad: Operand, coefficients: Tensor, state: State) -> None:
+        """One step of `Sgd`, whose state is b or nothing. An inactive slot is left untouched."""
 
-    def read_masters(self, segments: Segments, weights: Weights, out: Tensor) -> None:
-        """Write the fp32 masters to `out`, in owned space."""
+    def read_masters(self, segments: Segments, weights: Weights, out: Operand) -> None:
+        """Write the fp32 masters to `out`."""
 
-    def write_masters(self, segments: Segments, weights: Weights, values: Tensor) -> None:
-        """Set masters and weights from fp32 `values` in owned space, which may be `weights.extra`."""
+    def write_masters(self, segments: Segments, weights: Weights, values: Operand) -> None:
+        """Set masters and weights from fp32 `values`, which may be `weights.extra` itself."""

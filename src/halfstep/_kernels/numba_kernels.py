@@ -7,7 +7,7 @@ import os
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, get_args
 
 import numba
 import numpy as np
@@ -16,11 +16,10 @@ from torch import Tensor
 
 from . import Unavailable, numba_loops
 from .compiled import FORMATS, CompiledKernels, Format, Rule, Update
-from .interface import Adam, Segments, Sgd
+from .interface import Adam, Operand, Segments, Sgd
 from .numba_loops import PIECE_SIZE, Loop
-from .tables import Column, tabulate
+from .tables import Column, addresses, prepared, tabulate
 
-_CPU = torch.device("cpu")
 _ELEMENTS_PER_THREAD = 1 << 18  # below this, waking a thread costs more than it saves
 # Compiled into the loops from other files, so a change must rename the cache.
 _CONSTANTS = zlib.crc32(repr([list(kind) for kind in (Adam, Sgd, Column, Format, Rule)]).encode())
@@ -31,7 +30,8 @@ def _compile(factory: Callable[..., Loop], *variant: int) -> Loop:
     loop = factory(*map(int, variant))
     # A cache file for each variant: ranks that compile different ones at once would mix up a shared index.
     loop.__qualname__ = "_".join([factory.__name__, *(str(int(v) + 1) for v in variant), f"{_CONSTANTS:x}"])
-    signature = (numba.int64,) * loop.__code__.co_argcount
+    lengths = [len(get_args(kind)) for name, kind in loop.__annotations__.items() if name != "return"]
+    signature = tuple(numba.types.UniTuple(numba.int64, length) if length else numba.int64 for length in lengths)
 
     def build(cache: bool) -> Loop:
         dispatcher: Any = numba.njit(cache=cache, nogil=True, error_model="numpy")(loop)
@@ -58,12 +58,10 @@ if hasattr(os, "register_at_fork"):
 
 
 def _threads_for(elements: int) -> int:
-    if elements < 2 * _ELEMENTS_PER_THREAD:
-        return 1
-    return min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD)
+    return max(1, min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD))
 
 
-def _run_ranges(loop: Loop, bounds: list[int], args: tuple[int, ...]) -> None:
+def _run_ranges(loop: Loop, bounds: list[int], args: tuple[Any, ...]) -> None:
     """Each range is taken once, by whichever thread is free; this one takes what no other does."""
     ranges = iter(list(itertools.pairwise(bounds)))
 
@@ -89,7 +87,7 @@ class _Plan(NamedTuple):
     starts: np.ndarray  # how many elements come before each piece
     elements: int
 
-    def run(self, loop: Loop, *args: int) -> None:
+    def run(self, loop: Loop, *args: Any) -> None:
         args = (self.table.data_ptr(), self.piece_rows.data_ptr(), *args)
         threads = _threads_for(self.elements)
         if threads == 1:
@@ -99,15 +97,18 @@ class _Plan(NamedTuple):
             _run_ranges(loop, np.searchsorted(self.starts, shares).tolist(), args)
 
 
+@prepared
 def _plan(segments: Segments) -> _Plan:
-    if "numba" not in segments.prepared:
-        table, rows = tabulate(segments.rows, PIECE_SIZE)
-        lengths = table[:, Column.LENGTH]
-        within = (np.arange(len(rows)) - table[rows, Column.FIRST_PIECE]) * PIECE_SIZE
-        starts = (lengths.cumsum() - lengths)[rows] + within
-        plan = _Plan(torch.from_numpy(table), torch.from_numpy(rows), starts, int(lengths.sum()))
-        segments.prepared["numba"] = plan
-    return segments.prepared["numba"]
+    table, rows = tabulate(segments.rows, PIECE_SIZE)
+    lengths = table[:, Column.LENGTH]
+    within = (np.arange(len(rows)) - table[rows, Column.FIRST_PIECE]) * PIECE_SIZE
+    starts = (lengths.cumsum() - lengths)[rows] + within
+    return _Plan(torch.from_numpy(table), torch.from_numpy(rows), starts, int(lengths.sum()))
+
+
+@prepared
+def _table_address(operand: Operand) -> int:
+    return addresses(operand).ctypes.data
 
 
 def _address(tensor: Tensor | None) -> int:
@@ -116,9 +117,7 @@ def _address(tensor: Tensor | None) -> int:
 
 class NumbaKernels(CompiledKernels):
     description = f"Numba {numba.__version__}, the default on CPU"
-
-    def _device(self, tensor: Tensor) -> torch.device:
-        return _CPU
+    required_device = torch.device("cpu")
 
     def _run_combine(self, out: Tensor, a: Tensor, b: Tensor | None, length: int) -> None:
         args = (out.data_ptr(), a.data_ptr(), _address(b))
@@ -130,24 +129,21 @@ class NumbaKernels(CompiledKernels):
         else:
             _run_ranges(loop, [length * share // threads for share in range(threads + 1)], args)
 
-    def _run_sum(
-        self, segments: Segments, grad: Tensor, parts: Tensor | None, start: int, squares: Tensor, add: bool
-    ) -> None:
+    def _run_sum(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
         if parts is None:
             loop, terms = _compile(numba_loops.measure_pieces), []
         else:
             ranks, stride = parts.shape
             group = next(size for size in (4, 3, 2, 1) if ranks % size == 0)
             loop = _compile(numba_loops.sum_pieces, FORMATS[parts.dtype], group)
-            terms = [parts.data_ptr() - start * parts.element_size(), ranks, stride, int(add)]
+            terms = [(parts.data_ptr(), ranks, stride, int(add))]
         finish = _compile(numba_loops.add_partials)  # now, while a failure still leaves nothing half done
         plan = _plan(segments)
-        partials = torch.empty_like(plan.piece_rows, dtype=torch.float64)
-        plan.run(loop, partials.data_ptr(), grad.data_ptr(), *terms)
+        partials = torch.zeros_like(plan.piece_rows, dtype=torch.float64)  # a slot that is left out adds nothing
+        plan.run(loop, partials.data_ptr(), _table_address(grad), *terms)
         finish(0, len(plan.starts), *map(_address, (plan.table, plan.piece_rows, partials, squares)))
 
-    def _run_update(self, segments: Segments, update: Update) -> None:
-        loop = _compile(numba_loops.update, update.rule, update.format, len(update.state))
-        state = (*update.state, None, None, None)[:3]
-        tensors = (update.flat, update.extra, update.values, update.coefficients, *state)
-        _plan(segments).run(loop, update.draw, *map(_address, tensors))
+    def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None:
+        loop = _compile(numba_loops.update, update.rule, update.format, update.states)
+        operands = tuple(map(_table_address, update.operands))
+        _plan(segments).run(loop, update.draw, _address(update.coefficients), operands)

@@ -1,7 +1,7 @@
 """The CPU loops. Each factory returns one variant, in which its arguments are compile-time constants.
 
-Every loop takes only int64s: the range of work, then addresses and sizes. All compiled code is in this
-file, because Numba's disk cache notices a change to no other.
+Every loop takes only int64s, some in tuples: the range of work, then addresses and sizes. An operand is the address
+of its table of addresses. All compiled code is in this file, because Numba's disk cache notices a change to no other.
 """
 
 from collections.abc import Callable
@@ -21,35 +21,26 @@ PIECE_SIZE = 1 << 15  # its fp32 gradient stays in cache while `reduce` makes se
 _ADAM_COLUMNS, _SGD_COLUMNS = len(Adam), len(Sgd)
 
 Loop = Callable[..., None]
+_Terms = tuple[int, int, int, int]
+_Tables = tuple[int, int, int, int, int, int]  # of `Update.operands`
 _intrinsic: Any = intrinsic  # callers leave out the first argument, which Numba's annotations do not say
 _inline = register_jitable(forceinline=True, error_model="numpy")
 
 
-def _pointer_to(element: Any) -> Any:
-    @_intrinsic
-    def pointer(_context: Any, address: Any) -> Any:
-        def generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-            return builder.inttoptr(args[0], context.get_value_type(signature.return_type))
-
-        return types.CPointer(element)(types.int64), generate
-
-    return pointer
-
-
-def _bit_cast(source: Any, target: Any) -> Any:
+def _cast(instruction: str, source: Any, target: Any) -> Any:
     @_intrinsic
     def cast(_context: Any, value: Any) -> Any:
         def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-            return builder.bitcast(args[0], context.get_value_type(target))
+            return getattr(builder, instruction)(args[0], context.get_value_type(target))
 
         return target(source), generate
 
     return cast
 
 
-_u16, _i32, _i64 = _pointer_to(types.uint16), _pointer_to(types.int32), _pointer_to(types.int64)
-_f32, _f64 = _pointer_to(types.float32), _pointer_to(types.float64)
-_bits, _from_bits = _bit_cast(types.float32, types.uint32), _bit_cast(types.uint32, types.float32)
+_ELEMENTS = (types.uint16, types.int32, types.int64, types.float32, types.float64)
+_u16, _i32, _i64, _f32, _f64 = (_cast("inttoptr", types.int64, types.CPointer(element)) for element in _ELEMENTS)
+_bits, _from_bits = _cast("bitcast", types.float32, types.uint32), _cast("bitcast", types.uint32, types.float32)
 
 
 @_intrinsic
@@ -174,6 +165,13 @@ def _locate(table: int, piece_rows: int, piece: int) -> tuple[Any, int, int]:
 
 
 @_inline
+def _address(operand: int, slot: int, offset: int) -> int:
+    """`offset` bytes into the slot's tensor, or 0 if it has none."""
+    address = _i64(operand)[slot]
+    return address + offset if address else 0
+
+
+@_inline
 def _linear_run(row: Any, position: int) -> tuple[int, int]:
     """The logical index at `position`, and for how many elements it goes on rising by one stride."""
     index, run = row[Column.BASE.value], row[Column.SIZES.value] - position % row[Column.SIZES.value]
@@ -201,25 +199,17 @@ def sum_pieces(format: int, group: int) -> Loop:
     """Adds `group` rows of parts in each pass, and leaves each piece's sum of squares in `partials`."""
     width = 4 if format == Format.FP32 else 2
 
-    def loop(
-        first: int,
-        last: int,
-        table: int,
-        piece_rows: int,
-        partials: int,
-        grad: int,
-        parts: int,
-        ranks: int,
-        stride: int,
-        add: int,
-    ) -> None:
+    def loop(first: int, last: int, table: int, piece_rows: int, partials: int, grad: int, terms: _Terms) -> None:
+        parts, ranks, stride, add = terms
         _widen_loops()
         for piece in range(first, last):
             row, begin, end = _locate(table, piece_rows, piece)
-            target = _f32(grad + 4 * row[Column.OWNED.value])
-            squares = 0.0
+            start = _address(grad, row[Column.SLOT.value], 4 * row[Column.OWNED.value])
+            if start == 0:
+                continue
+            target, squares = _f32(start), 0.0
             for rank in range(0, ranks, group):
-                source = parts + width * (rank * stride + row[Column.WEIGHT.value])
+                source = parts + width * (rank * stride + row[Column.PARTS_COLUMN.value])
                 on_top = add != 0 or rank > 0
                 squares = 0.0
                 for i in range(begin, end):
@@ -237,8 +227,10 @@ def measure_pieces() -> Loop:
     def loop(first: int, last: int, table: int, piece_rows: int, partials: int, grad: int) -> None:
         for piece in range(first, last):
             row, begin, end = _locate(table, piece_rows, piece)
-            values, quarter = _f32(grad + 4 * row[Column.OWNED.value]), (end - begin) // 4
-            squares = 0.0
+            start = _address(grad, row[Column.SLOT.value], 4 * row[Column.OWNED.value])
+            if start == 0:
+                continue
+            values, quarter, squares = _f32(start), (end - begin) // 4, 0.0
             for i in range(begin, begin + quarter):  # one stream of reads would leave the memory half idle
                 for stream in range(4):
                     squares = _add_square(squares, values[i + stream * quarter])
@@ -264,26 +256,17 @@ def update(rule: int, format: int, states: int) -> Loop:
     weight_width = 4 if format == Format.FP32 else 2
     extra_width = 4 if format == Format.FP16_BACKED else 2
 
-    def loop(
-        first: int,
-        last: int,
-        table: int,
-        piece_rows: int,
-        draw: int,
-        flat: int,
-        extra: int,
-        values: int,
-        coefficients: int,
-        state0: int,
-        state1: int,
-        state2: int,
-    ) -> None:
+    def loop(first: int, last: int, table: int, piece_rows: int, draw: int, coefficients: int, tables: _Tables) -> None:
+        weights, extra, lead, state0, state1, state2 = tables
         _widen_loops()
         for piece in range(first, last):
             row, begin, end = _locate(table, piece_rows, piece)
             slot, owned = row[Column.SLOT.value], row[Column.OWNED.value]
-            weight, rest = flat + weight_width * row[Column.WEIGHT.value], extra + extra_width * owned
-            value = _f32(values + 4 * owned)
+            start = _address(lead, slot, 4 * owned)
+            if start == 0:
+                continue
+            weight = _address(weights, slot, weight_width * row[Column.FIRST.value])
+            rest, value = _address(extra, slot, extra_width * owned), _f32(start)
 
             # Coefficients are read up front: inside the loop, any store might seem to change them.
             if is_adam:
@@ -294,8 +277,8 @@ def update(rule: int, format: int, states: int) -> Loop:
                 rest1, beta2, rest2 = c[Adam.REST1.value], c[Adam.BETA2.value], c[Adam.REST2.value]
                 step_size, root_bias2 = c[Adam.STEP_SIZE.value], c[Adam.ROOT_BIAS2.value]
                 eps, amsgrad = c[Adam.EPS.value], states == 3 and c[Adam.AMSGRAD.value] != 0
-                mean, square = _f32(state0 + 4 * owned), _f32(state1 + 4 * owned)
-                peak = _f32(state2 + 4 * owned)
+                mean, square = _f32(_address(state0, slot, 4 * owned)), _f32(_address(state1, slot, 4 * owned))
+                peak = _f32(_address(state2, slot, 4 * owned))
             if is_sgd:
                 c = _f32(coefficients + 4 * _SGD_COLUMNS * slot)
                 if c[Sgd.ACTIVE.value] == 0:
@@ -303,7 +286,7 @@ def update(rule: int, format: int, states: int) -> Loop:
                 factor, l2, lr = c[Sgd.FACTOR.value], c[Sgd.L2.value], c[Sgd.LR.value]
                 momentum, undamped = c[Sgd.MOMENTUM.value], c[Sgd.UNDAMPED.value]
                 fresh, nesterov = c[Sgd.FIRST.value] != 0, c[Sgd.NESTEROV.value] != 0
-                moving, buffer = states == 1 and momentum != 0, _f32(state0 + 4 * owned)
+                moving, buffer = states == 1 and momentum != 0, _f32(_address(state0, slot, 4 * owned))
 
             while begin < end:
                 stop, noise = end, uint32(0)

@@ -1,30 +1,49 @@
-"""Segments as integer tables, cut into pieces: the unit of work of one thread or one GPU program.
+"""Operands and segments as integer tables. Segments are cut into pieces: the work of one thread or GPU program.
 
 Where the cuts fall depends only on the segments, so sums taken piece by piece always repeat.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from enum import IntEnum
+from typing import Any, TypeVar
 
 import numpy as np
 
-from .interface import INDEX_DIMS, Numbering, Segment
+from .interface import INDEX_DIMS, Numbering, Operand, Segment, Segments
 
 UNBOUNDED = 1 << 62  # the size of a numbering's first dimension
+_T = TypeVar("_T")
 
 
 class Column(IntEnum):
     SLOT = 0
-    WEIGHT = 1
+    FIRST = 1
     OWNED = 2
-    FIRST = 3
-    LENGTH = 4
+    LENGTH = 3
+    PARTS_COLUMN = 4
     FIRST_PIECE = 5
     KEY = 6
     BASE = 7
     SIZES = 8  # INDEX_DIMS columns, the fastest dimension first
     STRIDES = SIZES + INDEX_DIMS
     COUNT = STRIDES + INDEX_DIMS
+
+
+def prepared(build: Callable[..., _T]) -> Callable[..., _T]:
+    """Caches a function's results in its first argument, so that they last as long as it does."""
+
+    def cached(owner: Segments | Operand, *args: Any) -> _T:
+        if (build, args) not in owner.prepared:
+            owner.prepared[build, args] = build(owner, *args)
+        return owner.prepared[build, args]
+
+    return cached
+
+
+@prepared
+def addresses(operand: Operand) -> np.ndarray:
+    """By slot. A kernel leaves out a slot whose address is 0."""
+    return np.array([0 if tensor is None else tensor.data_ptr() for tensor in operand.tensors], np.int64)
 
 
 def _dimensions(numbering: Numbering) -> list[int]:
@@ -44,10 +63,10 @@ def _dimensions(numbering: Numbering) -> list[int]:
 def tabulate(rows: Sequence[Segment], piece_size: int) -> tuple[np.ndarray, np.ndarray]:
     """An int64 row of `Column`s for each segment that has elements, and each piece's int32 row number."""
     table, counts, pieces = [], [], 0
-    for slot, weight, owned, first, length, numbering in rows:
+    for slot, first, owned, length, column, numbering in rows:
         if length:
             key, base = numbering.key & 0xFFFFFFFF, numbering.base
-            table.append([slot, weight, owned, first, length, pieces, key, base, *_dimensions(numbering)])
+            table.append([slot, first, owned, length, column, pieces, key, base, *_dimensions(numbering)])
             counts.append(-(-length // piece_size))
             pieces += counts[-1]
     return np.array(table, np.int64), np.repeat(np.arange(len(table), dtype=np.int32), counts)

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from .interface import Adam, Segment, Segments, Sgd, Weights
+from .interface import Adam, Operand, Segment, Segments, Sgd, State, Weights
 
 _LOW32 = 0xFFFFFFFF
 
@@ -64,9 +64,17 @@ def join_master(weight: Tensor, extra: Tensor) -> Tensor:
     return ((high << 16) + low).view(torch.float32)
 
 
-def _rows(segments: Segments) -> Iterator[tuple[Segment, slice]]:
-    """Each row that has elements, and where they lie in owned space."""
-    return ((row, slice(row.owned, row.owned + row.length)) for row in segments.rows if row.length)
+def _run(operand: Operand, row: Segment, start: int | None = None) -> Tensor:
+    """A flat view of the row's elements, which begin at `row.owned` unless told otherwise."""
+    if (tensor := operand.tensors[row.slot]) is None:
+        raise ValueError(f"an operand has 0 elements in slot {row.slot}, too few for its segment")
+    memory = tensor.data.as_strided((tensor.numel(),), (1,))  # like a compiled kernel, this moves no version counter
+    return memory.narrow(0, row.owned if start is None else start, row.length)
+
+
+def _runs(segments: Segments, lead: Operand) -> Iterator[tuple[Segment, Tensor]]:
+    """Each row that has elements and is not left out, with those elements of `lead`."""
+    return ((row, _run(lead, row)) for row in segments.rows if row.length and lead.tensors[row.slot] is not None)
 
 
 def _assign(target: Tensor, values: Tensor, condition: Tensor | None) -> None:
@@ -74,24 +82,24 @@ def _assign(target: Tensor, values: Tensor, condition: Tensor | None) -> None:
 
 
 def _load(weights: Weights, row: Segment) -> Tensor:
-    weight = weights.flat.narrow(0, row.weight, row.length)
+    weight = _run(weights.values, row, row.first)
     if weights.extra is None:
         return weight.float()
-    extra = weights.extra.narrow(0, row.owned, row.length)
+    extra = _run(weights.extra, row)
     return join_master(weight, extra) if extra.dtype == torch.int16 else extra
 
 
 def _store(weights: Weights, row: Segment, master: Tensor, active: Tensor | None = None) -> None:
-    flat, extra, draw = weights
+    values, extra, draw = weights
     if extra is not None:
         split = extra.dtype == torch.int16
-        weight, rest = split_master(master) if split else (master.to(flat.dtype), master)
-        _assign(extra.narrow(0, row.owned, row.length), rest, active)
-    elif draw is not None and flat.dtype != torch.float32:
-        weight = round_stochastically(master, flat.dtype, random_bits(row, draw, flat.device))
+        weight, rest = split_master(master) if split else (master.to(values.dtype), master)
+        _assign(_run(extra, row), rest, active)
+    elif draw is not None and values.dtype != torch.float32:
+        weight = round_stochastically(master, values.dtype, random_bits(row, draw, master.device))
     else:
-        weight = master.to(flat.dtype)
-    _assign(flat.narrow(0, row.weight, row.length), weight, active)
+        weight = master.to(values.dtype)
+    _assign(_run(values, row, row.first), weight, active)
 
 
 class TorchKernels:
@@ -105,76 +113,54 @@ class TorchKernels:
         out.copy_(a if b is None else a.float() + b)
 
     @torch.no_grad()
-    def reduce(self, segments: Segments, grad: Tensor, parts: Tensor, start: int, squares: Tensor, add: bool) -> None:
-        for row, owned in _rows(segments):
-            total = grad[owned]
-            for rank, part in enumerate(parts.narrow(1, row.weight - start, row.length)):
+    def reduce(self, segments: Segments, grad: Operand, parts: Tensor, squares: Tensor, add: bool) -> None:
+        for row, total in _runs(segments, grad):
+            for rank, part in enumerate(parts.narrow(1, row.column, row.length)):
                 if add or rank:
                     total.add_(part)
                 else:
                     total.copy_(part)
         self.measure(segments, grad, squares)
 
-    @torch.no_grad()
-    def measure(self, segments: Segments, grad: Tensor, squares: Tensor) -> None:
-        for row, owned in _rows(segments):
-            squares[row.slot].add_(grad[owned].double().square_().sum())
+    def measure(self, segments: Segments, grad: Operand, squares: Tensor) -> None:
+        for row, g in _runs(segments, grad):
+            squares[row.slot].add_(g.double().square_().sum())
 
     @torch.no_grad()
-    def adam(
-        self,
-        segments: Segments,
-        weights: Weights,
-        grad: Tensor,
-        coefficients: Tensor,
-        exp_avg: Tensor,
-        exp_avg_sq: Tensor,
-        max_exp_avg_sq: Tensor | None,
-    ) -> None:
-        for row, owned in _rows(segments):
-            c = coefficients[row.slot].unbind()
+    def adam(self, segments: Segments, weights: Weights, grad: Operand, coefficients: Tensor, state: State) -> None:
+        for row, g in _runs(segments, grad):
+            c, w = coefficients[row.slot].unbind(), _load(weights, row)
             active = c[Adam.ACTIVE] != 0
-            w = _load(weights, row)
-            g = grad[owned] * c[Adam.FACTOR] + c[Adam.L2] * w
-            m = exp_avg[owned] + (g - exp_avg[owned]) * c[Adam.REST1]
-            u = v = exp_avg_sq[owned] * c[Adam.BETA2] + g * g * c[Adam.REST2]
-            if max_exp_avg_sq is not None:
+            mean, square, *peaks = (_run(operand, row) for operand in state)
+            g = g * c[Adam.FACTOR] + c[Adam.L2] * w
+            m = mean + (g - mean) * c[Adam.REST1]
+            u = v = square * c[Adam.BETA2] + g * g * c[Adam.REST2]
+            if peaks:
                 amsgrad = c[Adam.AMSGRAD] != 0
-                u = torch.where(amsgrad, torch.maximum(max_exp_avg_sq[owned], v), v)
-                _assign(max_exp_avg_sq[owned], u, active & amsgrad)
+                u = torch.where(amsgrad, torch.maximum(peaks[0], v), v)
+                _assign(peaks[0], u, active & amsgrad)
             w = w * c[Adam.DECAY] - c[Adam.STEP_SIZE] * m / (u.sqrt() / c[Adam.ROOT_BIAS2] + c[Adam.EPS])
-            _assign(exp_avg[owned], m, active)
-            _assign(exp_avg_sq[owned], v, active)
+            _assign(mean, m, active)
+            _assign(square, v, active)
             _store(weights, row, w, active)
 
     @torch.no_grad()
-    def sgd(
-        self,
-        segments: Segments,
-        weights: Weights,
-        grad: Tensor,
-        coefficients: Tensor,
-        momentum_buffer: Tensor | None,
-    ) -> None:
-        for row, owned in _rows(segments):
-            c = coefficients[row.slot].unbind()
+    def sgd(self, segments: Segments, weights: Weights, grad: Operand, coefficients: Tensor, state: State) -> None:
+        for row, g in _runs(segments, grad):
+            c, w = coefficients[row.slot].unbind(), _load(weights, row)
             active = c[Sgd.ACTIVE] != 0
-            w = _load(weights, row)
-            g = grad[owned] * c[Sgd.FACTOR] + c[Sgd.L2] * w
-            if momentum_buffer is not None:
-                moving = c[Sgd.MOMENTUM] != 0
-                b = momentum_buffer[owned] * c[Sgd.MOMENTUM] + g * c[Sgd.UNDAMPED]
-                b = torch.where(c[Sgd.FIRST] != 0, g, b)
-                _assign(momentum_buffer[owned], b, active & moving)
+            g = g * c[Sgd.FACTOR] + c[Sgd.L2] * w
+            if state:
+                moving, buffer = c[Sgd.MOMENTUM] != 0, _run(state[0], row)
+                b = torch.where(c[Sgd.FIRST] != 0, g, buffer * c[Sgd.MOMENTUM] + g * c[Sgd.UNDAMPED])
+                _assign(buffer, b, active & moving)
                 g = torch.where(moving, torch.where(c[Sgd.NESTEROV] != 0, g + c[Sgd.MOMENTUM] * b, b), g)
             _store(weights, row, w - c[Sgd.LR] * g, active)
 
-    @torch.no_grad()
-    def read_masters(self, segments: Segments, weights: Weights, out: Tensor) -> None:
-        for row, owned in _rows(segments):
-            out[owned].copy_(_load(weights, row))
+    def read_masters(self, segments: Segments, weights: Weights, out: Operand) -> None:
+        for row, masters in _runs(segments, out):
+            masters.copy_(_load(weights, row))
 
-    @torch.no_grad()
-    def write_masters(self, segments: Segments, weights: Weights, values: Tensor) -> None:
-        for row, owned in _rows(segments):
-            _store(weights, row, values[owned])
+    def write_masters(self, segments: Segments, weights: Weights, values: Operand) -> None:
+        for row, masters in _runs(segments, values):
+            _store(weights, row, masters)

@@ -7,10 +7,11 @@ import torch
 import triton
 from torch import Tensor
 
+from .._torch.device import upload
 from . import Unavailable, triton_programs
 from .compiled import CompiledKernels, Update
-from .interface import Segments
-from .tables import tabulate
+from .interface import Operand, Segments
+from .tables import addresses, prepared, tabulate
 from .triton_programs import PIECE_SIZE, UPDATE_PIECE_SIZE
 
 
@@ -23,25 +24,27 @@ class _Plan(NamedTuple):
     arrivals: Tensor  # how many of each segment's pieces have ended; zero between launches
 
 
-def _upload(array: np.ndarray, device: torch.device) -> Tensor:
-    tensor = torch.from_numpy(array)
-    if device.type != "cuda":  # in the interpreter
-        return tensor
+def _upload(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
     try:
-        pinned = tensor.pin_memory()
-    except RuntimeError as error:
+        return upload(array, device, dtype)
+    except torch.OutOfMemoryError:  # may pass, so it is no reason to give up on Triton
+        raise
+    except RuntimeError as error:  # memory cannot be pinned
         raise Unavailable from error
-    return pinned.to(device, non_blocking=True)
 
 
+@prepared
 def _plan(segments: Segments, piece_size: int, device: torch.device) -> _Plan:
-    key = f"triton {piece_size} {device}"
-    if key not in segments.prepared:
-        table, rows = tabulate(segments.rows, piece_size)
-        partials = torch.empty(len(rows), dtype=torch.float64, device=device)
-        arrivals = torch.zeros(len(table), dtype=torch.int32, device=device)
-        segments.prepared[key] = _Plan(_upload(table, device), _upload(rows, device), partials, arrivals)
-    return segments.prepared[key]
+    table, rows = tabulate(segments.rows, piece_size)
+    partials = torch.empty(len(rows), dtype=torch.float64, device=device)
+    arrivals = torch.zeros(len(table), dtype=torch.int32, device=device)
+    return _Plan(_upload(table, device), _upload(rows, device, torch.int32), partials, arrivals)
+
+
+@prepared
+def _table(operand: Operand, device: torch.device) -> Tensor:
+    """Its int64 addresses, labelled with the type that they point to, for which Triton then compiles the program."""
+    return _upload(addresses(operand), device).view(operand.dtype)
 
 
 def _launch(program: Any, pieces: int, device: torch.device, *args: Any) -> None:
@@ -57,24 +60,18 @@ def _launch(program: Any, pieces: int, device: torch.device, *args: Any) -> None
 class TritonKernels(CompiledKernels):
     description = f"Triton {triton.__version__}, the default on CUDA"
 
-    def _device(self, tensor: Tensor) -> torch.device:
-        return tensor.device
-
     def _run_combine(self, out: Tensor, a: Tensor, b: Tensor | None, length: int) -> None:
         _launch(triton_programs.combine, -(-length // PIECE_SIZE), out.device, out, a, b, length)
 
-    def _run_sum(
-        self, segments: Segments, grad: Tensor, parts: Tensor | None, start: int, squares: Tensor, add: bool
-    ) -> None:
-        plan = _plan(segments, PIECE_SIZE, grad.device)
+    def _run_sum(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
+        plan = _plan(segments, PIECE_SIZE, squares.device)
         ranks, stride = (0, 0) if parts is None else parts.shape
-        args = (*plan, squares, grad, parts, start, ranks, stride, int(add))
-        _launch(triton_programs.sum_pieces, len(plan.piece_rows), grad.device, *args)
+        args = (*plan, squares, _table(grad, squares.device), parts, ranks, stride, int(add))
+        _launch(triton_programs.sum_pieces, len(plan.piece_rows), squares.device, *args)
 
-    def _run_update(self, segments: Segments, update: Update) -> None:
-        device = update.flat.device
+    def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None:
         plan = _plan(segments, UPDATE_PIECE_SIZE, device)
-        state = (*update.state, None, None, None)[:3]
-        tensors = (update.flat, update.extra, update.values, update.coefficients, *state)
-        args = (plan.table, plan.piece_rows, update.draw, *tensors, int(update.rule), int(update.format))
+        tables = [_table(operand, device) for operand in update.operands]
+        variant = (int(update.rule), int(update.format), update.states)
+        args = (plan.table, plan.piece_rows, update.draw, update.coefficients, *tables, *variant)
         _launch(triton_programs.update, len(plan.piece_rows), device, *args)

@@ -1,7 +1,7 @@
 """The GPU programs: one instance for each piece of a segment.
 
-Every program has two copies of its body. Where offsets and count are multiples of 8, `x // 8 * 8` changes
-nothing but proves it to the compiler, which then moves 16 bytes at a time; elsewhere the plain copy runs.
+Every program has two copies of its body. One runs where addresses are aligned and counts are multiples of 8, which
+`tl.multiple_of` and `x // 8 * 8` tell the compiler, so that it moves 16 bytes at a time; elsewhere the plain copy runs.
 bf16 is converted with integer arithmetic, which, unlike a cast, is exact in Triton's interpreter too.
 """
 # mypy: allow-untyped-defs
@@ -25,7 +25,7 @@ def _constants(*values: int) -> list[tl.constexpr]:
 
 PIECE, UPDATE_PIECE = _constants(PIECE_SIZE, UPDATE_PIECE_SIZE)
 UNBOUNDED, ADAM_COLUMNS, SGD_COLUMNS = _constants(tables.UNBOUNDED, len(Adam), len(Sgd))
-SLOT, WEIGHT, OWNED, FIRST, LENGTH, FIRST_PIECE, KEY, BASE, SIZES, STRIDES, COUNT = _constants(*tables.Column)
+SLOT, FIRST, OWNED, LENGTH, PARTS_COLUMN, FIRST_PIECE, KEY, BASE, SIZES, STRIDES, COUNT = _constants(*tables.Column)
 ACTIVE, FACTOR, L2, DECAY, REST1, BETA2, REST2, STEP_SIZE, ROOT_BIAS2, EPS, AMSGRAD = _constants(*Adam)
 LR, MOMENTUM, UNDAMPED, FIRST_STEP, NESTEROV = _constants(*list(Sgd)[Sgd.LR :])  # the rest are as Adam's
 READ, WRITE, ADAM, SGD = _constants(*Rule)
@@ -112,30 +112,37 @@ def _locate(table, piece_rows, SIZE: tl.constexpr):
 
 
 @triton.jit
-def _combine_piece(out, a, b, begin, count):
-    lanes = tl.arange(0, PIECE)
-    at, mask = begin + lanes, lanes < count
-    value = _load(a + at, mask)
-    if b is not None:
-        value += _load(b + at, mask)
-    _store(out + at, value, mask)
+def _address(operand, slot, start):
+    """Of element `start` of the slot's tensor, or 0 if it has none. An operand is typed as what it points to."""
+    address = tl.load(operand.to(tl.pointer_type(tl.int64)) + slot)
+    return tl.where(address == 0, 0, address + start * (operand.dtype.element_ty.primitive_bitwidth // 8))
+
+
+@triton.jit
+def _pointers(operand, address, SIZE: tl.constexpr, ALIGNED: tl.constexpr):
+    start = address.to(operand.dtype)
+    return (tl.multiple_of(start, 16) if ALIGNED else start) + tl.arange(0, SIZE)
 
 
 @triton.jit(do_not_specialize=["length"])
 def combine(out, a, b, length: tl.int64):
     begin = tl.program_id(0).to(tl.int64) * PIECE
     count = tl.minimum(length - begin, PIECE).to(tl.int32)
-    if count % 8 == 0:
-        _combine_piece(out, a, b, begin, count // 8 * 8)
-    else:
-        _combine_piece(out, a, b, begin, count)
+    for ALIGNED in tl.static_range(2):
+        if (count % 8 == 0).to(tl.int32) == ALIGNED:
+            lanes = tl.arange(0, PIECE)
+            at, mask = begin + lanes, lanes < (count // 8 * 8 if ALIGNED else count)
+            value = _load(a + at, mask)
+            if b is not None:
+                value += _load(b + at, mask)
+            _store(out + at, value, mask)
 
 
 @triton.jit
-def _sum_piece(grad, parts, ranks, add, owned, column, stride, count):
+def _sum_piece(grad, parts, ranks, add, column, stride, count):
     lanes = tl.arange(0, PIECE)
     mask = lanes < count
-    total = _load(grad + owned + lanes, _only_if(add != 0, mask))
+    total = _load(grad, _only_if(add != 0, mask))
     if parts is not None:
         rank = tl.zeros_like(ranks)
         while rank < ranks:
@@ -143,32 +150,25 @@ def _sum_piece(grad, parts, ranks, add, owned, column, stride, count):
                 part = _load(parts + rank * stride + column + lanes, _only_if(rank < ranks, mask))
                 total = tl.where(rank < ranks, tl.where((add | rank) != 0, total + part, part), total)
                 rank += 1
-        tl.store(grad + owned + lanes, total, mask=mask)
+        tl.store(grad, total, mask=mask)
     wide = total.to(tl.float64)
     return tl.sum(wide * wide)
 
 
-@triton.jit(do_not_specialize=["start", "ranks", "stride", "add"])
+@triton.jit(do_not_specialize=["ranks", "stride", "add"])
 def sum_pieces(
-    table,
-    piece_rows,
-    partials,
-    arrivals,
-    squares,
-    grad,
-    parts,
-    start: tl.int64,
-    ranks: tl.int64,
-    stride: tl.int64,
-    add: tl.int64,
+    table, piece_rows, partials, arrivals, squares, grad, parts, ranks: tl.int64, stride: tl.int64, add: tl.int64
 ):
     row, begin, count = _locate(table, piece_rows, PIECE)
-    owned = tl.load(row + OWNED) + begin
-    column = 0 if parts is None else tl.load(row + WEIGHT) + begin - start
-    if (owned | column | stride | count) % 8 == 0:
-        partial = _sum_piece(grad, parts, ranks, add, owned // 8 * 8, column // 8 * 8, stride // 8 * 8, count // 8 * 8)
+    address = _address(grad, tl.load(row + SLOT), tl.load(row + OWNED) + begin)
+    column = 0 if parts is None else tl.load(row + PARTS_COLUMN) + begin
+    if address == 0:
+        return
+    if (address // 4 | column | stride | count) % 8 == 0:  # all counted in elements
+        aligned = _pointers(grad, address, PIECE, True)
+        partial = _sum_piece(aligned, parts, ranks, add, column // 8 * 8, stride // 8 * 8, count // 8 * 8)
     else:
-        partial = _sum_piece(grad, parts, ranks, add, owned, column, stride, count)
+        partial = _sum_piece(_pointers(grad, address, PIECE, False), parts, ranks, add, column, stride, count)
 
     # Whichever piece of a segment ends last adds up all their sums, always in the same order.
     tl.store(partials + tl.program_id(0), partial)
@@ -187,43 +187,43 @@ def sum_pieces(
 
 
 @triton.jit
-def _adam(c, w, grad, mean, square, peak, at, mask):
-    g = tl.load(grad + at, mask=mask) * tl.load(c + FACTOR) + tl.load(c + L2) * w
+def _adam(c, w, grad, mean, square, peak, mask, STATES: tl.constexpr):
+    g = _load(grad, mask) * tl.load(c + FACTOR) + tl.load(c + L2) * w
     decay, step_size = tl.load(c + DECAY), tl.load(c + STEP_SIZE)
     root_bias2, eps = tl.load(c + ROOT_BIAS2), tl.load(c + EPS)
-    m, v = tl.load(mean + at, mask=mask), tl.load(square + at, mask=mask)
+    m, v = tl.load(mean, mask=mask), tl.load(square, mask=mask)
     m += (g - m) * tl.load(c + REST1)
     v = v * tl.load(c + BETA2) + g * g * tl.load(c + REST2)
-    tl.store(mean + at, m, mask=mask)
-    tl.store(square + at, v, mask=mask)
-    if peak is not None:
+    tl.store(mean, m, mask=mask)
+    tl.store(square, v, mask=mask)
+    if STATES == 3:
         amsgrad = _only_if(tl.load(c + AMSGRAD) != 0, mask)
-        highest = tl.load(peak + at, mask=amsgrad)
+        highest = tl.load(peak, mask=amsgrad)
         v = tl.where(amsgrad & ((highest >= v) | (highest != highest)), highest, v)
-        tl.store(peak + at, v, mask=amsgrad)
+        tl.store(peak, v, mask=amsgrad)
     return w * decay - tl.div_rn(step_size * m, tl.div_rn(tl.sqrt_rn(v), root_bias2) + eps)
 
 
 @triton.jit
-def _sgd(c, w, grad, buffer, at, mask):
-    g = tl.load(grad + at, mask=mask) * tl.load(c + FACTOR) + tl.load(c + L2) * w
-    if buffer is not None:
+def _sgd(c, w, grad, buffer, mask, STATES: tl.constexpr):
+    g = _load(grad, mask) * tl.load(c + FACTOR) + tl.load(c + L2) * w
+    if STATES == 1:
         momentum = tl.load(c + MOMENTUM)
         moving = _only_if(momentum != 0, mask)
-        b = tl.load(buffer + at, mask=moving) * momentum + g * tl.load(c + UNDAMPED)
+        b = tl.load(buffer, mask=moving) * momentum + g * tl.load(c + UNDAMPED)
         b = tl.where(tl.load(c + FIRST_STEP) != 0, g, b)
-        tl.store(buffer + at, b, mask=moving)
+        tl.store(buffer, b, mask=moving)
         g = tl.where(moving, tl.where(tl.load(c + NESTEROV) != 0, g + momentum * b, b), g)
     return w - tl.load(c + LR) * g
 
 
 @triton.jit
-def _load_master(weight, extra, at, mask, FORMAT: tl.constexpr):
+def _load_master(weight, extra, mask, FORMAT: tl.constexpr):
     if FORMAT == FP16_BACKED:
-        master = tl.load(extra + at, mask=mask)
+        master = tl.load(extra, mask=mask)
     elif FORMAT == BF16_SPLIT:
         high = tl.load(weight, mask=mask).to(tl.int16, bitcast=True).to(tl.int32)
-        low = tl.load(extra + at, mask=mask).to(tl.int32)
+        low = tl.load(extra, mask=mask).to(tl.int32)
         low = tl.where((high & 0x7FFF) == 0, tl.maximum(low, 0), low)
         master = ((high << 16) + low).to(tl.float32, bitcast=True)
     else:
@@ -232,10 +232,10 @@ def _load_master(weight, extra, at, mask, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def _store_master(weight, extra, at, mask, master, row, begin, draw, FORMAT: tl.constexpr):
+def _store_master(weight, extra, mask, master, row, begin, draw, FORMAT: tl.constexpr):
     if FORMAT == BF16_SPLIT:
         _store_bits(weight, (_bits(master) + 0x8000) >> 16, mask)
-        _store_bits(extra + at, _bits(master), mask)
+        _store_bits(extra, _bits(master), mask)
     elif FORMAT == BF16_STOCHASTIC:
         _store_bits(weight, (_bits(master) + (_random_bits(row, begin, draw) & 0xFFFF)) >> 16, mask)
     elif FORMAT == FP16_STOCHASTIC:
@@ -243,69 +243,39 @@ def _store_master(weight, extra, at, mask, master, row, begin, draw, FORMAT: tl.
     else:
         _store(weight, master, mask)
         if FORMAT == FP16_BACKED:
-            tl.store(extra + at, master, mask=mask)
-
-
-@triton.jit
-def _update_piece(
-    row,
-    begin,
-    draw,
-    flat,
-    extra,
-    values,
-    c,
-    state0,
-    state1,
-    state2,
-    start,
-    owned,
-    count,
-    RULE: tl.constexpr,
-    FORMAT: tl.constexpr,
-):
-    lanes = tl.arange(0, UPDATE_PIECE)
-    weight, at, mask = flat + start + lanes, owned + lanes, lanes < count
-    if RULE == WRITE:  # noqa: SIM108
-        master = tl.load(values + at, mask=mask)
-    else:
-        master = _load_master(weight, extra, at, mask, FORMAT)
-    if RULE == ADAM:
-        master = _adam(c, master, values, state0, state1, state2, at, mask)
-    if RULE == SGD:
-        master = _sgd(c, master, values, state0, at, mask)
-    if RULE == READ:
-        tl.store(values + at, master, mask=mask)
-    else:
-        _store_master(weight, extra, at, mask, master, row, begin, draw, FORMAT)
+            tl.store(extra, master, mask=mask)
 
 
 @triton.jit(do_not_specialize=["draw"])
 def update(
-    table,
-    piece_rows,
-    draw: tl.int64,
-    flat,
-    extra,
-    values,
-    coefficients,
-    state0,
-    state1,
-    state2,
-    RULE: tl.constexpr,
-    FORMAT: tl.constexpr,
-):
+    table, piece_rows, draw: tl.int64, coefficients, weights, extra, lead, state0, state1, state2,
+    RULE: tl.constexpr, FORMAT: tl.constexpr, STATES: tl.constexpr,
+):  # fmt: skip
     row, begin, count = _locate(table, piece_rows, UPDATE_PIECE)
-    start, owned = tl.load(row + WEIGHT) + begin, tl.load(row + OWNED) + begin
+    slot, owned = tl.load(row + SLOT), tl.load(row + OWNED) + begin
+    at_weights, at_extra = _address(weights, slot, tl.load(row + FIRST) + begin), _address(extra, slot, owned)
+    at_lead, at_state0 = _address(lead, slot, owned), _address(state0, slot, owned)
+    at_state1, at_state2 = _address(state1, slot, owned), _address(state2, slot, owned)
+    active = at_lead != 0
     if coefficients is not None:
-        coefficients += tl.load(row + SLOT) * (ADAM_COLUMNS if RULE == ADAM else SGD_COLUMNS)
-        if tl.load(coefficients + ACTIVE) == 0:
-            return
-    # fmt: off
-    if (start | owned | count) % 8 == 0:
-        _update_piece(row, begin, draw, flat, extra, values, coefficients, state0, state1, state2,
-                      start // 8 * 8, owned // 8 * 8, count // 8 * 8, RULE, FORMAT)
-    else:
-        _update_piece(row, begin, draw, flat, extra, values, coefficients, state0, state1, state2,
-                      start, owned, count, RULE, FORMAT)
-    # fmt: on
+        coefficients += slot * (ADAM_COLUMNS if RULE == ADAM else SGD_COLUMNS)
+        active &= tl.load(coefficients + ACTIVE) != 0
+    aligned = ((at_weights | at_extra | at_lead | at_state0 | at_state1 | at_state2) % 16 == 0) & (count % 8 == 0)
+    for ALIGNED in tl.static_range(2):
+        if active & (aligned.to(tl.int32) == ALIGNED):
+            mask = tl.arange(0, UPDATE_PIECE) < (count // 8 * 8 if ALIGNED else count)
+            weight = _pointers(weights, at_weights, UPDATE_PIECE, ALIGNED)
+            rest = _pointers(extra, at_extra, UPDATE_PIECE, ALIGNED)
+            values = _pointers(lead, at_lead, UPDATE_PIECE, ALIGNED)
+            moment = _pointers(state0, at_state0, UPDATE_PIECE, ALIGNED)
+            master = _load(values, mask) if RULE == WRITE else _load_master(weight, rest, mask, FORMAT)
+            if RULE == ADAM:
+                square = _pointers(state1, at_state1, UPDATE_PIECE, ALIGNED)
+                peak = _pointers(state2, at_state2, UPDATE_PIECE, ALIGNED)
+                master = _adam(coefficients, master, values, moment, square, peak, mask, STATES)
+            if RULE == SGD:
+                master = _sgd(coefficients, master, values, moment, mask, STATES)
+            if RULE == READ:
+                tl.store(values, master, mask=mask)
+            else:
+                _store_master(weight, rest, mask, master, row, begin, draw, FORMAT)
