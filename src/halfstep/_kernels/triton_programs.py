@@ -279,3 +279,4 @@ def update(
                 tl.store(values, master, mask=mask)
             else:
                 _store_master(weight, rest, mask, master, row, begin, draw, FORMAT)
+            return  # or the addresses would hold registers throughout, for the other copy
