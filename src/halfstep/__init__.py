@@ -1,7 +1,8 @@
 """The training step of the large frameworks, for any PyTorch model and stock optimizer."""
 
-from ._loss_scale import LossScale
+from . import _pickled  # noqa: F401
 from ._optimizer import Optimizer
-from ._start import init
+from ._plan.loss_scale import LossScale
+from ._torch.start import init
 
 __all__ = ["LossScale", "Optimizer", "init"]

@@ -1,11 +1,11 @@
-"""The public class. The step reads top to bottom here, and delegates the rest."""
+"""The public class: arguments, docstrings and delegation."""
 
+import copy
 import math
-import warnings
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from os import PathLike
 from typing import Any, Literal, NoReturn
@@ -15,19 +15,17 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import _inspect
-from ._arena import Arena
-from ._collectives import Teams
-from ._engine import Engine
-from ._gradients.norms import Totals, clip_factor
-from ._loss_scale import LossScale
+from . import _checkpoint, _inspect
+from ._assembly import Parts, assemble
+from ._hooks.autocast import autocast_of
+from ._hooks.guard import STATE_IS_ELSEWHERE, NoState
+from ._plan.claims import TAKEN
+from ._plan.loss_scale import LossScale
+from ._plan.settings import DTYPE_NAMES, one_of, read_limit
+from ._plan.survey import make_plan
 from ._report import StepReport, norms_by_name
-from ._settings import DTYPE_NAMES, one_of, read_limit
-from ._survey import Survey
-from ._torch_private import phase
-from ._update.guard import STATE_IS_ELSEWHERE, TAKEN, NoState
-from ._update.rule import Orders
-from ._update.scopes import warn_about_unknown
+from ._torch.collectives import Teams
+from ._torch.private import phase, run_state_dict_hooks
 
 _Scope = Literal["element", "parameter", "model"]
 
@@ -85,27 +83,22 @@ class Optimizer(torch.optim.Optimizer):
         arguments = {name: value for name, value in locals().items() if name != "self"}
         teams = Teams()
         try:
-            survey = Survey(model, optimizer, arguments, teams)
-            survey.warn()
-            warn_about_unknown(update_scope, survey.optimizers)
+            plan = make_plan(arguments, teams)
         except Exception:
             teams.close()
             raise
-        self._live: Engine | None = Engine(survey, teams)
-        self._detach = weakref.finalize(self, self._live.detach)
-        self._detach.atexit = False
-        for stock in survey.optimizers:  # unwrap leaves this, for the loss scale and the rounding seed
-            if carry_on := vars(stock).pop("_halfstep_carry_on", None):
-                carry_on(self._live)
-        first, *others = survey.optimizers
+        self._live: Parts | None = assemble(plan, teams)
+        weakref.finalize(self, self._parts.undo.let_go).atexit = False
+        _checkpoint.carry_on(self._parts.store)
+        first, *others = plan.optimizers.stock
         # Not __init__, which would copy the groups: these are the stock optimizer's own, and stay live.
-        groups = list(self._live.groups) if others else first.param_groups
+        groups = list(plan.optimizers.groups) if others else first.param_groups
         super().__setstate__({"defaults": dict(first.defaults), "param_groups": groups})
         setattr(self, TAKEN, True)
-        vars(self).update(self._live.updater.modes)  # trainers look for train and eval on schedule-free optimizers
+        vars(self).update(self._parts.modes)  # trainers look for train and eval on schedule-free optimizers
 
     @property
-    def _engine(self) -> Engine:
+    def _parts(self) -> Parts:
         if self._live is None:
             raise RuntimeError("This halfstep.Optimizer was unwrapped. Use the stock optimizer, or wrap it again.")
         return self._live
@@ -120,21 +113,21 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def precision(self) -> str:
-        return DTYPE_NAMES[self._engine.settings.precision]
+        return DTYPE_NAMES[self._parts.plan.settings.precision]
 
     @property
     def storage(self) -> str:
-        return self._engine.settings.storage
+        return self._parts.plan.settings.storage
 
     @property
     def last_step(self) -> StepReport | None:
         """`.skipped`, `.grad_norm`, `.loss`, `.loss_scale` and `.nonfinite`; None before the first step."""
-        return self._engine.reports.last
+        return self._parts.step.reports.last
 
     @property
     def loss_scale(self) -> float:
         """The scale of the next backward."""
-        return float(self._engine.scaler.scale)
+        return float(self._parts.store.counters.scaler.scale)
 
     def backward(self, loss: Tensor, *, weight: float | Tensor | None = None, sync: bool = True, **kw: Any) -> None:
         """Scale the loss, backpropagate, and accumulate in fp32. Other keywords go to `Tensor.backward`.
@@ -147,33 +140,29 @@ class Optimizer(torch.optim.Optimizer):
         sync = one_of("sync", bool(sync) if isinstance(sync, np.bool_) else sync, (True, False))
         if isinstance(gradient := kw.get("gradient"), Tensor) and gradient.numel() == 1:
             kw["gradient"] = gradient.reshape(())  # as the loss will be
-        window = self._engine.window
-        window.review()
+        window = self._parts.window
+        window.prepare()
         with torch.enable_grad():  # Tensor.backward works under no_grad too
-            scaled = window.weigh(loss, weight)
+            scaled = window.losses.weigh(loss, weight)
         with phase("halfstep.backward"), window.backward(sync):
             try:
                 if scaled.requires_grad:  # a rank with nothing to learn from contributes zeros
                     scaled.backward(**kw)
             except BaseException:
-                del window.losses[-1:], window.weights[-1:]  # or its weight would dilute the other gradients
+                window.losses.retract()
                 raise
 
     @contextmanager
     def no_sync(self) -> Iterator[None]:
         """Within, every backward keeps its gradient local."""
-        window = self._engine.window
-        outer, window.synced = window.synced, False
-        try:
+        with self._parts.window.no_sync():
             yield
-        finally:
-            window.synced = outer
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the loss scale, for code that calls `.backward()` or `autograd.grad` itself."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"scale takes the loss as a tensor, not {type(loss).__name__}.")
-        return self._engine.window.scale(loss)
+        return self._parts.window.scale(loss)
 
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip this step's gradient by `min(1, max_norm / (norm + 1e-6))`, and return `norm`. Collective.
@@ -182,105 +171,81 @@ class Optimizer(torch.optim.Optimizer):
         """
         limit = read_limit("max_norm", max_norm)
         order = read_limit("norm_type", math.inf if norm_type == "inf" else norm_type)
-        totals, window = self._settle(f"clip_grad_norm({limit}, {order})"), self._engine.window
-        norm = self._engine.norms.shared_norm(totals, order)
-        factor = clip_factor(norm, limit)
-        if totals.used.any():
-            window.clip_factor = factor if window.clip_factor is None else factor.minimum(window.clip_factor)
-        return norm.float()
+        return self._parts.step.clip(limit, order, self.param_groups)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Finish the reduction, update or skip, move the loss scale, and consume the gradients. Collective."""
-        engine = self._engine
-        engine.reports.deliver()
-        engine.frozen_edits.note_step()
-        with engine.updater.stepping():
-            if engine.updater.by_closure:
-                return self._step_by_closure(closure)
-            with torch.enable_grad():
-                loss = None if closure is None else closure()
-            with torch.no_grad():
-                totals = self._settle("step")
-                orders, report = self._decide(totals)
-                try:
-                    if totals.used.any():
-                        engine.updater.update(orders, engine.window.reduction.rounds.forward_order())
-                finally:
-                    engine.window.close()
-            engine.reports.post(report)
-        return loss
+        return self._parts.step.take(closure, self.param_groups)
 
     def minimize(self, loss: Tensor, *, weight: float | Tensor | None = None) -> StepReport:
         """`backward`, then `step`. Returns `last_step`. Collective."""
-        if self._engine.updater.by_closure:
-            self._step_by_closure(None)
-        self.backward(loss, weight=weight)
+        if not self._parts.plan.optimizers.by_closure:  # which step refuses
+            self.backward(loss, weight=weight)
         self.step()
         assert self.last_step is not None
         return self.last_step
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard what has been accumulated. Either way `p.grad` becomes None: nothing is ever zeroed."""
-        self._engine.window.discard()
+        self._parts.window.discard()
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context that the model's forward runs in, for losses and direct calls of submodules."""
-        return self._engine.survey.precision.autocast()
+        return autocast_of(self._parts.plan)
 
     @torch.no_grad()
     def full_grad(self, p: Tensor) -> Tensor | None:
         """The whole fp32 gradient, unscaled, averaged and not clipped; None if unused. Collective."""
-        engine = self._engine
-        param = engine.params.get(id(p))
-        name = engine.name_of(p)
-        # Stages ask about different parameters, so only their first question may involve the whole job.
-        if engine.topology.same_names or not engine.window.settled:
-            self._settle(f"full_grad({engine.shared_name(name)})")
-        totals = engine.totals
-        if param is None or totals is None or not totals.used[param.role.index]:
+        plan, store, step = self._parts.plan, self._parts.store, self._parts.step
+        param, name = plan.trained.get(id(p)), plan.name_of(p)
+        # Pipeline stages ask about different parameters, so only their first question may involve the whole job.
+        if plan.topology.same_names or not self._parts.window.settled:
+            step.reduce(f"full_grad({plan.shared_name(name)})", self.param_groups)
+        if param is None or step.totals is None or not step.totals.used[param.role.index]:
             return None
-        return _inspect.assemble(engine, param, param.arena.grad[param.owned] * totals.unscale.float())
+        return store.whole(store.sums[param.arena].read(param)).mul_(step.totals.unscale.float())
 
     @torch.no_grad()
     def full_param(self, p: Tensor) -> Tensor:
         """A copy of the whole fp32 master weight. Collective among the ranks that hold `p`."""
-        engine = self._engine
-        param = engine.params.get(id(p))
-        name = engine.name_of(p)
-        reduction = engine.window.reduction
-        # Stages ask about different parameters, but a stage's ranks have all begun the same rounds.
-        if engine.topology.same_names:
-            reduction.catch_up(f"full_param({engine.shared_name(name)})")
-        else:
-            reduction.rounds.drain()
+        plan, store, window = self._parts.plan, self._parts.store, self._parts.window
+        param, name = plan.trained.get(id(p)), plan.name_of(p)
+        # Pipeline stages ask about different parameters, but a stage's ranks have all begun the same rounds.
+        window.catch_up(f"full_param({plan.shared_name(name)})") if plan.topology.same_names else window.drain()
         if param is None:
-            return _inspect.assemble_frozen(engine, name)
-        engine.masters.adopt_edit(param)
-        return _inspect.assemble(engine, param, engine.masters.read(param))
+            return store.whole_frozen(name)
+        self._parts.edits.follow_one(param)
+        return store.whole(store.master(param))
 
     def grad_norms(self) -> dict[str, float]:
         """The L2 norm of each used parameter's gradient; after `step`, of those it consumed. Collective."""
-        totals, last = self._settle("grad_norms"), self.last_step
+        totals, last = self._parts.step.reduce("grad_norms", self.param_groups), self.last_step
         if last is not None and not totals.used.any():
             return last._norms()
-        names = self._engine.topology.trained
+        names = self._parts.plan.topology.trained
         return norms_by_name(names, totals.used, totals.squares.cpu().numpy(), float(totals.unscale))
 
     def sync_masters(self) -> None:
         """Adopt weights that were edited through `.data`. Call it on every rank."""
-        self._engine.masters.adopt_edits(everything=True)
+        self._parts.edits.follow(everything=True)
 
     def wait_for_params(self) -> None:
         """With `overlap_gather`, wait until all new weights are in."""
-        self._engine.gather.wait()
+        self._parts.gather.wait()
 
     def check_replicas(self) -> None:
         """Raise, naming parameters and ranks, if copies that should be equal are not. Collective."""
-        _inspect.check_replicas(self._engine)
+        self._parts.window.catch_up("check_replicas", self._parts.edits.follow)
+        _inspect.check_replicas(self._parts.store)
 
     def summary(self) -> str:
         """Bytes on this rank by kind, bytes sent per step, and which kernels run and why."""
-        return _inspect.summary(self._engine)
+        parts = self._parts
+        notes = [f"update: {rule.description}" for rule in parts.updater.rules]
+        notes.append(f"fuse_wgrad: {parts.linears.describe()}")
+        if parts.plan.settings.overlap_gather:
+            notes.append(f"overlap_gather: {f'off, because {why}' if (why := parts.overlap.why_off) else 'on'}")
+        return "\n".join([*_inspect.summary(parts.store), *notes])
 
     def save(
         self, path: str | PathLike[str], *, extra: Any = None, trainable_only: bool = False, wait: bool = True
@@ -289,53 +254,84 @@ class Optimizer(torch.optim.Optimizer):
 
         `extra` is kept per rank and returned by `load`. With `wait=False`, returns a future.
         """
-        from . import _checkpoint
-
-        return _checkpoint.save(self._engine, path, extra, trainable_only, wait)
+        self._parts.window.catch_up("save", partial(self._refuse_mid_step, "save"), self._check)
+        return _checkpoint.save(self._parts.store, path, extra, trainable_only, wait)
 
     def load(self, path: str | PathLike[str]) -> Any:
         """Resume from `save`, on any layout, whole or not at all. Returns `extra`. Collective."""
-        from . import _checkpoint
-
-        return _checkpoint.load(self._engine, path)
+        self._parts.window.catch_up("load", self._check)
+        extra = _checkpoint.load(self._parts.store, path)
+        self._parts.window.close()  # any gradients belong to the old weights
+        self._parts.updater.publish_all()
+        return extra
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the state, masters included, for `torch.distributed.checkpoint`."""
-        from . import _checkpoint
-
-        return _checkpoint.state_dict(self._engine, self)
+        run_state_dict_hooks(self, "state_dict_pre")
+        self._parts.edits.follow()
+        return run_state_dict_hooks(self, "state_dict_post", _checkpoint.state_dict(self._parts.store))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take what `state_dict` gave, or a stock optimizer's state dict."""
-        from . import _checkpoint
-
-        _checkpoint.load_state_dict(self._engine, state_dict, self)
+        parts = self._parts
+        given = run_state_dict_hooks(self, "load_state_dict_pre", copy.copy(state_dict))
+        self._check()
+        if not (isinstance(given, Mapping) and "halfstep" in given):
+            _checkpoint.load_stock_state_dict(parts.store, given)
+        elif parts.store.counters.scaler.active and parts.window.has_gradients():
+            raise RuntimeError("load_state_dict would change the loss scale under gradients. Call zero_grad() first.")
+        else:
+            _checkpoint.load_state_dict(parts.store, given)
+            parts.edits.mark_written()
+        run_state_dict_hooks(self, "load_state_dict_post")
 
     def export(
-        self, *, dtype: torch.dtype = torch.float32, trainable_only: bool = False, rank0_only: bool = True
+        self,
+        *,
+        dtype: torch.dtype = torch.float32,
+        trainable_only: bool = False,
+        rank0_only: bool = True,
+        clean_names: bool = True,
     ) -> dict[str, Any]:
-        """The model's plain `state_dict`, from the masters, on the CPU. Collective."""
-        from . import _checkpoint
+        """The model's plain `state_dict`, from the masters, on the CPU. Collective.
 
-        return _checkpoint.export(self._engine, dtype, trainable_only, rank0_only)
+        With `clean_names=False`, keys keep what `torch.compile` and other wrappers add to them.
+        """
+        options = _checkpoint.Export(dtype, trainable_only, rank0_only, clean_names)
+        self._parts.window.catch_up(repr(options).replace("Export", "export"), self._parts.edits.follow)
+        return _checkpoint.export(self._parts.store, options)
 
-    def unwrap(self) -> tuple[Any, Any]:
-        """Give back the model, plain and fp32, and the stock optimizer holding the full state. Collective."""
-        from . import _checkpoint
+    def unwrap(self, *, keep_state: bool = True, widen_frozen: bool = True) -> tuple[Any, Any]:
+        """Give back the model, plain and fp32, and the stock optimizer holding the full state. Collective.
 
-        unwrapped = _checkpoint.unwrap(self._engine)
-        self._detach.detach()
+        `keep_state=False` drops the state. With `widen_frozen=False`, frozen weights get the type that they came in.
+        """
+        parts = self._parts
+
+        def check() -> None:
+            one_of("keep_state", keep_state, (True, False))
+            one_of("widen_frozen", widen_frozen, (True, False))
+            self._refuse_mid_step("unwrap")
+            parts.edits.follow()
+
+        parts.window.catch_up(f"unwrap(keep_state={keep_state}, widen_frozen={widen_frozen})", check)
+        plain = _checkpoint.Plain(parts.store, keep_state)  # running out of memory here loses nothing
+        parts.store.teams.close()
+        parts.undo.everything()
         self._live = None
-        return unwrapped
+        plain.hand_over(widen_frozen)
+        return parts.plan.model.given, parts.plan.optimizers.given
 
     def attach(self, schedule: Any, *, weight_fn: Callable[[Any], float | Tensor] | None = None) -> None:
         """Hand a `torch.distributed.pipelining` schedule its loss scaling and reduction. Collective.
 
         Honours its `scale_grads`; `weight_fn(target)` weights micro-batches instead.
         """
-        from .integrations import _pipelining
+        from ._hooks import pipelining  # slow to import
 
-        _pipelining.attach(self._engine, schedule, weight_fn)
+        parts = self._parts
+        attachment = pipelining.Attachment(parts.plan, parts.window, parts.linears.count > 0, weight_fn)
+        pipelining.attach(schedule, attachment, parts.store.teams.host, parts.undo)
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
         raise RuntimeError(
@@ -346,64 +342,12 @@ class Optimizer(torch.optim.Optimizer):
     def __getstate__(self) -> NoReturn:
         raise RuntimeError("A halfstep.Optimizer cannot be pickled or copied. Use opt.save(path).")
 
-    def _settle(self, call: str) -> Totals:
-        engine = self._engine
-        with torch.no_grad(), phase("halfstep.reduce"):
-            rules = engine.updater.rules() if call == "step" and engine.teams.host.size > 1 else {}
-            agreed = engine.window.settle(call, partial(engine.check, self.param_groups), rules)
-            engine.totals = engine.norms.total(engine.window, agreed, engine.scaler)
-        return engine.totals
+    def _check(self) -> None:
+        self._parts.step.check(self.param_groups)
 
-    def _decide(self, totals: Totals) -> tuple[dict[Arena, Orders], StepReport]:
-        """Whether to skip, by what to multiply each gradient, and the next scale: all on the device."""
-        engine = self._engine
-        scaler, scale = engine.scaler, engine.scaler.scale
-        if not totals.used.any():
-            warnings.warn(
-                "step() found no gradient on any rank, and changed nothing. Call backward first.",
-                stacklevel=4,
+    def _refuse_mid_step(self, member: str) -> None:
+        if self._parts.window.has_gradients():
+            raise RuntimeError(
+                f"{member} was called in the middle of an accumulation window, and the gradients so far would be "
+                "lost. Call it after step(), or discard them with zero_grad()."
             )
-        with phase("halfstep.decide"):
-            overflow = ~totals.squares.sum().isfinite()
-            counts = torch.full_like(overflow, bool(totals.used.any()))
-            if totals.weight_per_rank is not None:
-                counts &= (totals.weight_per_rank > 0) & ~scaler.underflowed(totals.weight_per_rank)
-                scaler.follow_weights(totals.weight_per_rank)
-            skip = overflow | ~counts
-            stuck = scaler.advance(overflow, counts)
-            factors = engine.norms.factors(totals, engine.settings.max_grad_norm, engine.window.clip_factor)
-            orders = {
-                arena: Orders(totals.used[arena.indices].tolist(), factor, skip)
-                for arena, factor in zip(engine.arenas, factors)
-            }
-            return orders, StepReport(engine.topology.trained, totals, skip, stuck, scale)
-
-    def _step_by_closure(self, closure: Callable[[], Any] | None) -> Any:
-        """LBFGS and its like: every evaluation is reduced and clipped, and one overflow undoes the step."""
-        engine = self._engine
-        if closure is None:
-            name = type(engine.survey.optimizers[0]).__name__
-            raise TypeError(f"{name} re-evaluates the loss: call step(closure), with a closure that runs backward.")
-        results, reports = [], []
-
-        def evaluate() -> tuple[Tensor, dict[Arena, Orders]]:
-            with torch.enable_grad():
-                results.append(closure())
-            engine.window.take_loss(results[-1])
-            totals = self._settle("step")
-            orders, report = self._decide(totals)
-            engine.window.close()
-            reports.append(report)
-            if report.skipped or totals.loss is None:
-                raise _Skipped
-            return totals.loss.float(), orders
-
-        engine.masters.adopt_edits()
-        with torch.no_grad(), suppress(_Skipped):
-            engine.updater.update_by_closure(evaluate)
-        engine.reports.post(reports[-1] if reports[-1].skipped else reports[0])
-        return results[0]
-
-
-class _Skipped(Exception):
-    pass

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ._device import Download
 from ._gradients.norms import Totals
+from ._torch.device import Download
 
 
 class _At(IntEnum):

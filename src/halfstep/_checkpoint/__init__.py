@@ -1,14 +1,23 @@
-"""Checkpoints, and the ways in and out of plain PyTorch.
+"""Checkpoints, and the ways in and out of plain PyTorch. They see only the plan and the store.
 
-`Optimizer` delegates to the six functions that take an engine. The rest need no model and no process group:
-`with Checkpoint(path) as checkpoint:` for `verify()`, `describe()`, `weight_specs()` and `weights()`.
-They raise OSError or ValueError, with a message that is fit for a user.
+The caller has made sure that no round or weight is in flight, and that edits to the weights have been followed.
 """
 
+from .export import Export, export
 from .load import load
-from .plain import export, unwrap
-from .reader import Checkpoint
+from .plain import Plain, carry_on
 from .save import save
 from .stateful import load_state_dict, state_dict
+from .stock import load_stock_state_dict
 
-__all__ = ["Checkpoint", "export", "load", "load_state_dict", "save", "state_dict", "unwrap"]
+__all__ = [
+    "Export",
+    "Plain",
+    "carry_on",
+    "export",
+    "load",
+    "load_state_dict",
+    "load_stock_state_dict",
+    "save",
+    "state_dict",
+]

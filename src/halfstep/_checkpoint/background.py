@@ -13,8 +13,8 @@ from typing import Any
 
 import torch.distributed as dist
 
-from .._collectives import Team
-from .torch_private import default_store
+from .._torch.collectives import Team
+from .._torch.private import default_store
 
 _log = logging.getLogger("halfstep")
 

@@ -1,4 +1,4 @@
-"""Parameter groups, matched by their parameters' names, and the few numbers that belong to the whole run."""
+"""Parameter groups, matched by their parameters' names."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._device import upload
-from .._engine import Engine
-from . import values
+from .._plan.plan import Plan
+from .._torch.tensors import copied
+from .format import values
 
 # These say who is in a group and how this machine runs it, not what it computes.
 _NOT_LOADED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
@@ -17,10 +17,10 @@ _NOT_LOADED = ("params", "param_names", "foreach", "fused", "capturable", "diffe
 Group = dict[str, Any]  # "class", "position" (of its optimizer, and in it), "params" (names) and "options"
 
 
-def describe_groups(engine: Engine) -> list[Group]:
+def describe_groups(plan: Plan) -> list[Group]:
     """Options that are code, such as a function, are left to the script that builds the optimizer."""
-    roles = engine.topology.roles
-    names = {id(named.tensor): roles[name].name for name, named in engine.survey.tensors.items() if name in roles}
+    roles = plan.topology.roles
+    names = {id(named.tensor): roles[name].name for name, named in plan.tensors.items() if name in roles}
     return [
         {
             "class": type(optimizer).__name__,
@@ -28,15 +28,15 @@ def describe_groups(engine: Engine) -> list[Group]:
             "params": [names[id(param)] for param in group["params"] if id(param) in names],
             "options": {k: v for k, v in group.items() if k not in ("params", "param_names") and values.is_storable(v)},
         }
-        for position, optimizer in enumerate(engine.survey.optimizers)
+        for position, optimizer in enumerate(plan.optimizers.stock)
         for number, group in enumerate(optimizer.param_groups)
     ]
 
 
-def match_groups(engine: Engine, saved: Sequence[Group], aliases: Mapping[str, str]) -> list[dict[str, Any]]:
-    """The saved options for each of the engine's groups. Each pipeline stage saved its own part of a group."""
+def match_groups(plan: Plan, saved: Sequence[Group], aliases: Mapping[str, str]) -> list[dict[str, Any]]:
+    """The saved options for each of the live groups. Each pipeline stage saved its own part of a group."""
     by_name = {name: group for group in reversed(saved) for name in group["params"]}
-    live = describe_groups(engine)
+    live = describe_groups(plan)
     matched: dict[int, Group] = {}
     taken = set()
     takers: dict[tuple[int, int], int] = {}
@@ -68,9 +68,9 @@ def match_groups(engine: Engine, saved: Sequence[Group], aliases: Mapping[str, s
     return [matched[number]["options"] if number in matched else {} for number in range(len(live))]
 
 
-def set_options(engine: Engine, options: Sequence[Mapping[str, Any]]) -> None:
+def set_options(plan: Plan, options: Sequence[Mapping[str, Any]]) -> None:
     """In place, as schedulers hold the groups and a tensor `lr` may be held by compiled code."""
-    for group, saved in zip(engine.groups, options):
+    for group, saved in zip(plan.optimizers.groups, options):
         for key, value in saved.items():
             if key in _NOT_LOADED:
                 continue
@@ -83,56 +83,6 @@ def set_options(engine: Engine, options: Sequence[Mapping[str, Any]]) -> None:
                 own.copy_(torch.as_tensor(value, dtype=own.dtype))
             else:
                 group[key] = copied(value)
-
-
-def describe_run(engine: Engine) -> dict[str, Any]:
-    scaler = engine.scaler
-    numbers = torch.stack([scaler.scale, scaler.clean_steps, scaler.overflows, scaler.reference]).tolist()
-    return {
-        "steps": engine.updater.steps,
-        "seed": engine.updater.seed,
-        "dynamic": scaler.dynamic is not None,
-        **dict(zip(("scale", "clean_steps", "overflows", "reference"), numbers)),
-    }
-
-
-def set_run(engine: Engine, run: Mapping[str, Any]) -> None:
-    """A static scale is a setting and stays. A dynamic one continues from a dynamic one, within its own bounds."""
-    engine.updater.steps, engine.updater.seed = run["steps"], run["seed"]
-    scaler = engine.scaler
-    if (rule := scaler.dynamic) and run["dynamic"]:
-        scale = min(max(run["scale"], rule.min_scale or 0), rule.max_scale or run["scale"])
-        counts = run["clean_steps"], run["overflows"]
-        scaler.scale, scaler.clean_steps, scaler.overflows = upload([scale, *counts], engine.device)
-    if scaler.fp16:
-        (scaler.reference,) = upload([run["reference"]], engine.device)
-
-
-def loose_state(engine: Engine) -> dict[str, dict[Any, Any]]:
-    """By class, what optimizers keep in `state` under keys that are not parameters."""
-    return {
-        type(optimizer).__name__: loose
-        for optimizer in engine.survey.optimizers
-        if (loose := {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)})
-    }
-
-
-def set_loose_state(engine: Engine, saved: Mapping[str, Mapping[Any, Any]]) -> None:
-    for optimizer in engine.survey.optimizers:
-        state: dict[Any, Any] = optimizer.state
-        old = {key: state.pop(key) for key in list(state) if not isinstance(key, Tensor)}
-        for key, value in saved.get(type(optimizer).__name__, {}).items():
-            is_number = isinstance(value, Tensor) and not value.ndim  # on the host, it works with any device
-            state[key] = copied(value, getattr(old.get(key), "device", None if is_number else engine.device))
-
-
-def copied(value: Any, device: torch.device | str | None = None) -> Any:
-    """Nested lists, tuples and dicts, with copies of their tensors."""
-    if isinstance(value, Tensor):
-        return value.detach().to(device or value.device, copy=True)
-    if type(value) in (list, tuple):
-        return type(value)(copied(item, device) for item in value)
-    return {key: copied(item, device) for key, item in value.items()} if type(value) is dict else value
 
 
 def _equal(one: Any, other: Any) -> bool:

@@ -2,32 +2,33 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._arena import Param
-from .._engine import Engine
-from .._torch_private import local_part
-from .._update.rule import Owned
+from .._plan.arena import Param
+from .._store.store import Store
+from .._torch.boxes import Box
+from .._torch.collectives import together
+from .._torch.private import local_part
+from .._torch.tensors import is_dense, unexpanded
 from . import background
-from .boxes import Box, Boxed, owned_boxes, places, run_boxes, runs
-from .contents import EXTRA_STATE, Held, alone, is_by_element, is_dense, model_contents
-from .groups import match_groups, set_loose_state, set_options, set_run
-from .index import Key
-from .reader import Checkpoint, Stored
-from .save import describe_meshes, read_path, together
+from .contents import EXTRA_STATE, Held, model_contents
+from .format.index import Key
+from .format.reader import Checkpoint, Stored
+from .groups import match_groups, set_options
+from .save import describe_meshes, read_path
 
 
 @torch.no_grad()
-def load(engine: Engine, path: Any) -> Any:
-    host = engine.teams.host
-    engine.window.reduction.catch_up("load")
+def load(store: Store, path: Any) -> Any:
+    """Each rank writes the weights that it updates: the caller sends them to the others."""
+    host = store.teams.host
     with ExitStack() as stack:
-        loading = _Loading(engine, stack)
+        loading = _Loading(store, stack)
         together(host, background.finish)
         if len(set(together(host, lambda: loading.open(path)))) > 1:
             raise ValueError("Ranks see different checkpoints. Pass the same path on every rank, on a shared disk.")
@@ -36,32 +37,30 @@ def load(engine: Engine, path: Any) -> Any:
             together(host, lambda: loading.set_extra_states(undo))
             undo.pop_all()
         together(host, loading.apply)
-        engine.updater.publish_all(engine.arenas)
         return loading.extra
 
 
 class _Loading:
-    def __init__(self, engine: Engine, stack: ExitStack) -> None:
-        self._engine, self._stack = engine, stack
+    def __init__(self, store: Store, stack: ExitStack) -> None:
+        self._store, self._stack = store, stack
         self._items: list[tuple[Held, Any]] = []
         self._states: dict[Param, dict[str, Any]] = {}
 
     def open(self, path: Any) -> str:
-        host = self._engine.teams.host
+        host = self._store.teams.host
         self._checkpoint = self._stack.enter_context(Checkpoint(read_path(path)))
         self._checkpoint.verify(host.position, host.size)
         return self._checkpoint.index["files"][0]["name"]
 
     def check(self) -> list[str]:
         """Read all but the large tensors. Returns the saved names that this rank has a place for."""
-        engine, checkpoint = self._engine, self._checkpoint
-        engine.check(engine.groups)
+        plan, checkpoint = self._store.plan, self._checkpoint
         state_keys: dict[str, list[Key]] = defaultdict(list)
         for key in checkpoint.entries:
             if key[:2] == ("optimizer", "state"):
                 state_keys[key[2]].append(key)
         used = []
-        for name, held in model_contents(engine).items():
+        for name, held in model_contents(plan).items():
             saved_name = checkpoint.aliases.get(name, name)
             if saved_name not in checkpoint.kinds:
                 if held.kind == "frozen" and checkpoint.index["trainable_only"]:
@@ -72,18 +71,18 @@ class _Loading:
             self._items.append((held, saved))
             if held.kind != EXTRA_STATE:
                 self._check_tensor(name, held, saved)
-            if (param := engine.params.get(id(held.item))) and param.segments:
+            if (param := plan.trained.get(id(held.item))) and param.segments:
                 self._states[param] = {key[3]: checkpoint.get(key) for key in state_keys[saved_name]}
                 for stored in (saved, *self._states[param].values()):
                     if isinstance(stored, Stored):
                         self._check_tensor(name, held, stored)
                         for run in param.segments:
-                            for _, offset, size in places(param, run):
+                            for _, offset, size in param.places(run):
                                 stored.open(offset, size)
-        self._options = match_groups(engine, checkpoint.groups(), checkpoint.aliases)
+        self._options = match_groups(plan, checkpoint.groups(), checkpoint.aliases)
         self._run = checkpoint.get(("run",))
-        same_ranks = checkpoint.index["meshes"] == describe_meshes(engine)
-        self.extra = checkpoint.get(("extra", engine.teams.rank if same_ranks else 0))
+        same_ranks = checkpoint.index["meshes"] == describe_meshes(plan)
+        self.extra = checkpoint.get(("extra", plan.rank if same_ranks else 0))
         return used
 
     def refuse_unused(self, used: Iterable[str]) -> None:
@@ -98,17 +97,16 @@ class _Loading:
                 held.item.set_extra_state(saved)
 
     def apply(self) -> None:
-        engine = self._engine
-        engine.updater.loaded_alone = False
-        engine.window.close()  # any gradients belong to the old weights
-        set_options(engine, self._options)
-        set_run(engine, self._run)
-        set_loose_state(engine, self._run["loose_state"])
+        store = self._store
+        store.counters.loaded_alone = False
+        set_options(store.plan, self._options)
+        store.counters.restore(self._run)
+        store.set_loose_state(self._run["loose_state"])
         try:
             for held, saved in self._items:
-                if param := engine.params.get(id(held.item)):
-                    _set_masters(engine, param, saved)
-                    set_state(engine, param, self._states.pop(param, {}))
+                if param := store.plan.trained.get(id(held.item)):
+                    store.masters[param.arena].write(param, saved)
+                    store.state(param).write(param, self._states.pop(param, {}))
                 elif held.kind != EXTRA_STATE:
                     _set_tensor(held, saved)
         except (OSError, ValueError) as error:
@@ -135,40 +133,12 @@ class _Loading:
         )
 
 
-def _set_masters(engine: Engine, param: Param, saved: Stored) -> None:
-    for run in runs(param.segments):
-        values = torch.empty(run.length, dtype=torch.float32, device=engine.device)
-        for box in run_boxes(param, run, values):
-            saved.read_into(box)
-        engine.kernels.write_masters(*alone(param, run), values)
-
-
 def _set_tensor(held: Held, saved: Stored | Tensor) -> None:
     local = local_part(held.item)
     with torch.inference_mode(local.is_inference()), torch.no_grad():
         if isinstance(saved, Tensor):
             local.copy_(saved)
             return
-        once = tuple(slice(0, 1) if stride == 0 else slice(None) for stride in local.stride())  # if it is expanded
-        saved.read_into(Box(held.offset, local.detach()[once]))
+        saved.read_into(Box(held.offset, local.detach()[unexpanded(local)]))
         if not local.is_inference():
             torch.autograd.graph.increment_version(local)
-
-
-def set_state(engine: Engine, param: Param, saved: Mapping[str, Any]) -> None:
-    """Replace a parameter's state. What has a value for each element is `Stored` or `Boxed`."""
-    rule, fused = engine.updater.rule_of(param), engine.updater.fused.get(param.arena)
-    if not fused:
-        rule.write_state(param, {})  # the old state makes room for the new
-    state = dict(saved)
-    for key, value in saved.items():
-        if isinstance(value, Stored | Boxed):
-            if fused:
-                fused.allocate(key)
-                owned = fused.buffers[key][param.owned]
-            else:
-                owned = torch.empty(param.owned.stop - param.owned.start, dtype=value.dtype, device=engine.device)
-            for box in owned_boxes(param, param.segments, owned):
-                value.read_into(box)
-            state[key] = Owned(owned) if is_by_element(engine, param) else param.shaped(owned)
-    rule.write_state(param, state)

@@ -4,7 +4,6 @@ import importlib
 import os
 import secrets
 import warnings
-from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
@@ -13,33 +12,16 @@ from typing import Any
 
 import torch
 
-from .._collectives import Team, raise_together
-from .._engine import Engine
-from .._settings import one_of
-from . import background, values, writer
-from .boxes import Boxed
-from .contents import (
-    Held,
-    first_holders,
-    given_part,
-    given_state,
-    gives,
-    model_contents,
-    refuse_mid_step,
-    state_dict_items,
-)
-from .groups import describe_groups, describe_run, loose_state
-from .index import Key
-
-
-def together(team: Team, work: Callable[[], Any]) -> list[Any]:
-    """Every rank's result or, if `work` fails on any, an error on all."""
-    error = result = None
-    try:
-        result = work()
-    except Exception as failure:
-        error = failure
-    return raise_together(team, error, result)
+from .._plan.plan import Plan
+from .._plan.settings import one_of
+from .._store.store import Store
+from .._torch.boxes import Boxed
+from .._torch.collectives import Team, together
+from . import background
+from .contents import Held, first_holders, given_part, given_state, gives, model_contents, state_dict_items
+from .format import values, writer
+from .format.index import Key
+from .groups import describe_groups
 
 
 def read_path(path: Any) -> Path:
@@ -50,13 +32,13 @@ def read_path(path: Any) -> Path:
     return Path(path).expanduser().absolute()
 
 
-def describe_meshes(engine: Engine) -> list[Any]:
-    return [[list(part) for part in mesh] for mesh in engine.settings.meshes]
+def describe_meshes(plan: Plan) -> list[Any]:
+    return [[list(part) for part in mesh] for mesh in plan.settings.meshes]
 
 
 @torch.no_grad()
-def save(engine: Engine, path: Any, extra: Any, trainable_only: bool, wait: bool) -> Future[None] | None:
-    host, rank = engine.teams.host, engine.teams.rank
+def save(store: Store, path: Any, extra: Any, trainable_only: bool, wait: bool) -> Future[None] | None:
+    plan, host, rank = store.plan, store.teams.host, store.plan.rank
     contents: dict[str, Held] = {}
     entries: dict[Key, Boxed | bytes] = {}
 
@@ -65,24 +47,22 @@ def save(engine: Engine, path: Any, extra: Any, trainable_only: bool, wait: bool
         read_path(path)
         one_of("trainable_only", trainable_only, (True, False))
         one_of("wait", wait, (True, False))
-        refuse_mid_step(engine, "save")
-        engine.check(engine.groups)
         entries["extra", rank] = values.dump_checked(extra, "extra")
-        contents.update({n: h for n, h in model_contents(engine).items() if h.kind != "frozen" or not trainable_only})
+        contents.update({n: h for n, h in model_contents(plan).items() if h.kind != "frozen" or not trainable_only})
         if not trainable_only:
-            _warn_about_left_out(engine, contents)
+            _warn_about_left_out(plan, contents)
         return {
             "call": f"trainable_only={trainable_only}, wait={wait}",
             "id": secrets.token_hex(8),
             "model": {name: held.kind for name, held in contents.items()},
             "aliases": {alias: name for name, held in contents.items() for alias in held.names if alias != name},
-            "groups": [(group["position"], tuple(group["params"])) for group in describe_groups(engine)],
+            "groups": [(group["position"], tuple(group["params"])) for group in describe_groups(plan)],
         }
 
     def collect() -> None:
         if len(calls := {reply["call"] for reply in replies}) > 1:
             raise ValueError(f"Ranks call save with {' and with '.join(sorted(calls))}. Pass the same on every rank.")
-        for key, found in _given(engine, contents, replies).items():
+        for key, found in _given(store, contents, replies).items():
             if not isinstance(found, Boxed):
                 dump = values.dump_checked if key[0] == "model" else values.dump
                 entries[key] = dump(found, ".".join(map(str, key)))
@@ -92,12 +72,11 @@ def save(engine: Engine, path: Any, extra: Any, trainable_only: bool, wait: bool
             importlib.import_module("torch.distributed.checkpoint")  # now: the thread may outlive the main program
             writer.prepare_directory(read_path(path))
 
-    engine.window.reduction.catch_up("save")
     replies = together(host, look)
     together(host, collect)
     header = {
         "trainable_only": trainable_only,
-        "meshes": describe_meshes(engine),
+        "meshes": describe_meshes(plan),
         **{key: {k: v for reply in replies for k, v in reply[key].items()} for key in ("model", "aliases")},
     }
     write = partial(_write, read_path(path), replies[0]["id"], header, entries)
@@ -117,10 +96,10 @@ def save(engine: Engine, path: Any, extra: Any, trainable_only: bool, wait: bool
     return background.start(write_and_leave)
 
 
-def _warn_about_left_out(engine: Engine, contents: dict[str, Held]) -> None:
+def _warn_about_left_out(plan: Plan, contents: dict[str, Held]) -> None:
     names = {name for held in contents.values() for name in held.names}
     items = {id(held.item) for held in contents.values()}
-    if left_out := [key for key, value in state_dict_items(engine) if key not in names and id(value) not in items]:
+    if left_out := [key for key, value in state_dict_items(plan) if key not in names and id(value) not in items]:
         warnings.warn(
             f"The checkpoint leaves out {left_out[0]!r}, which is in the model's state_dict but is not a parameter or "
             "a buffer. Return it from the module's get_extra_state(), or pass it in extra=.",
@@ -128,22 +107,20 @@ def _warn_about_left_out(engine: Engine, contents: dict[str, Held]) -> None:
         )
 
 
-def _given(engine: Engine, contents: dict[str, Held], replies: list[dict[str, Any]]) -> dict[Key, Any]:
+def _given(store: Store, contents: dict[str, Held], replies: list[dict[str, Any]]) -> dict[Key, Any]:
     """What this rank writes."""
-    rank, holders = engine.teams.rank, first_holders([reply["model"] for reply in replies])
+    plan, rank, holders = store.plan, store.plan.rank, first_holders([reply["model"] for reply in replies])
     given: dict[Key, Any] = {
-        ("model", name): given_part(engine, held)
-        for name, held in contents.items()
-        if gives(engine, held, holders[name])
+        ("model", name): given_part(store, held) for name, held in contents.items() if gives(rank, held, holders[name])
     }
-    for param in engine.params.values():
-        given |= {("optimizer", "state", param.role.name, key): v for key, v in given_state(engine, param).items()}
-    own = dict(zip(replies[rank]["groups"], describe_groups(engine)))
+    for param in plan.trained.values():
+        given |= {("optimizer", "state", param.role.name, key): v for key, v in given_state(store, param).items()}
+    own = dict(zip(replies[rank]["groups"], describe_groups(plan)))
     for number, (group, holder) in enumerate(first_holders([reply["groups"] for reply in replies]).items()):
         if holder == rank:
             given["optimizer", "param_groups", number] = own[group]
     if rank == 0:
-        given["run",] = describe_run(engine) | {"loose_state": loose_state(engine)}
+        given["run",] = store.counters.describe() | {"loose_state": store.loose_state()}
     return given
 
 

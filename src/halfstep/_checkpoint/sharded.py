@@ -5,9 +5,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .._torch_private import NO_TORCH_FUNCTION
-from .boxes import Box, Boxed
-from .torch_private import hollow_tensor
+from .._torch.boxes import Box, Boxed
+from .._torch.private import NO_TORCH_FUNCTION, hollow_tensor
 
 
 class Sharded(Tensor):
@@ -25,7 +24,7 @@ class Sharded(Tensor):
 
     @staticmethod
     def __new__(cls: Any, held: Boxed, gives: bool, weights: Box | None = None) -> "Sharded":
-        self = hollow_tensor(cls, held.shape, held.dtype)
+        self = hollow_tensor(cls, held.shape, dtype=held.dtype, device=torch.device("cpu"))
         self.boxes, self.gives, self.weights = list(held.boxes), gives, weights
         return self
 

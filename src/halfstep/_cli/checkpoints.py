@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import halfstep
-from halfstep._checkpoint import Checkpoint
-from halfstep._checkpoint.index import INDEX_FILE, MARK, OWN_FILE
+from halfstep._checkpoint.format.index import INDEX_FILE, MARK, OWN_FILE
+from halfstep._checkpoint.format.reader import Checkpoint
 from halfstep._cli.errors import RunError, UserError
 from halfstep._cli.ranks import Ranks
 from halfstep._cli.settings import Settings

@@ -11,10 +11,10 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from halfstep._checkpoint import Checkpoint
-from halfstep._checkpoint.plain import overflowed
+from halfstep._checkpoint.format.reader import Checkpoint
 from halfstep._cli import checkpoints
 from halfstep._cli.errors import RunError, UserError
+from halfstep._torch.tensors import overflowed
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 

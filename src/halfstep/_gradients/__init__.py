@@ -1,0 +1,1 @@
+"""From backward to one gradient that all ranks agree on, and its norm."""

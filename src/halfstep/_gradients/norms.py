@@ -1,21 +1,17 @@
 """The job's totals, from one small all-reduce on the device: squared norms, the loss and the weight."""
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._arena import Arena
-from .._collectives import Team
-from .._device import upload
-from .._loss_scale import Scaler
-from .._settings import read_limit
-from .._topology import Topology
-from .reduction import Agreed, Flag
-from .window import Window
+from .._plan.settings import read_limit
+from .._store.store import Store
+from .._torch.device import upload
+from .agreement import Facts, Flag
+from .losses import Losses
 
 
 class Totals(NamedTuple):
@@ -31,9 +27,10 @@ class Totals(NamedTuple):
 
 
 class Norms:
-    def __init__(self, arenas: Sequence[Arena], topology: Topology, everyone: Team, device: torch.device) -> None:
-        self._arenas, self._topology, self._everyone, self._device = arenas, topology, everyone, device
-        self._params = [param for arena in arenas for param in arena.params]
+    def __init__(self, store: Store) -> None:
+        plan, device = store.plan, store.plan.device
+        self._params, self._topology, self._device = plan.params, plan.topology, device
+        self._sums, self._scaler, self._everyone = store.sums, store.counters.scaler, store.teams[store.teams.everyone]
         self._groups = {param.role.group: param.options for param in self._params}
         self._host_indices = np.array([param.role.index for param in self._params], dtype=np.int64)
         self._indices = upload(self._host_indices, device, torch.int64)
@@ -56,20 +53,20 @@ class Norms:
         both = upload([*clips, *set(clips)], self._device, torch.int64)
         return both[shared:], both[self._group_of]
 
-    def total(self, window: Window, agreed: Agreed, scaler: Scaler) -> Totals:
-        count, device = len(self._topology.trained), self._device
+    def total(self, losses: Losses, agreed: Facts) -> Totals:
+        count, device, scaler = len(self._topology.trained), self._device, self._scaler
         sums = torch.zeros(count + self._topology.group_count + 4, dtype=torch.float64, device=device)
         squares, clip_squares, (loss, weight, bad_weight) = sums[:count], sums[count:-3], sums[-3:]
         if self._params:
             used = upload(agreed.used[self._host_indices], device, torch.bool)
-            mine = torch.where(used, torch.cat([arena.squares for arena in self._arenas]) * self._counts, 0)
+            mine = torch.where(used, torch.cat([held.squares for held in self._sums.values()]) * self._counts, 0)
             squares.index_copy_(0, self._indices, mine)
             in_use, clip_of = self._clips()  # not index_add_, whose order of sums varies on a GPU
             clip_squares.index_copy_(0, in_use, torch.where(clip_of == in_use[:, None], mine, 0).sum(1))
-        if window.losses and self._topology.counts_loss:
-            loss += torch.stack([value.double() for value in window.losses]).sum()
-            weight += sum(w for w in window.weights if isinstance(w, float))
-        if on_device := [w for w in window.weights if isinstance(w, Tensor)]:
+        if losses.values and self._topology.counts_loss:
+            loss += torch.stack([value.double() for value in losses.values]).sum()
+            weight += sum(w for w in losses.weights if isinstance(w, float))
+        if on_device := [w for w in losses.weights if isinstance(w, Tensor)]:
             weights = torch.stack(on_device)
             bad_weight += (~(weights.isfinite() & (weights >= 0))).sum()
             weight += weights.sum() * self._topology.counts_loss
@@ -92,10 +89,10 @@ class Norms:
             return totals.clip_squares[-1].sqrt() * totals.unscale
         limits = self.group_limits()
         norms = [
-            torch.linalg.vector_norm(param.arena.grad[s.owned : s.owned + s.length], order, dtype=torch.float64)
+            torch.linalg.vector_norm(self._sums[param.arena].read(param).read(segment), order, dtype=torch.float64)
             for param in self._params
             if param.role.sharing.counts and totals.used[param.role.index] and limits[param.role.group] is None
-            for s in param.reduced
+            for segment in param.reduced
         ]
         parts = torch.stack([totals.unscale.new_zeros(()), *norms])
         norm = parts.max() if order == math.inf else parts.pow(order).sum()
@@ -111,7 +108,7 @@ class Norms:
         if shared is not None:
             clips[-1] = shared
         factors = (clips * totals.unscale)[self._clips()[1]]
-        return list(factors.split([len(arena.params) for arena in self._arenas])) if self._arenas else []
+        return list(factors.split([len(arena.params) for arena in self._sums])) if self._sums else []
 
 
 def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:

@@ -1,11 +1,14 @@
 """What `p.grad` is between backward and step."""
 
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
-from .._torch_private import NO_TORCH_FUNCTION, tensor_without_storage
+from .._plan.arena import Param
+from .._torch.private import NO_TORCH_FUNCTION, hollow_tensor
 
 _aten = torch.ops.aten
 
@@ -18,7 +21,7 @@ class Placeholder(Tensor):
 
     @staticmethod
     def __new__(cls, like: Tensor) -> "Placeholder":
-        self = tensor_without_storage(cls, like)
+        self = hollow_tensor(cls, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device)
         self.zeroed = like.zeroed if isinstance(like, Placeholder) else [False]
         return self
 
@@ -49,3 +52,55 @@ def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
 
 for _name in ("numpy", "tolist", "__reduce_ex__"):  # these never reach the dispatcher
     setattr(Placeholder, _name, _refuse)
+
+
+class Placeholders:
+    """Shows a placeholder in `p.grad` while a gradient is held, and sees what the user does to it."""
+
+    def __init__(self, params: Sequence[Param]) -> None:
+        self._params = params
+        self._all = [Placeholder(param.tensor) for param in params]
+        self.shown: list[Placeholder | None] = [None] * len(params)  # what p.grad is unless the user changed it
+
+    def count(self) -> int:
+        return sum(shown is not None for shown in self.shown)
+
+    def show(self, param: Param) -> None:
+        if self.shown[param.index] is None:
+            param.tensor.grad = self.shown[param.index] = self._all[param.index]
+
+    def hide(self, params: Iterable[Param]) -> None:
+        for param in params:
+            param.tensor.grad = self.shown[param.index] = None
+            self._all[param.index].zeroed[0] = False
+
+    def withdraw(self) -> None:
+        self.hide([param for param, shown in zip(self._params, self.shown) if shown is not None])
+
+    def has_changed(self, param: Param) -> bool:
+        return param.tensor.grad is not self.shown[param.index] or self._all[param.index].zeroed[0]
+
+    def changes(self) -> tuple[list[Param], list[tuple[Param, Tensor]]]:
+        """The placeholders that were cleared or replaced, and the tensors that were assigned to `p.grad`."""
+        changed = [
+            (param, shown, grad)
+            for param, shown, own in zip(self._params, self.shown, self._all)
+            if (grad := param.tensor.grad) is not shown or own.zeroed[0]
+        ]
+        assigned = [(param, grad) for param, shown, grad in changed if grad is not None and grad is not shown]
+        return [param for param, shown, _ in changed if shown is not None], assigned
+
+    @contextmanager
+    def out_of_sight(self) -> Iterator[list[tuple[Param, Tensor]]]:
+        """Within, `p.grad` starts as None. Afterwards, the list has what was assigned to it."""
+        hidden = [param for param, shown in zip(self._params, self.shown) if shown is not None]
+        self.hide(hidden)
+        assigned: list[tuple[Param, Tensor]] = []
+        try:
+            yield assigned
+        finally:
+            assigned += self.changes()[1]
+            for param, _ in assigned:
+                param.tensor.grad = self.shown[param.index]
+            for param in hidden:
+                self.show(param)

@@ -5,41 +5,33 @@ repeat. It then waits in the queue until those before it have left and the wire 
 """
 
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
-import torch
 from torch import Tensor
 
-from .._arena import Arena, Bucket, Parcel
-from .._kernels.interface import Kernels
-from .._torch_private import phase
-from .outbox import Accumulator, Gradient, Outbox
-from .wire import IN_FLIGHT, Buffers, PolledWire, StreamWire
+from .._plan.arena import Bucket, Param, Parcel
+from .._store.pool import IN_FLIGHT
+from .._store.store import Store
+from .._torch.private import phase
+from .ledger import Ledger
+from .outbox import Outbox
+from .wire import PolledWire, Shipment, StreamWire
 
 
 class Rounds:
-    def __init__(self, arenas: Sequence[Arena], kernels: Kernels, device: torch.device) -> None:
-        self._kernels = kernels
-        travelling = [arena for arena in arenas if arena.exchange.size > 1]
-        self.buffers = Buffers(max(map(_largest_parcel, travelling), default=0), device)
-        streamed = any(arena.exchange.nccl for arena in travelling)
-        self._wire = StreamWire(device) if streamed else PolledWire(self.buffers)
-        self.accumulators = [Accumulator(arena) for arena in arenas]
-        self.outboxes = [
-            Outbox(bucket, accumulator, self.buffers, kernels)
-            for arena, accumulator in zip(arenas, self.accumulators)
-            for bucket in arena.buckets
-        ]
-        self._indices = {
-            outbox: np.array([param.role.index for param in outbox.bucket.params]) for outbox in self.outboxes
-        }
-        self.outboxes.sort(key=lambda outbox: -self._indices[outbox].min())
+    def __init__(self, store: Store, ledger: Ledger) -> None:
+        plan, self._teams, self._ledger = store.plan, store.teams, ledger
+        streamed = plan.nccl and any(arena.travels for arena in plan.arenas)
+        self._wire = StreamWire(plan.device) if streamed else PolledWire(store.pool)
+        self.outboxes = [Outbox(bucket, store, ledger) for arena in plan.arenas for bucket in arena.buckets]
+        self.outbox_of = [outbox for outbox in self.outboxes for _ in outbox.bucket.params]  # by a parameter's index
+        self.outboxes.sort(key=lambda outbox: -outbox.job_indices.min())
         self.number = 0  # of rounds begun in this step
         self.running = False  # the last of them takes gradients
         self._queue: deque[Outbox] = deque()
-        self._parcels: deque[Callable[[], None]] = deque()  # of the bucket that is leaving
+        self._parcels: deque[Shipment] = deque()  # of the bucket that is leaving
 
     @property
     def idle(self) -> bool:
@@ -47,11 +39,11 @@ class Rounds:
 
     def holding(self, flags: np.ndarray) -> list[Outbox]:
         """The buckets with a parameter whose flag is set."""
-        return [outbox for outbox in self.outboxes if flags[self._indices[outbox]].any()]
+        return [outbox for outbox in self.outboxes if flags[outbox.job_indices].any()]
 
     def reorder(self, arrival: np.ndarray) -> None:
         """Send next time in the order in which buckets became ready, unused ones last."""
-        self.outboxes.sort(key=lambda outbox: (arrival[self._indices[outbox]].max(), -self._indices[outbox].min()))
+        self.outboxes.sort(key=lambda outbox: (arrival[outbox.job_indices].max(), -outbox.job_indices.min()))
 
     def forward_order(self) -> list[Bucket]:
         return [outbox.bucket for outbox in reversed(self.outboxes)]
@@ -60,20 +52,15 @@ class Rounds:
         self.number += 1
         self.running = True
         for outbox in outboxes:
-            if outbox.travels:
-                outbox.open = True
-                outbox.awaited = 0
-                for gradient in outbox.gradients:
-                    gradient.arrived = False
-                    outbox.awaited += gradient.tensor.requires_grad
+            if outbox.bucket.arena.travels:
+                outbox.expect()
                 self._queue.append(outbox)
 
-    def arrive(self, gradient: Gradient) -> bool:
+    def arrive(self, param: Param) -> bool:
         """Note that autograd has finished with a gradient. Returns whether that sealed its bucket."""
-        outbox = gradient.outbox
-        if gradient.arrived or not outbox.open:
+        outbox = self.outbox_of[param.index]
+        if not (self._ledger.arrive(param.index) and outbox.open):
             return False
-        gradient.arrived = True
         outbox.awaited -= 1
         if outbox.awaited > 0:
             return False
@@ -98,7 +85,7 @@ class Rounds:
             if not self._parcels:
                 self._unpack(self._queue.popleft())
             with phase("halfstep.send"):
-                self._parcels.popleft()()
+                self._wire.send(self._parcels.popleft())
 
     def end(self) -> None:
         """Send the rest of the round. Buckets are sealed one by one, so that a few buffers serve them all."""
@@ -127,26 +114,16 @@ class Rounds:
             self._wire.wait_for_oldest()
 
     def _unpack(self, outbox: Outbox) -> None:
-        bucket = outbox.bucket
+        bucket, team = outbox.bucket, self._teams[outbox.bucket.arena.family.exchange]
         buffer, _, give_back = outbox.hand_over()
         for parcel in bucket.parcels:
             data = buffer[parcel.bounds[0] - bucket.start : parcel.bounds[-1] - bucket.start]
-            add_up = partial(self._add_up, outbox, parcel, outbox.received)
+            add_up = partial(_add_up, outbox, parcel, outbox.received)
             sent = give_back if parcel is bucket.parcels[-1] else lambda: None
-            self._parcels.append(partial(self._wire.send, bucket.arena, parcel, data, add_up, sent))
+            self._parcels.append(Shipment(team, parcel.bounds, data, add_up, outbox.sums.memory, sent))
         outbox.received = outbox.measured = True
 
-    def _add_up(self, outbox: Outbox, parcel: Parcel, add: bool, terms: Tensor) -> None:
-        bucket, arena = outbox.bucket, outbox.bucket.arena
-        with phase("halfstep.sum"):
-            if parcel is bucket.parcels[0]:
-                arena.squares[bucket.slots].zero_()
-            start = parcel.bounds[arena.exchange.position]
-            self._kernels.reduce(parcel.reduced, arena.grad, terms, start, arena.squares, add)
 
-
-def _largest_parcel(arena: Arena) -> int:
-    """In bytes. A whole parameter above the capacity gets a buffer of its own instead."""
-    sizes = [parcel.bounds[-1] - parcel.bounds[0] for bucket in arena.buckets for parcel in bucket.parcels]
-    limit = 2 * arena.capacity if arena.whole else max(sizes)
-    return min(max(sizes), limit) * arena.wire_dtype.itemsize
+def _add_up(outbox: Outbox, parcel: Parcel, add: bool, terms: Tensor) -> None:
+    with phase("halfstep.sum"):
+        outbox.sums.receive(outbox.bucket, parcel, terms, add)

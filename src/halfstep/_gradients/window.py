@@ -1,71 +1,59 @@
 """The accumulation window: everything from the first backward to the step that consumes it."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
-from .._collectives import Team
-from .._kernels.interface import Kernels
-from .._loss_scale import Scaler, is_number
-from .._mesh import local_gradient
-from .._torch_private import after_this_backward, after_whole_backward, is_dtensor, running_backward
-from .outbox import NEVER, Gradient, write
-from .reduction import Agreed, Corrupted, Flag, Local, Reduction
+from .._plan.arena import Bucket, Param
+from .._store.store import Store
+from .._torch.private import after_this_backward, backward_owner, marking_backward, running_backward
+from .agreement import Corrupted, Facts, Local
+from .capture import Capture, plain_gradient
+from .losses import Losses, refuse_mixtures
+from .placeholder import Placeholders
+from .reduction import Reduction
+from .schedule import Schedule
 
 _NO_GRADIENT = (None,)
 
-# The windows whose `backward` is running. Not thread-local: on CUDA, hooks run on autograd's threads.
-_running: list["Window"] = []
-
 
 class Window:
-    def __init__(
-        self, reduction: Reduction, scaler: Scaler, kernels: Kernels, host: Team, stage: int, overlaps: bool
-    ) -> None:
-        self.reduction, self.gradients, self._rounds = reduction, reduction.gradients, reduction.rounds
-        self._scaler, self.kernels = scaler, kernels
-        self._alone, self._every_backward, self._overlaps = host.size == 1, stage == 2, overlaps
-        self.synced = True  # False within no_sync
+    def __init__(self, store: Store) -> None:
+        self._params, self._sums, self._scaler = store.plan.params, store.sums, store.counters.scaler
+        self._reduction = Reduction(store)
+        self._rounds = self._reduction.rounds
+        self._schedule = Schedule(store.plan, self._reduction)
+        self._placeholders = Placeholders(self._params)
+        self.losses = Losses(self._scaler)
+        self.capture = Capture(self._params, self._on_gradient)
         self._inside = False  # within `backward` below
         self._last_backward = -1
-        self._hooks: list[Any] = []
         self._open()
-        self.watch()
 
     def _open(self) -> None:
-        self._begun = False  # the one overlapped round of stages 0 and 1
         self._inside_scaled = False  # within a plain backward of a loss from `scale`
-        self._arrivals = 0
         self._scale_called = False
-        self.settled = False
-        self._forget_losses()
-
-    def _forget_losses(self) -> None:
-        self.flags: set[Flag] = set()
-        self.losses: list[Tensor] = []  # each times its weight
-        self.weights: list[Tensor | float] = []
-        self.gate: Tensor | None = None  # False while a loss of weight 0 is backpropagated
+        self.settled = False  # ranks have agreed on the gradient, and nothing has come since
         self.clip_factor: Tensor | None = None
 
-    def watch(self) -> None:
-        """Hook each parameter's accumulator. Autograd makes a new one when a parameter's dtype changes."""
-        self.unwatch()
-        for gradient in self.gradients:
-            trainable = gradient.tensor.requires_grad
-            with torch.enable_grad():
-                gradient.node = get_gradient_edge(gradient.tensor.requires_grad_()).node
-            gradient.tensor.requires_grad_(trainable)
-            self._hooks.append(gradient.node.register_prehook(partial(self._on_gradient, gradient)))
+    @property
+    def idle(self) -> bool:
+        """Whether nothing is on its way to or from another rank."""
+        return self._reduction.idle
 
-    def unwatch(self) -> None:
-        while self._hooks:
-            self._hooks.pop().remove()
+    def has_gradients(self) -> bool:
+        self.review()
+        return bool(self.losses.values or self._placeholders.count())
+
+    def forward_order(self) -> list[Bucket]:
+        return self._rounds.forward_order()
+
+    def release(self) -> None:
+        self.capture.detach()
+        self._placeholders.withdraw()
 
     # What the user calls
 
@@ -75,70 +63,37 @@ class Window:
         self._refuse_after_clip()
         self.settled = False
 
-    def weigh(self, loss: Any, weight: Any) -> Tensor:
-        """Record a loss, and return what to backpropagate for it."""
-        if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.is_floating_point():
-            got = f"{loss.dtype} of shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else type(loss).__name__
-            raise (ValueError if isinstance(loss, Tensor) else TypeError)(
-                f"The loss must be a scalar floating-point tensor, not {got}. Reduce it first, as with .mean()."
-            )
-        weight = _read_weight(weight)
-        self._refuse_after_clip()
-        form, other = (Flag.UNWEIGHTED, Flag.WEIGHTED) if weight is None else (Flag.WEIGHTED, Flag.UNWEIGHTED)
-        if other in self.flags:
-            raise ValueError(_MIXED_FORMS)
-        self.flags.add(form)
-        self.settled = False
-        loss = (loss.full_tensor() if is_dtensor(loss) else loss).reshape(()).float()  # type: ignore[attr-defined]
-        scaler = self._scaler
-        value = loss.detach().to(scaler.scale.device, non_blocking=scaler.scale.is_cuda, copy=True)
-        if weight is None:
-            self.losses.append(value)
-            return loss * scaler.scale.float() if scaler.active else loss
-        factor = scaler.scale / scaler.reference * weight
-        # The mean over an empty micro-batch is NaN, and so may its gradient be: weight 0 must mean nothing.
-        self.gate = None if isinstance(weight, float) and weight > 0 else factor != 0
-        self.losses.append(torch.where(factor != 0, value * weight, 0))
-        self.weights.append(weight)
-        return loss * factor.float()
+    @contextmanager
+    def no_sync(self, sync: bool = False) -> Iterator[None]:
+        outer = self._schedule.synced
+        self._schedule.synced = outer and sync
+        try:
+            yield
+        finally:
+            self._schedule.synced = outer
 
     @contextmanager
     def backward(self, sync: bool) -> Iterator[None]:
-        """Around a backward of losses from `weigh`. Other wrappers' parameters receive nothing from it."""
-        outer, self.synced = self.synced, self.synced and sync
-        if self._every_backward:
-            self._rounds.end()  # one that a failed backward left open
-        _running.append(self)
+        """Around a backward of losses from `losses.weigh`. Other wrappers' parameters receive nothing from it."""
         self._inside = True
         try:
-            if self._sends():
-                self._begin_round()
-            yield
-            if all(gradient.tensor.grad is None for gradient in self.gradients):
-                for gradient in self.gradients[:1]:  # so that model.zero_grad() is seen, and drops this loss's weight
-                    gradient.tensor.grad = gradient.shown = gradient.placeholder
-            if self._every_backward:
-                self._rounds.end()
+            with self.no_sync(sync), marking_backward(self):
+                self._schedule.enter_own_backward()
+                yield
+                if all(param.tensor.grad is None for param in self._params):
+                    for param in self._params[:1]:  # so that model.zero_grad() is seen, and drops this loss's weight
+                        self._placeholders.show(param)
+                self._schedule.leave_own_backward()
         finally:
-            self._inside, self.synced, self.gate = False, outer, None
-            _running.remove(self)
+            self._inside, self.losses.gate = False, None
 
     @contextmanager
     def taking_assigned(self) -> Iterator[None]:
         """Within `backward`, around code that adds to `p.grad` itself: that counts as autograd's work."""
-        hidden = [gradient for gradient in self.gradients if gradient.shown is not None]
-        for gradient in hidden:
-            gradient.tensor.grad = gradient.shown = None
-        try:
+        with self._placeholders.out_of_sight() as assigned:
             yield
-        finally:
-            assigned = [(g, g.tensor.grad) for g in self.gradients if g.tensor.grad is not g.shown]
-            for gradient in hidden:
-                gradient.shown = gradient.placeholder
-            for gradient in self.gradients:
-                gradient.tensor.grad = gradient.shown
-        for gradient, grad in assigned:
-            self._on_gradient(gradient, (grad,))
+        for param, grad in assigned:
+            self._on_gradient(param, (grad,))
 
     def scale(self, loss: Tensor) -> Tensor:
         if not self._scaler.active:
@@ -149,101 +104,73 @@ class Window:
             scaled.register_hook(self._on_scaled_backward)
         return scaled
 
-    def take_loss(self, loss: Any) -> None:
-        """Take a closure's result as the loss of the plain backward that it ran."""
-        if Flag.PLAIN in self.flags:
-            if loss is None:
-                raise TypeError("The closure must return the loss.")
-            self.flags.remove(Flag.PLAIN)
-            self.losses = [torch.as_tensor(loss).detach().reshape(()).to(self._scaler.scale.device)]
-
-    def discard(self, gradients: list[Gradient] | None = None) -> None:
-        """Forget some gradients or, by default, the whole window."""
-        if gradients is None:
-            self._forget_losses()
-            gradients = [
-                g for g in self.gradients if self._rounds.number or g.shown is not None or g.tensor.grad is not None
-            ]
-        self.settled = False
-        self.reduction.discard(gradients)
-        for gradient in gradients:
-            gradient.tensor.grad = gradient.shown = None
-            gradient.placeholder.zeroed[0] = False
+    def discard(self) -> None:
+        """Forget the whole window."""
+        self.losses.forget()
+        self.clip_factor = None
+        shown = self._placeholders.shown
+        self._drop([p for p in self._params if self._rounds.number or not (shown[p.index] is p.tensor.grad is None)])
 
     def review(self) -> None:
         """Follow what the user did to `p.grad`: clearing discards, and an assigned tensor replaces."""
-        changed = [g for g in self.gradients if g.tensor.grad is not g.shown or g.placeholder.zeroed[0]]
-        if not changed:
-            return
-        assigned = [(g, grad) for g in changed if (grad := g.tensor.grad) is not None and grad is not g.shown]
-        cleared = [g for g in changed if g.shown is not None]
-        if any(g.shown is not None for g, _ in assigned) and (self._scaler.active or Flag.WEIGHTED in self.flags):
-            self.flags.add(Flag.REPLACED)
-        if cleared:
-            everything = len(cleared) == sum(g.shown is not None for g in self.gradients) and not assigned
-            self.discard(None if everything and not self._inside else cleared)
-        for gradient, grad in assigned:
+        cleared, assigned = self._placeholders.changes()
+        if any(self._placeholders.shown[param.index] is not None for param, _ in assigned):
+            self.losses.note_replaced_gradient()
+        if cleared and len(cleared) == self._placeholders.count() and not (assigned or self._inside):
+            self.discard()
+        elif cleared:
+            self._drop(cleared)
+        for param, grad in assigned:
             if not self._inside:
-                self._note_plain_backward(scaled=self._scale_called)
-            self._store(gradient, grad, synced=False)
+                self.losses.note_plain_backward(scaled=self._scale_called)
+            self._store(param, grad, synced=False)
 
-    def settle(self, call: str, check: Callable[[], None], rules: Mapping[int, int]) -> Agreed:
-        """Finish the reduction, on every rank. An error from any rank's `check` is raised on all."""
-        error = None
+    def catch_up(self, call: str, *checks: Callable[[], Any]) -> None:
+        """Meet the other ranks, with no round in flight. An error from any rank's `checks` is raised on all."""
+        self._reduction.catch_up(call, _first_error(*checks))
+
+    def drain(self) -> None:
+        """Finish this rank's own rounds."""
+        self._rounds.drain()
+
+    def settle(self, call: str, check: Callable[[], None], rules: Mapping[int, int]) -> Facts:
+        """As `catch_up`, and finish the reduction."""
+        error = _first_error(check, self.review)
+        self._schedule.begun = False
         try:
-            check()
-            self.review()
-        except (RuntimeError, TypeError, ValueError) as failure:
-            error = failure
-        self._begun = False
-        try:
-            agreed = self.reduction.settle(call, error, Local(self.flags, rules))
-            if agreed.flags[Flag.REPLACED]:
-                raise Corrupted(
-                    "p.grad was replaced by a tensor that may lack the loss scale or the weight of the others, so this "
-                    "step's gradients are dropped. Change a gradient with p.register_hook, or with opt.clip_grad_norm."
-                )
-            if agreed.flags[Flag.UNSCALED]:
-                raise Corrupted(
-                    "A backward ran without the loss scale, so this step's gradients are dropped. Call "
-                    "opt.backward(loss), or opt.scale(loss).backward(), in place of loss.backward(). "
-                    "A pipeline schedule needs opt.attach(schedule)."
-                )
-            if agreed.flags[Flag.WEIGHTED] and agreed.flags[Flag.UNWEIGHTED]:
-                raise Corrupted(f"{_MIXED_FORMS} This step's gradients are dropped.")
+            facts, joined = self._reduction.settle(call, error, Local(self.losses.flags, rules))
+            refuse_mixtures(facts)
         except Corrupted as corrupted:
             self.close()
             raise RuntimeError(str(corrupted)) from None
+        for param in joined:  # used here or not, so that every rank sees it being cleared
+            self._placeholders.show(param)
         self.settled = True
-        return agreed
+        return facts
 
     def close(self) -> None:
-        self.reduction.reset()
+        self._reduction.reset()
+        self._placeholders.hide(self._params)
+        self.losses.forget()
+        self._schedule.begun = False
         self._open()
 
     # What autograd calls
 
     def is_bystander(self) -> bool:
-        return bool(_running) and not self._inside
+        return not self._inside and backward_owner() is not None
 
-    def destination(self, gradient: Gradient) -> tuple[Tensor, bool]:
+    def destination(self, param: Param) -> tuple[Tensor, bool]:
         """Where backward puts more of a gradient, and whether it adds rather than overwrites."""
-        self._admit(gradient)
-        return self._claim(gradient, self.synced or self._every_backward)
+        self._admit(param)
+        return self._claim(param, self._schedule.sends)
 
-    def _on_gradient(self, gradient: Gradient, grads: tuple[Tensor | None, ...]) -> tuple[None]:
-        """Take the gradient from autograd. At stages 0 and 1 this never waits for a peer."""
-        if _running and not self._inside:
-            return _NO_GRADIENT
-        self._admit(gradient)
-        synced = self.synced or self._every_backward
-        if grads[0] is not None and gradient.tensor.requires_grad:  # it may have been frozen since the forward
-            self._store(gradient, grads[0], synced)
-        if synced and not self._alone:
-            if gradient.arrival == NEVER:
-                gradient.arrival = self._arrivals = self._arrivals + 1
-            if self._rounds.arrive(gradient) and self._overlaps:
-                self._rounds.pump(may_wait=self._every_backward)
+    def _on_gradient(self, param: Param, grads: tuple[Tensor | None, ...]) -> tuple[None]:
+        if self._inside or not self.is_bystander():
+            self._admit(param)
+            if grads[0] is not None and param.tensor.requires_grad:  # it may have been frozen since the forward
+                self._store(param, grads[0], self._schedule.sends)
+            self._schedule.arrive(param)
         return _NO_GRADIENT
 
     def _on_scaled_backward(self, _: Tensor) -> None:
@@ -252,8 +179,8 @@ class Window:
         self._inside_scaled = True
         after_this_backward(partial(setattr, self, "_inside_scaled", False))
 
-    def _admit(self, gradient: Gradient) -> None:
-        if gradient.tensor.grad is not gradient.shown or gradient.placeholder.zeroed[0]:
+    def _admit(self, param: Param) -> None:
+        if self._placeholders.has_changed(param):
             self.review()
         if self._inside:
             return
@@ -262,26 +189,8 @@ class Window:
             self._last_backward = running_backward()
             self.review()
         self._refuse_after_clip()
-        self._note_plain_backward(scaled=self._inside_scaled)
-        if self._sends():
-            self._begin_round()
-            if self._every_backward:  # a peer's hooks may be waiting for this round
-                after_whole_backward(self._rounds.end)
-
-    def _sends(self) -> bool:
-        if self._alone or self._rounds.running:
-            return False
-        return (self._inside or self._overlaps) if self._every_backward else self.synced and not self._begun
-
-    def _begin_round(self) -> None:
-        self._begun = True
-        self.reduction.begin_round()
-
-    def _note_plain_backward(self, scaled: bool) -> None:
-        if Flag.PLAIN not in self.flags:
-            self.flags |= {Flag.PLAIN, Flag.UNWEIGHTED}
-        if self._scaler.active and not scaled:
-            self.flags.add(Flag.UNSCALED)  # an error only at the step: zero_grad() may yet discard it
+        self.losses.note_plain_backward(scaled=self._inside_scaled)
+        self._schedule.meet_plain_backward()
 
     def _refuse_after_clip(self) -> None:
         if self.clip_factor is not None:
@@ -290,40 +199,27 @@ class Window:
                 "or call step() or zero_grad() first."
             )
 
-    def _claim(self, gradient: Gradient, synced: bool) -> tuple[Tensor, bool]:
-        self.reduction.reopen()
+    def _drop(self, params: list[Param]) -> None:
         self.settled = False
-        if gradient.shown is None:
-            gradient.tensor.grad = gradient.shown = gradient.placeholder
-        return gradient.outbox.destination(gradient, synced)
+        self._reduction.discard(params)
+        self._placeholders.hide(params)
 
-    def _store(self, gradient: Gradient, grad: Tensor, synced: bool) -> None:
-        if grad.requires_grad:
-            grad = grad.detach()
-        if type(grad) is not Tensor and is_dtensor(grad):
-            grad = local_gradient(grad, gradient.tensor, gradient.tp_dim)
-        if grad.layout is not torch.strided:
-            grad = grad.float().to_dense()
-        if self.gate is not None and not gradient.param.role.sharing.expert:
-            grad = torch.where(self.gate, grad, 0)
-        out, add = self._claim(gradient, synced)
-        write(self.kernels, out, grad, add)
+    def _claim(self, param: Param, synced: bool) -> tuple[Tensor, bool]:
+        self._reduction.reopen()
+        self.settled = False
+        self._placeholders.show(param)
+        return self._rounds.outbox_of[param.index].destination(param, synced)
+
+    def _store(self, param: Param, grad: Tensor, synced: bool) -> None:
+        grad = self.losses.gated(param, plain_gradient(grad, param))
+        out, add = self._claim(param, synced)
+        self._sums[param.arena].write(out, grad, add)
 
 
-_MIXED_FORMS = "Some backward calls of this step have a weight and some have none. Pass weight= to all or to none."
-
-
-def _read_weight(weight: Any) -> Tensor | float | None:
-    """A number, checked now, or a value on the device, which the step checks without waiting for it."""
-    if weight is None:
-        return None
-    if isinstance(weight, Tensor) and weight.numel() == 1 and not weight.is_complex():
-        weight = (weight.full_tensor() if is_dtensor(weight) else weight).detach()  # type: ignore[attr-defined]
-        if weight.device.type != "cpu":
-            return weight.reshape(()).to(torch.float64, copy=True)
-        weight = float(weight)
-    if not is_number(weight):
-        raise TypeError(f"weight must be a number or a tensor of one element, such as a token count, not {weight!r}.")
-    if not 0 <= weight < math.inf:
-        raise ValueError(f"weight must be finite and not negative, not {weight!r}. Pass 0 for an empty micro-batch.")
-    return float(weight)
+def _first_error(*checks: Callable[[], Any]) -> Exception | None:
+    try:
+        for check in checks:
+            check()
+    except Exception as error:
+        return error
+    return None

@@ -1,4 +1,4 @@
-"""Parcels in flight, and the few buffers that they travel in."""
+"""Parcels in flight."""
 
 from collections import deque
 from collections.abc import Callable
@@ -7,48 +7,34 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._arena import Arena, Parcel
-
-# Two keep a link busy while a third is filled; more only hold memory.
-IN_FLIGHT = 3
+from .._store.pool import IN_FLIGHT, Pool
+from .._torch.collectives import Team
 
 
-class Buffer(NamedTuple):
-    values: Tensor
-    views: dict[Any, Tensor]  # of the same memory, kept for as long as it is: making one costs as much as a small copy
-    give_back: Callable[[], None] = lambda: None
+class Shipment(NamedTuple):
+    """One parcel, to be scattered among its owners."""
 
+    team: Team
+    bounds: tuple[int, ...]
+    data: Tensor
+    add_up: Callable[[Tensor], None]  # is given this rank's terms
+    sums: tuple[Tensor, ...]  # the memory that it writes
+    sent: Callable[[], None]  # is called once `data` is free
 
-class Buffers:
-    """Reuses memory for buckets: a fresh allocation of that size costs a page fault every 4 KiB."""
+    @property
+    def terms_shape(self) -> tuple[int, int]:
+        team, bounds = self.team, self.bounds
+        return team.scatter_rows(self.data.dtype, bounds), bounds[team.position + 1] - bounds[team.position]
 
-    def __init__(self, size: int, device: torch.device) -> None:
-        self.size, self._device = size, device
-        self.free: list[tuple[Tensor, dict[Any, Tensor]]] = []
-
-    def take(self, count: int, dtype: torch.dtype) -> Buffer:
-        if count * dtype.itemsize > self.size:
-            return Buffer(torch.empty(count, dtype=dtype, device=self._device), {})
-        if not self.free:
-            self.free.append((torch.empty(self.size, dtype=torch.uint8, device=self._device), {}))
-        memory, views = self.free.pop()
-        return Buffer(memory[: count * dtype.itemsize].view(dtype), views, lambda: self._keep(memory, views))
-
-    def _keep(self, memory: Tensor, views: dict[Any, Tensor]) -> None:
-        if len(self.free) < 2 * IN_FLIGHT:
-            self.free.append((memory, views))
-
-
-def _terms_shape(arena: Arena, parcel: Parcel) -> tuple[int, int]:
-    team, bounds = arena.exchange, parcel.bounds
-    return team.scatter_rows(arena.wire_dtype, bounds), bounds[team.position + 1] - bounds[team.position]
+    def start(self, terms: Tensor) -> Any:
+        return self.team.start_scatter(self.data, self.bounds, terms)
 
 
 class PolledWire:
     """For back ends whose `wait` blocks the host, such as gloo. A parcel is summed once it is seen to be in."""
 
-    def __init__(self, buffers: Buffers) -> None:
-        self._buffers = buffers
+    def __init__(self, pool: Pool) -> None:
+        self._pool = pool
         self._flying: deque[tuple[Any, Callable[[], None]]] = deque()
 
     def __len__(self) -> int:
@@ -57,25 +43,17 @@ class PolledWire:
     def must_queue(self) -> bool:
         return len(self._flying) >= IN_FLIGHT
 
-    def send(
-        self,
-        arena: Arena,
-        parcel: Parcel,
-        data: Tensor,
-        add_up: Callable[[Tensor], None],
-        sent: Callable[[], None],
-    ) -> None:
-        """Scatter `data`; later, call `add_up` with this rank's terms, and `sent` once `data` is free."""
-        rows, count = _terms_shape(arena, parcel)
-        memory, _, give_back = self._buffers.take(rows * count, arena.wire_dtype)
+    def send(self, shipment: Shipment) -> None:
+        rows, count = shipment.terms_shape
+        memory, _, give_back = self._pool.take(rows * count, shipment.data.dtype)
         terms = memory.view(rows, count)
 
         def land() -> None:
-            add_up(terms)
+            shipment.add_up(terms)
             give_back()
-            sent()
+            shipment.sent()
 
-        self._flying.append((arena.exchange.start_scatter(data, parcel.bounds, terms), land))
+        self._flying.append((shipment.start(terms), land))
 
     def poll(self) -> None:
         while self._flying and self._flying[0][0].is_completed():
@@ -110,24 +88,17 @@ class StreamWire:
     def must_queue(self) -> bool:
         return False
 
-    def send(
-        self,
-        arena: Arena,
-        parcel: Parcel,
-        data: Tensor,
-        add_up: Callable[[Tensor], None],
-        sent: Callable[[], None],
-    ) -> None:
+    def send(self, shipment: Shipment) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             # Allocated on this stream, so the allocator reuses it only in this stream's order.
-            terms = torch.empty(_terms_shape(arena, parcel), dtype=arena.wire_dtype, device=self._device)
-            arena.exchange.start_scatter(data, parcel.bounds, terms).wait()
-            add_up(terms)
+            terms = torch.empty(shipment.terms_shape, dtype=shipment.data.dtype, device=self._device)
+            shipment.start(terms).wait()
+            shipment.add_up(terms)
         summed = torch.cuda.Event()
         summed.record(self._stream)
         # These belong to the main stream, so they must live until it has waited for the sum.
-        self._flying.append((summed, (data, arena.grad, arena.squares), sent))
+        self._flying.append((summed, (shipment.data, *shipment.sums), shipment.sent))
 
     def poll(self) -> None:
         while self._flying and self._flying[0][0].query():

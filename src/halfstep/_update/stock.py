@@ -1,115 +1,129 @@
 """Any other optimizer: it runs its own `step()` on fp32 stand-ins for what this rank updates."""
 
-from collections.abc import Iterator, Sequence
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .._arena import Arena, Param
-from .masters import Masters
-from .rule import Orders, Owned, State, cut_state, is_elementwise
+from .._plan.arena import Arena, Param
+from .._store.buffer import Buffer
+from .._store.store import Store
+from .rule import Orders, Writers
+
+_SEES = {"element": "flat slices", "parameter": "whole parameters", "model": "the whole model"}
 
 
 class StockRule:
     """Stand-ins are flat slices for an element-wise rule, and otherwise whole tensors."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, scope: str, arenas: Sequence[Arena], masters: Masters) -> None:
-        self.optimizer, self.scope, self.arenas, self._masters = optimizer, scope, arenas, masters
-        self._stand_ins = {
-            param: nn.Parameter(param.view.new_empty(0, dtype=torch.float32))
-            for arena in arenas
-            for param in arena.params
-            if param.segments
+    def __init__(self, store: Store, optimizer: torch.optim.Optimizer, arenas: Sequence[Arena], scope: str) -> None:
+        self._store, self._optimizer, self._arenas, self._scope = store, optimizer, arenas, scope
+        self.description = f"{type(optimizer).__name__}, its own step() on {_SEES[scope]}"
+        self.modes: Mapping[str, Callable[[], Writers]] = {
+            mode: partial(self._run, partial(method, optimizer))
+            for mode in ("train", "eval")
+            if callable(method := getattr(type(optimizer), mode, None))
         }
+        self._stand_ins = {p: stand_in for a in arenas for p, stand_in in store.stock_states[a].stand_ins.items()}
         by_id = {id(param.tensor): stand_in for param, stand_in in self._stand_ins.items()}
-        for param, stand_in in self._stand_ins.items():
-            vars(stand_in).update(vars(param.tensor))  # some optimizers read marks that the user put on parameters
         self._other_lists: list[dict[str, list[Any]]] = []
         for group in optimizer.param_groups:
             lists: dict[str, list[Any]] = {"params": [by_id[id(p)] for p in group["params"] if id(p) in by_id]}
             if "param_names" in group:
                 lists["param_names"] = [n for n, p in zip(group["param_names"], group["params"]) if id(p) in by_id]
             self._other_lists.append(lists)
-        self.values: dict[Arena, Tensor] = {}  # the masters that the stand-ins are views of
+        self._lent: dict[Arena, Buffer] = {}  # the masters that the stand-ins are views of
 
-    def swap(self) -> None:
+    def prepare(self, orders: Orders) -> Writers:
+        def step() -> None:
+            self._give_gradients(orders)
+            self._optimizer.step()
+
+        # The one wait for the device.
+        return self._run(step) if self._arenas and not orders[self._arenas[0]].skip else {}
+
+    def search(self, evaluate: Callable[[], tuple[Tensor, Orders]], publish: Callable[[Writers], None]) -> None:
+        """A step that moves the weights and evaluates again, as LBFGS's does. If `evaluate` raises, nothing moves."""
+
+        def closure() -> Tensor:
+            publish(self._writers())
+            self._swap()
+            try:
+                loss, orders = evaluate()
+            finally:
+                self._swap()
+            self._give_gradients(orders)
+            return loss
+
+        with self._standing_in():
+            values = {arena: lent.flat.clone() for arena, lent in self._lent.items()}
+            state = {key: copy.deepcopy(value) for key, value in self._optimizer.state.items()}
+            try:
+                self._optimizer.step(closure)  # type: ignore[arg-type]
+            except BaseException:
+                self._optimizer.state.clear()
+                self._optimizer.state.update(state)
+                for arena, flat in values.items():
+                    self._lent[arena].flat.copy_(flat)
+                raise
+            finally:
+                publish(self._writers())
+                self._store.counters.steps += 1
+
+    def _run(self, method: Callable[[], Any]) -> Writers:
+        with self._standing_in():
+            method()
+            return self._writers()
+
+    def _swap(self) -> None:
         """Trade the groups' parameters for the stand-ins, or back. In place: LBFGS keeps its list."""
-        for group, lists in zip(self.optimizer.param_groups, self._other_lists):
+        for group, lists in zip(self._optimizer.param_groups, self._other_lists):
             for key, other in lists.items():
                 group[key][:], other[:] = list(other), list(group[key])
 
     @contextmanager
-    def standing_in(self) -> Iterator[None]:
-        """Within, the optimizer works on `values`."""
-        self.values = {arena: self._masters.read_arena(arena) for arena in self.arenas}
+    def _standing_in(self) -> Iterator[None]:
+        self._lent = {arena: self._store.masters[arena].lend() for arena in self._arenas}
         for param, stand_in in self._stand_ins.items():
-            stand_in.data = self._view(param, self.values[param.arena])
-        self.swap()
+            stand_in.data = self._master(param)
+        self._swap()
         try:
             yield
         finally:
-            self.swap()
-            self.values = {}
+            self._swap()
+            self._lent = {}
             for param, stand_in in self._stand_ins.items():
-                _copy_borrowed(self.optimizer.state.get(stand_in, {}), param.arena.grad)
+                self._copy_borrowed(param, self._optimizer.state.get(stand_in, {}))
                 stand_in.grad = None
                 stand_in.data = stand_in.new_empty(0)
 
-    def give_gradients(self, orders: dict[Arena, Orders]) -> None:
-        factors = {arena: orders[arena].factors.tolist() for arena in self.arenas}
+    def _give_gradients(self, orders: Orders) -> None:
+        factors = {arena: orders[arena].factors.tolist() for arena in self._arenas}
         for param, stand_in in self._stand_ins.items():
             stand_in.grad = None
             if orders[param.arena].used[param.slot]:
-                stand_in.grad = self._view(param, param.arena.grad).mul_(factors[param.arena][param.slot])
+                grad = self._store.sums[param.arena].lend(param, factors[param.arena][param.slot])
+                stand_in.grad = self._shaped(param, grad)
 
-    def keep_replaced_data(self) -> None:
-        """Some optimizers assign `p.data` instead of writing to it."""
+    def _writers(self) -> Writers:
         for param, stand_in in self._stand_ins.items():
-            view = self._view(param, self.values[param.arena])
-            if stand_in.data_ptr() != view.data_ptr():
-                stand_in.data = view.copy_(stand_in.detach())
+            if stand_in.data_ptr() != (master := self._master(param)).data_ptr():  # some optimizers assign p.data
+                stand_in.data = master.copy_(stand_in.detach())
+        masters, draw = self._store.masters, self._store.counters.draw
+        return {arena: partial(masters[arena].take_back, lent, draw) for arena, lent in self._lent.items()}
 
-    def read_state(self, param: Param) -> State:
-        """Views, not copies. Empty on a rank that updates none of the parameter."""
-        state = self.optimizer.state.get(self._stand_ins.get(param), {})  # type: ignore[arg-type]
-        if self.scope != "element":
-            return dict(state)
-        shape = (param.owned.stop - param.owned.start,)
-        return {key: Owned(value) if is_elementwise(key, value, shape) else value for key, value in state.items()}
+    def _master(self, param: Param) -> Tensor:
+        return self._shaped(param, self._lent[param.arena].parts[param.slot])
 
-    def write_state(self, param: Param, state: State) -> None:
-        """Replace a parameter's state by one from `read_state` or from the stock optimizer."""
-        if param not in self._stand_ins:
-            return
-        state = cut_state(param, state) if self.scope == "element" else state
-        self.optimizer.state.pop(self._stand_ins[param], None)
-        if state:
-            self.optimizer.state[self._stand_ins[param]] = {
-                key: _own_copy(key, value, param) for key, value in state.items()
-            }
+    def _shaped(self, param: Param, owned: Tensor) -> Tensor:
+        return owned if self._scope == "element" else param.shaped(owned)
 
-    def _view(self, param: Param, flat: Tensor) -> Tensor:
-        return flat[param.owned] if self.scope == "element" else param.shaped(flat, param.owned.start)
-
-
-def _copy_borrowed(state: State, memory: Tensor) -> None:
-    """An optimizer may keep `p.grad` itself, as torch would allocate the next one. Here the next overwrites it."""
-    start = memory.data_ptr()
-    for key, value in state.items():
-        if type(value) is Tensor and value.layout == torch.strided and 0 <= value.data_ptr() - start < memory.nbytes:
-            state[key] = value.clone()
-
-
-def _own_copy(key: str, value: Any, param: Param) -> Any:
-    """The value at full precision, and on the device where torch.optim would keep it."""
-    if isinstance(value, Owned):
-        value = value.values
-    if isinstance(value, list | tuple):
-        return type(value)(_own_copy(key, item, param) for item in value)
-    if not isinstance(value, Tensor):
-        return value
-    on_host = key == "step" and not (param.options.get("capturable") or param.options.get("fused"))
-    dtype = torch.float32 if value.dtype in (torch.bfloat16, torch.float16) else value.dtype
-    return value.detach().to("cpu" if on_host else param.arena.device, dtype, copy=True)
+    def _copy_borrowed(self, param: Param, state: dict[str, Any]) -> None:
+        """An optimizer may keep `p.grad` itself, as torch would allocate the next one. Here the next overwrites it."""
+        for key, value in state.items():
+            if type(value) is Tensor and value.layout == torch.strided and self._store.sums[param.arena].holds(value):
+                state[key] = value.clone()

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from halfstep import Optimizer
 
 _MESH_OPTIONS = ("mesh", "placements", "tied")
-_HALVES = (torch.bfloat16, torch.float16)
 _UNWRAPPED_BYTES = 16  # for each trained element: an fp32 weight and up to three moments
 
 
@@ -40,7 +39,6 @@ class Wrapping:
         if isinstance(stock, Optimizer):
             raise TypeError("The trainer wraps the optimizer itself. Give it the stock one, not a halfstep.Optimizer.")
         self.model, self.stock = model, stock
-        self._frozen_halves = [(p, p.dtype) for p in model.parameters() if not p.requires_grad and p.dtype in _HALVES]
         self.optimizer = Optimizer(model, stock, **options)
         self.alone = not dist.is_initialized() or dist.get_world_size() == 1
         self.host_group: Any = dist.new_group(backend="gloo") if dist.is_initialized() else None
@@ -54,9 +52,7 @@ class Wrapping:
         """The model's `state_dict`, with the masters on the first rank. Without masters, one rank may call alone."""
         self.optimizer.wait_for_params()
         state = self.model.state_dict()
-        masters = self.optimizer.export(trainable_only=True) if self.has_masters else {}
-        for key in state:  # export leaves out the prefixes of torch.compile
-            state[key] = masters.get(key.replace("_orig_mod.", ""), state[key])
+        state.update(self.optimizer.export(trainable_only=True, clean_names=False) if self.has_masters else {})
         return state
 
     def on_any_rank(self, condition: bool) -> bool:
@@ -88,24 +84,13 @@ class Wrapping:
     def release(self) -> None:
         """Leave a plain model with fp32 weights, and the stock optimizer with its state."""
         self.optimizer.zero_grad()  # training may have stopped inside a window
-        if self.on_any_rank(self._lacks_room()):
+        if lacks_room := self.on_any_rank(self._lacks_room()):
             warnings.warn(
                 "The optimizer's whole state does not fit on one device, so it is dropped now that training has "
                 "ended. The weights are kept. To train on with that state, resume from a checkpoint of this run.",
                 stacklevel=2,
             )
-            numbers = iter(range(sum(len(group["params"]) for group in self.stock.param_groups)))
-            groups = [group | {"params": [next(numbers) for _ in group["params"]]} for group in self.stock.param_groups]
-            self.optimizer.load_state_dict({"state": {}, "param_groups": groups})
-        # unwrap would double the memory of a frozen 16-bit base, so it is shown empty tensors.
-        frozen = [(param, param.data, dtype) for param, dtype in self._frozen_halves]
-        try:
-            for param, data, _ in frozen:
-                param.data = data.new_empty(0)
-            self.optimizer.unwrap()
-        finally:
-            for param, data, dtype in frozen:
-                param.data = data.to(dtype)
+        self.optimizer.unwrap(keep_state=not lacks_room, widen_frozen=False)
         if self.host_group is not None:
             dist.destroy_process_group(self.host_group)
 

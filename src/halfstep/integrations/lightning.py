@@ -21,7 +21,8 @@ try:
     from lightning.pytorch.strategies import DDPStrategy
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"halfstep's Strategy needs {error.name}. Install it with: pip install 'halfstep[lightning]'", name=error.name
+        f"halfstep's Strategy needs {error.name}. In your clone of halfstep, run: pip install '.[lightning]'",
+        name=error.name,
     ) from error
 
 __all__ = ["Strategy"]

@@ -19,7 +19,8 @@ try:
     from transformers.utils import CONFIG_NAME
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
-        f"halfstep's Trainer needs {error.name}. Install it with: pip install 'halfstep[transformers]'", name=error.name
+        f"halfstep's Trainer needs {error.name}. In your clone of halfstep, run: pip install '.[transformers]'",
+        name=error.name,
     ) from error
 
 __all__ = ["Trainer"]

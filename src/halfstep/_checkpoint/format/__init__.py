@@ -1,0 +1,1 @@
+"""A checkpoint's files, with no model and no process group. Errors are OSError or ValueError, fit for a user."""

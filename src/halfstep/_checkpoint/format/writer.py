@@ -1,0 +1,168 @@
+"""Writing a checkpoint's directory. New data goes beside the old, and one rename of the index switches over."""
+
+import errno
+import json
+import os
+import struct
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._torch.boxes import Boxed
+from ..._torch.tensors import as_bytes
+from .index import FORMAT, INDEX_FILE, OWN_FILE, Key, crc32, encode, is_whole, read_index
+
+Entries = Mapping[Key, Boxed | bytes]
+
+
+class Receipt(NamedTuple):
+    """What a rank tells the first about its file. The list of its entries is long, and so ends the file itself."""
+
+    name: str
+    size: int
+    crc32: int
+    list_start: int
+
+
+def prepare_directory(path: Path) -> None:
+    """On the first rank, before anything is written."""
+    if path.exists() and not path.is_dir():
+        raise FileExistsError(f"{path} is a file, and a checkpoint is a directory. Choose another path.")
+    new = [folder for folder in (path, *path.parents) if not folder.exists()]
+    path.mkdir(parents=True, exist_ok=True)
+    for folder in new:
+        _sync_directory(folder.parent)
+    index = path / INDEX_FILE
+    if index.exists() and not OWN_FILE.search(index.read_text("latin-1")):  # even a damaged one names its files
+        raise FileExistsError(
+            f"{path} holds a {INDEX_FILE} that halfstep did not write, or that is damaged beyond recognition. "
+            "Choose another path, or delete it yourself."
+        )
+    sweep(path)  # what killed saves left must not keep the disk full
+
+
+def write_part(path: Path, save_id: str, rank: int, entries: Entries) -> Receipt:
+    name, listed = f"halfstep-{save_id}-{rank}.distcp", []
+    with _new_file(path / name) as file:
+        out = _Output(file)
+        for key, entry in entries.items():
+            if isinstance(entry, bytes):
+                listed.append({"key": key, "records": [{"file": rank, "start": out.size, "length": len(entry)}]})
+                out.write(entry)
+                continue
+            records = [
+                {"file": rank, "offset": offset, "size": tuple(values.shape), **out.write_tensor(values)}
+                for offset, values in entry.boxes
+            ]
+            dtype = str(entry.dtype).removeprefix("torch.")
+            listed.append({"key": key, "dtype": dtype, "shape": entry.shape, "records": records})
+        list_start = out.size
+        out.write(json.dumps(listed, separators=(",", ":")).encode())
+        out.raise_error()
+    return Receipt(name, out.size, out.crc32, list_start)
+
+
+def commit(path: Path, save_id: str, header: dict[str, Any], receipts: Sequence[Receipt]) -> None:
+    """On the first rank, once every part is on disk."""
+    entries: dict[Key, dict[str, Any]] = {}
+    for rank, receipt in enumerate(receipts):
+        if not (path / receipt.name).exists():
+            raise FileNotFoundError(
+                f"Rank 0 cannot see the file that rank {rank} wrote to {path}. Pass the same path on every rank, "
+                "on a file system that they all share."
+            )
+        with open(path / receipt.name, "rb") as file:
+            file.seek(receipt.list_start)
+            for entry in json.load(file):
+                entries.setdefault(tuple(entry["key"]), entry | {"records": []})["records"] += entry["records"]
+    files = [{"name": receipt.name, "size": receipt.size, "crc32": receipt.crc32} for receipt in receipts]
+    index = {"format": FORMAT, **header, "files": files, "entries": list(entries.values())}
+    for entry in entries.values():
+        if not is_whole(entry):
+            raise RuntimeError(f"The ranks' parts of {entry['key']} do not make one tensor. Call opt.check_replicas().")
+    draft = path / f"halfstep-{save_id}.tmp"
+    with _new_file(draft) as file:
+        file.write(encode(index))
+    _sync_directory(path)
+    os.replace(draft, path / INDEX_FILE)
+    _sync_directory(path)
+
+
+def sweep(path: Path) -> None:
+    """Delete halfstep's files that the index does not name. A failure costs only space, until the next save."""
+    with suppress(OSError, ValueError):
+        kept = set()
+        if INDEX_FILE in (names := os.listdir(path)):
+            kept = {file["name"] for file in read_index(path)["files"]}
+        if stale := [name for name in names if OWN_FILE.fullmatch(name) and name not in kept]:
+            _sync_directory(path)  # a crash must not bring back an index that names them
+            for name in stale:
+                os.unlink(path / name)
+
+
+class _Output:
+    def __init__(self, file: BinaryIO) -> None:
+        self._file, self._head = file, b""
+        self.size = self.crc32 = 0
+        self._error: BaseException | None = None
+
+    def write(self, data: Any) -> int:
+        # torch.save would turn an error here into one about its own position, or abort the process.
+        if self._error is None:
+            try:
+                self._file.write(data)
+            except BaseException as error:
+                self._error = error
+        self._head += bytes(data[: max(0, 4096 - len(self._head))])
+        self.size, self.crc32 = self.size + len(data), crc32(data, self.crc32)
+        return len(data)
+
+    def flush(self) -> None:
+        """torch.save wants one. The file is flushed once, at its end."""
+
+    def raise_error(self) -> None:
+        if self._error is not None:
+            raise self._error
+
+    def write_tensor(self, values: Tensor) -> dict[str, int]:
+        """As torch.save writes it, noting where in that zip archive the elements lie."""
+        start, self._head = self.size, b""
+        memory = as_bytes(values.resolve_conj().resolve_neg().cpu()).numpy()
+        torch.save(torch.from_numpy(memory).view(values.dtype).view(values.shape), self)  # type: ignore[arg-type]
+        self.raise_error()
+        header = self._head.rindex(b"PK\x03\x04", 0, self._head.index(b"/data/0"))
+        data = header + 30 + sum(struct.unpack_from("<HH", self._head, header + 26))
+        return {"start": start, "length": self.size - start, "data": start + data}
+
+
+@contextmanager
+def _new_file(path: Path) -> Iterator[BinaryIO]:
+    try:
+        with open(path, "xb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+    except FileNotFoundError:
+        raise FileNotFoundError(
+            f"{path.parent} does not exist here. Pass the same path on every rank, on a file system that all share."
+        ) from None
+    except OSError as error:
+        if error.errno and not error.filename:  # say which disk is full
+            error.filename = str(path)
+        raise
+
+
+def _sync_directory(path: Path) -> None:
+    if os.name == "posix":
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some network file systems have no such call
+                raise
+        finally:
+            os.close(descriptor)

@@ -1,0 +1,106 @@
+"""Where each parameter's gradient is in this step. Arrays only: no tensors, and no ranks."""
+
+from enum import IntEnum
+
+import numpy as np
+
+NEVER = 2**30  # as a round's number, or a place in the order of arrival
+
+
+class Held(IntEnum):
+    """Where this rank holds some of a gradient. What a round has carried off is no longer held."""
+
+    NOWHERE = 0
+    STAGED = 1  # in its bucket's send buffer
+    ACCUMULATED = 2  # in the accumulator
+    STAGED_AND_ACCUMULATED = 3
+    SETTLED = 4  # in an accumulator that no round carries, and part of the agreed gradient
+
+
+# Each transition's next state, by the state before. A pair that is missing cannot happen.
+_STAGE: dict[int, Held] = {
+    Held.NOWHERE: Held.STAGED,
+    Held.STAGED: Held.STAGED,
+    Held.ACCUMULATED: Held.STAGED_AND_ACCUMULATED,
+    Held.STAGED_AND_ACCUMULATED: Held.STAGED_AND_ACCUMULATED,
+}
+_ACCUMULATE: dict[int, Held] = {
+    Held.NOWHERE: Held.ACCUMULATED,
+    Held.STAGED: Held.STAGED_AND_ACCUMULATED,
+    Held.ACCUMULATED: Held.ACCUMULATED,
+    Held.STAGED_AND_ACCUMULATED: Held.STAGED_AND_ACCUMULATED,
+    Held.SETTLED: Held.ACCUMULATED,
+}
+IN_SEND_BUFFER = frozenset({Held.STAGED, Held.STAGED_AND_ACCUMULATED})
+IN_ACCUMULATOR = frozenset({Held.ACCUMULATED, Held.STAGED_AND_ACCUMULATED, Held.SETTLED})
+
+
+class Ledger:
+    """Entries are by a parameter's index. Rounds are numbered from 1 in each step."""
+
+    def __init__(self, travels: list[bool]) -> None:
+        self._travels = np.array(travels, dtype=bool)  # rounds carry it to other ranks
+        self.held = np.empty(len(travels), dtype=np.int8)
+        self.arrived = np.empty(len(travels), dtype=bool)  # autograd has finished with it in the open round
+        self.arrival = np.empty(len(travels), dtype=np.int32)  # its place in the order of first arrivals
+        self.first_sent_in = np.empty_like(self.arrival)  # the first round that carried some that still counts
+        self.dropped_in = np.empty_like(self.arrival)  # the last round whose share of it was discarded
+        self.reset()
+
+    def reset(self) -> None:
+        self.held[:], self.arrived[:], self.dropped_in[:] = Held.NOWHERE, False, 0
+        self.arrival[:] = self.first_sent_in[:] = NEVER
+        self._arrivals = 0
+
+    @property
+    def unsent(self) -> np.ndarray:
+        return (self.held != Held.NOWHERE) & (self.held != Held.SETTLED)
+
+    @property
+    def used(self) -> np.ndarray:
+        return self.unsent | (self.first_sent_in != NEVER)
+
+    def stage(self, index: int) -> bool:
+        """More goes into the send buffer. Returns whether it adds to what is there, rather than overwriting it."""
+        before = self.held.item(index)
+        self.held[index] = _STAGE[before]
+        return before in IN_SEND_BUFFER
+
+    def accumulate(self, index: int) -> bool:
+        """The same for the accumulator."""
+        before = self.held.item(index)
+        self.held[index] = _ACCUMULATE[before]
+        return before in IN_ACCUMULATOR
+
+    def expect(self, bucket: slice) -> None:
+        """A round begins to wait for these."""
+        self.arrived[bucket] = False
+
+    def arrive(self, index: int) -> bool:
+        """Autograd has finished with it. Returns whether that is news to the open round."""
+        if self.arrival.item(index) == NEVER:
+            self.arrival[index] = self._arrivals = self._arrivals + 1
+        news = not self.arrived.item(index)
+        self.arrived[index] = True
+        return news
+
+    def send(self, bucket: slice, round_number: int) -> None:
+        """All that is held of these leaves in this round."""
+        first = self.first_sent_in[bucket]
+        first[(self.held[bucket] != Held.NOWHERE) & (first == NEVER)] = round_number
+        self.held[bucket] = Held.NOWHERE
+
+    def discard(self, indices: list[int], round_number: int) -> None:
+        self.held[indices], self.first_sent_in[indices], self.dropped_in[indices] = Held.NOWHERE, NEVER, round_number
+
+    def forget_drops(self) -> None:
+        """The owners have erased what was discarded."""
+        self.dropped_in[:] = 0
+
+    def settle(self, used: np.ndarray, round_number: int) -> list[int]:
+        """Ranks agree that these are in the gradient. Returns those whose accumulator must now be zeroed."""
+        stays = used & ~self._travels
+        empty = np.flatnonzero(stays & (self.held == Held.NOWHERE))  # only other ranks used it
+        self.held[stays] = Held.SETTLED
+        self.first_sent_in[used & (self.first_sent_in == NEVER)] = round_number
+        return empty.tolist()

@@ -1,0 +1,1 @@
+"""All that is done to the user's objects, on one undo stack."""

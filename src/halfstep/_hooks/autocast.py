@@ -1,0 +1,148 @@
+"""The autocast that the forward runs in, and the casts around it."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._plan.plan import Plan
+from .._torch.private import uncompiled
+from .._torch.tensors import HALVES, leaves
+from .undo import Undo
+
+# Operators that CUDA's autocast knows and the CPU's does not. Norms already take 16-bit inputs with fp32 weights.
+_NORMS = ("layer_norm", "group_norm", "rms_norm")
+_ONE_DTYPE = ("addmv", "bilinear", "cross", "dot", "index_put", "linalg_multi_dot", "mv", "scatter_add", "tensordot")
+
+
+def autocast_of(plan: Plan) -> AbstractContextManager[Any]:
+    dtype = plan.settings.precision
+    return nullcontext() if dtype == torch.float32 else _autocast(plan.device.type, dtype)
+
+
+def install_autocast(plan: Plan, undo: Undo) -> None:
+    """These patches outlast a dropped wrapper, as the weights' 16-bit type does."""
+    settings, device_type, modules = plan.settings, plan.device.type, plan.model.distinct_modules()
+    if settings.precision == torch.float32:
+        return
+    patch = partial(undo.patch, lasting=True)
+    if device_type == "cpu":
+        _promote_on_the_cpu()
+        for module in modules:
+            if isinstance(module, nn.LSTM):
+                patch(module, "forward", _run_on_cast_inputs)
+    for kept in plan.precision.fp32_modules.values():
+        for module in _entry_points(kept):
+            patch(module, "forward", _run_in_fp32, device_type)
+    output_dtype = None if settings.meshes[0].size("pp") > 1 else settings.output_dtype
+    for _, root in plan.model.roots:
+        for module in _entry_points(root):
+            patch(module, "forward", _run_in_autocast, device_type, settings.precision, output_dtype)
+    # generate() runs encoders and base models itself, past the root's forward.
+    for module in modules:
+        if callable(getattr(type(module), "generate", None)):
+            patch(module, "generate", _run_in_autocast, device_type, settings.precision, None)
+
+
+def cast_tensors(value: Any, dtype: torch.dtype, sources: tuple[torch.dtype, ...] = HALVES) -> Any:
+    """Cast the 16-bit tensors in nested containers. What holds none, and any other object, is returned as it is."""
+    if isinstance(value, Tensor):
+        return value.to(dtype) if value.dtype in sources else value
+    if isinstance(value, list | tuple):
+        items = [cast_tensors(item, dtype, sources) for item in value]
+        if all(new is old for new, old in zip(items, value)):
+            return value
+        return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+    is_record = dataclasses.is_dataclass(value) and not isinstance(value, type)
+    fields = [field.name for field in dataclasses.fields(value)] if is_record else []
+    if isinstance(value, dict):
+        old = dict(value.items())
+    elif is_record:
+        old = {name: getattr(value, name, None) for name in fields}
+    else:
+        return value
+    new = {key: cast_tensors(item, dtype, sources) for key, item in old.items()}
+    if all(new[key] is old[key] for key in old):
+        return value
+    if type(value) is dict:
+        return new
+    # Hugging Face's outputs are both dataclasses and dicts. torch.compile follows a constructor best.
+    if isinstance(value, dict) and all(key in fields for key in new):
+        return type(value)(**new)
+    value = copy.copy(value)  # a constructor would run __post_init__ again
+    for key, item in new.items():
+        if isinstance(value, dict):
+            value[key] = item
+        elif item is not old[key]:
+            object.__setattr__(value, key, item)
+    return value
+
+
+def _autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
+    # The cache of cast weights would go stale in a context that spans a step.
+    return torch.autocast(device_type, dtype, cache_enabled=False)
+
+
+def _run_in_autocast(
+    run: Callable[..., Any],
+    device_type: str,
+    dtype: torch.dtype,
+    output_dtype: torch.dtype | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    with _autocast(device_type, dtype):
+        output = run(*args, **kwargs)
+    return output if output_dtype is None else cast_tensors(output, output_dtype)
+
+
+def _run_in_fp32(run: Callable[..., Any], device_type: str, /, *args: Any, **kwargs: Any) -> Any:
+    with torch.autocast(device_type, enabled=False):
+        return run(*cast_tensors(args, torch.float32), **cast_tensors(kwargs, torch.float32))
+
+
+def _run_on_cast_inputs(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """The CPU's LSTM picks its kernel by the input's dtype, and autocast may then hand it one that it lacks."""
+    if torch.is_autocast_enabled("cpu"):
+        args, kwargs = cast_tensors((args, kwargs), torch.get_autocast_dtype("cpu"), (torch.float32,))
+    return run(*args, **kwargs)
+
+
+def _entry_points(module: nn.Module) -> Iterator[nn.Module]:
+    """The module or, for a container without a forward, those within it."""
+    module = uncompiled(module)
+    if type(module).forward is not nn.Module.forward or "forward" in vars(module):
+        yield module
+    else:
+        for child in module.children():
+            yield from _entry_points(child)
+
+
+@cache
+def _promote_on_the_cpu() -> torch.library.Library:
+    """Let fp32 inputs meet 16-bit weights under CPU autocast wherever they may on CUDA.
+
+    Only calls that torch would refuse are changed. The library is returned so that the cache keeps it alive.
+    """
+    library = torch.library.Library("aten", "IMPL")
+    for name in (*_NORMS, *_ONE_DTYPE):
+        operator = getattr(torch.ops.aten, name).default
+        library.impl(name, partial(_run_promoted, operator, 1 if name in _NORMS else None), "AutocastCPU")
+    return library
+
+
+def _run_promoted(operator: Callable[..., Tensor], deciding: int | None, /, *args: Any, **kwargs: Any) -> Tensor:
+    """In fp32, if one of the first `deciding` arguments is."""
+    if any(isinstance(leaf, Tensor) and leaf.dtype == torch.float32 for leaf in leaves(args[:deciding])):
+        args = cast_tensors(args, torch.float32)
+    torch.set_autocast_enabled("cpu", False)
+    try:
+        return operator(*args, **kwargs)
+    finally:
+        torch.set_autocast_enabled("cpu", True)

@@ -1,0 +1,245 @@
+"""Where trained parameters lie. An arena holds those that share a dtype, an optimizer and their peers.
+
+Weight space is the arena's flat buffer of weights. Owned space is what this rank keeps gradients, masters
+and state for: its part of each parcel when sharded, and otherwise all of weight space.
+"""
+
+import math
+import zlib
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, Final, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from .._kernels.interface import INDEX_DIMS, Numbering, Segment, Segments
+from .._torch.boxes import RUN_LENGTH, Box, Shape
+from .._torch.collectives import Ranks
+from .._torch.private import local_part
+from .layout import BucketPlan, overlaps, plan_buckets
+from .model import dense_strides, memory_order
+from .topology import Role
+
+
+class Code(Enum):
+    """How a buffer's elements stand for fp32 values."""
+
+    PLAIN = "the value, rounded to nearest"
+    STOCHASTIC = "the value, rounded stochastically"
+    LOW_BITS = "the 16 bits of a master that its bf16 weight lacks"
+
+
+class Form(NamedTuple):
+    dtype: torch.dtype
+    place: torch.device
+    code: Code = Code.PLAIN
+
+
+class Forms(NamedTuple):
+    """How each of an arena's buffers is kept."""
+
+    weights: Form
+    masters: Form | None  # None: the weights are the masters
+    gradients: Form
+    state: Form | None  # None: the optimizer runs its own step(), and keeps its own state
+
+
+class Family(NamedTuple):
+    """What the parameters of one arena share."""
+
+    forms: Forms
+    wire_dtype: torch.dtype
+    optimizer: int
+    exchange: Ranks
+    summed: Ranks
+    sharded: bool
+    whole: bool  # each parameter has one owner
+    capacity: int  # of a bucket, in elements
+
+
+class Member(NamedTuple):
+    name: str
+    tensor: Any  # the user's Parameter
+    role: Role
+    options: dict[str, Any]  # its live parameter group
+    tp_dim: int | None  # of a DTensor's own mesh
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Param:
+    """A `Member`, once it has its place."""
+
+    name: str
+    tensor: Any
+    role: Role
+    options: dict[str, Any]
+    tp_dim: int | None
+    arena: "Arena"
+    index: int  # among this rank's trained parameters
+    slot: int  # ... and among the arena's
+    shape: Shape  # of this rank's part
+    strides: Shape
+    size: int
+    offset: int  # in weight space
+    owned: slice  # in owned space
+    segments: list[Segment]  # what this rank updates
+    reduced: list[Segment]  # what this rank sums; no two ranks' overlap
+
+    @property
+    def owned_size(self) -> int:
+        return self.owned.stop - self.owned.start
+
+    def shaped(self, flat: Tensor, offset: int = 0) -> Tensor:
+        """View `flat[offset:]` as the parameter lies in memory."""
+        return flat.as_strided(self.shape, self.strides, flat.storage_offset() + offset)
+
+    def flattened(self, like: Tensor, dtype: torch.dtype, device: torch.device) -> Tensor:
+        """A tensor of the parameter's shape, in the order of the parameter's memory. May be a view."""
+        if (like.dtype, like.device, like.stride()) == (dtype, device, self.strides):
+            return like.detach().as_strided((self.size,), (1,))
+        flat = torch.empty(self.size, dtype=dtype, device=device)
+        self.shaped(flat).copy_(like.detach())
+        return flat
+
+    def owned_part(self, flat: Tensor) -> Tensor:
+        """A copy of the elements that this rank updates, from a `flattened` tensor."""
+        return torch.cat([flat[:0], *(flat[s.first : s.first + s.length] for s in self.segments)])
+
+    def places(self, run: Segment) -> Iterator[tuple[int, Shape, Shape]]:
+        """Cut a run of the parameter's memory into boxes: (position in the run, offset in the whole tensor, size)."""
+        outermost_first = sorted((d for d, size in enumerate(self.shape) if size > 1), key=lambda d: -self.strides[d])
+        at, stop = run.first, run.first + run.length
+        while at < stop:
+            index, size = [0] * len(self.shape), list(self.shape)
+            for dim in outermost_first:
+                stride = self.strides[dim]
+                index[dim], size[dim] = at // stride % self.shape[dim], 1
+                if at % stride == 0 and stop - at >= stride:
+                    size[dim] = min((stop - at) // stride, self.shape[dim] - index[dim])
+                    break
+            yield at - run.first, tuple(map(sum, zip(index, self.role.offset))), tuple(size)
+            at += math.prod(size)
+
+    def boxes(self, run: Segment, values: Tensor) -> Iterator[Box]:
+        """Views of `values`, which holds the run."""
+        for at, offset, size in self.places(run):
+            yield Box(offset, values.as_strided(size, self.strides, values.storage_offset() + at))
+
+
+class Parcel(NamedTuple):
+    bounds: tuple[int, ...]  # in weight space: rank r sums bounds[r]:bounds[r + 1]
+    reduced: Segments
+    updated: Segments
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Bucket:
+    arena: "Arena"
+    params: list[Param]
+    start: int  # in weight space
+    stop: int
+    owned: slice
+    parcels: list[Parcel]
+
+    @property
+    def slots(self) -> slice:
+        return slice(self.params[0].slot, self.params[-1].slot + 1)
+
+    @property
+    def indices(self) -> slice:
+        return slice(self.params[0].index, self.params[-1].index + 1)
+
+
+class Arena:
+    def __init__(self, family: Family, members: Sequence[Member], rank: int, first_index: int) -> None:
+        self.family: Final = family
+        self.forms: Final = family.forms
+        self.position: Final = family.exchange.index(rank)
+        self.travels: Final = len(family.exchange) > 1
+        self.params: Final[list[Param]] = []
+        self.buckets: Final[list[Bucket]] = []
+        sizes = [local_part(member.tensor).numel() for member in members]
+        for plan in plan_buckets(sizes, len(family.exchange), family.capacity, family.whole):
+            self.buckets.append(self._lay_out(plan, members, sizes, first_index))
+            self.params.extend(self.buckets[-1].params)
+        self.size: Final = self.buckets[-1].stop
+        self.owned_size: Final = self.buckets[-1].owned.stop
+        self.job_indices: Final = np.array([param.role.index for param in self.params])
+
+    def _lay_out(self, plan: BucketPlan, members: Sequence[Member], sizes: Sequence[int], first_index: int) -> Bucket:
+        sharded, first_slot = self.family.sharded, len(self.params)
+        held = [members[member] for member in plan.members]
+        stochastic = self.forms.weights.code is Code.STOCHASTIC
+        numberings = [_numbering(member) if stochastic else Numbering() for member in held]
+        updated: list[list[Segment]] = [[] for _ in held]
+        reduced: list[list[Segment]] = [[] for _ in held]
+        owned = [slice(0, 0)] * len(held)
+
+        def cut(start: int, stop: int, lists: list[list[Segment]]) -> Segments:
+            rows = []
+            for at, first, count in overlaps(plan, sizes, start, stop):
+                kept = sum(segment.length for segment in lists[at]) if sharded else first
+                rows.append(
+                    Segment(first_slot + at, first, kept, count, plan.offsets[at] + first - start, numberings[at])
+                )
+                lists[at].append(rows[-1])
+            return Segments(rows)
+
+        begin = end = (self.buckets[-1].owned.stop if self.buckets else 0) if sharded else plan.start
+        parcels = []
+        for bounds in plan.parcels:
+            share = bounds[self.position], bounds[self.position + 1]
+            start, stop = share if sharded else (bounds[0], bounds[-1])
+            parcels.append(Parcel(bounds, cut(*share, reduced), cut(start, stop, updated)))
+            for row in parcels[-1].updated.rows:  # a parameter's segments lie side by side in owned space
+                owned[row.slot - first_slot] = slice(end + row.column - row.owned, end + row.column + row.length)
+            end += stop - start
+        params = [
+            Param(
+                *member,
+                arena=self,
+                index=first_index + first_slot + at,
+                slot=first_slot + at,
+                shape=tuple(local.shape),
+                strides=dense_strides(local),
+                size=local.numel(),
+                offset=plan.offsets[at],
+                owned=owned[at],
+                segments=updated[at],
+                reduced=reduced[at],
+            )
+            for at, member in enumerate(held)
+            for local in [local_part(member.tensor)]
+        ]
+        return Bucket(self, params, plan.start, plan.stop, slice(begin, end), parcels)
+
+
+def runs(segments: Iterable[Segment]) -> Iterator[Segment]:
+    """The segments, in pieces small enough to copy."""
+    for s in segments:
+        for at in range(0, s.length, RUN_LENGTH):
+            yield s._replace(owned=s.owned + at, first=s.first + at, length=min(RUN_LENGTH, s.length - at))
+
+
+def logical_runs(local: Tensor, whole_shape: Sequence[int]) -> list[tuple[int, int]]:
+    """(size, stride in the whole row-major tensor) of each level of `local`'s memory, outermost first."""
+    strides = torch.empty(tuple(whole_shape), device="meta").stride()
+    levels: list[tuple[int, int]] = []
+    for dim in memory_order(local):
+        size, stride = local.shape[dim], strides[dim]
+        if levels and levels[-1][1] == size * stride:
+            size *= levels.pop()[0]
+        levels.append((size, stride))
+    return levels or [(1, 1)]
+
+
+def _numbering(member: Member) -> Numbering:
+    role = member.role
+    levels = logical_runs(local_part(member.tensor), role.shape)
+    sizes, strides = zip(*levels, *[(1, 0)] * (INDEX_DIMS - len(levels)))
+    whole = torch.empty(role.shape, device="meta").stride()
+    base = sum(offset * stride for offset, stride in zip(role.offset, whole))
+    return Numbering(zlib.crc32(role.name.encode()), base, (1, *sizes[1:]), strides)

@@ -1,0 +1,147 @@
+"""The user's model by name: its modules, parameters and buffers. Reads, and changes nothing."""
+
+import sys
+from collections.abc import Container, Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._torch.private import is_persistent, local_part, uncompiled
+from .topology import Kind
+
+# Name parts that torch.compile and torch's checkpoint_wrapper add.
+_WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
+
+
+@dataclass
+class Named:
+    tensor: Tensor
+    names: list[str]  # a shared tensor has several
+    kind: Kind
+
+    @property
+    def is_parameter(self) -> bool:
+        return self.kind in ("trained", "frozen")
+
+
+def clean_name(name: str) -> str:
+    return ".".join(part for part in name.split(".") if part and part not in _WRAPPER_NAMES)
+
+
+class Model:
+    def __init__(self, given: Any, pipelined: bool) -> None:
+        listed = isinstance(given, list | tuple)
+        modules = list(given) if listed else [given]
+        if not modules or not all(isinstance(module, nn.Module) for module in modules):
+            raise TypeError(
+                f"model must be a torch.nn.Module or a list of them, not {type(given).__name__}. "
+                "The call is halfstep.Optimizer(model, optimizer, precision=...)."
+            )
+        self.given, self.listed = given, modules
+        self.roots = [
+            (str(position) if listed and not pipelined else "", uncompiled(module))
+            for position, module in enumerate(modules)
+        ]
+
+    def modules(self) -> Iterator[tuple[str, nn.Module]]:
+        """Every module, once under each of its names."""
+        for prefix, root in self.roots:
+            for name, module in root.named_modules(prefix=prefix, remove_duplicate=False):
+                if uncompiled(module) is module:
+                    yield clean_name(name), module
+
+    def distinct_modules(self) -> list[nn.Module]:
+        return list({id(module): module for _, module in self.modules()}.values())
+
+    def tensors(self, trained: Container[int]) -> dict[str, Named]:
+        """Parameters and buffers, each under its first name. `trained` has the ids of those that are."""
+        by_id: dict[int, Named] = {}
+        by_name: dict[str, Tensor] = {}
+        for prefix, module in self.modules():
+            parameters = dict(module.named_parameters(recurse=False, remove_duplicate=False))
+            buffers = dict(module.named_buffers(recurse=False, remove_duplicate=False))
+            for key, tensor in (parameters | buffers).items():
+                name = f"{prefix}.{key}" if prefix else key
+                if name not in by_name:
+                    by_name[name] = tensor
+                    kind: Kind = "trained" if id(tensor) in trained else "frozen"
+                    if key not in parameters:
+                        kind = "buffer" if is_persistent(module, key) else "unsaved buffer"
+                    by_id.setdefault(id(tensor), Named(tensor, [], kind)).names.append(name)
+                elif by_name[name] is not tensor and key in parameters:
+                    raise ValueError(
+                        f"{name!r} names two different parameters among this rank's pipeline stages. "
+                        "Keep the whole model's names in each stage, as a ModuleDict of layers does."
+                    )
+        return {named.names[0]: named for named in by_id.values()}
+
+    def check(self, tensors: dict[str, Named]) -> torch.device:
+        """Refuse what cannot be wrapped, and return the parameters' device."""
+        for name, module in self.modules():
+            if isinstance(module, _parallel_wrappers()):
+                raise ValueError(
+                    f"{name or 'The model'} is inside {type(module).__name__}, which would reduce its gradients "
+                    "a second time. Pass the plain model: halfstep does the data parallelism itself."
+                )
+            if isinstance(module, torch.jit.ScriptModule) and next(module.parameters(), None) is not None:
+                raise ValueError(
+                    f"{name or 'The model'} is TorchScript, whose weights halfstep cannot follow. "
+                    "Pass the plain module, or use torch.compile."
+                )
+        params = {name: named.tensor for name, named in tensors.items() if named.is_parameter}
+        for name, named in tensors.items():
+            if nn.parameter.is_lazy(named.tensor):
+                raise ValueError(f"{name!r} is not initialised yet. Run one forward before wrapping.")
+            if named.tensor.is_meta:
+                raise ValueError(
+                    f"{name!r} is on the meta device. Materialise the model (to_empty, then initialise or "
+                    "load it) before wrapping."
+                )
+        devices = {local_part(param).device: name for name, param in params.items()}
+        if len(devices) > 1:
+            places = ", ".join(f"{name!r} on {device}" for device, name in devices.items())
+            raise ValueError(f"A rank's parameters must be on one device, but there is {places}. Move them.")
+        _check_separate_memory(params)
+        return next(iter(devices), None) or _default_device()
+
+
+def memory_order(tensor: Tensor) -> tuple[int, ...]:
+    """The dimensions longer than 1, outermost in memory first."""
+    strides = dense_strides(tensor)
+    return tuple(sorted((d for d in range(tensor.ndim) if tensor.shape[d] > 1), key=lambda d: -strides[d]))
+
+
+def dense_strides(tensor: Tensor) -> tuple[int, ...]:
+    """The tensor's strides or, if its elements have gaps or repeat, the nearest that do not."""
+    return tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
+
+
+def _default_device() -> torch.device:
+    """For a pipeline stage without parameters."""
+    return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
+
+
+def _parallel_wrappers() -> tuple[type, ...]:
+    fsdp = sys.modules.get("torch.distributed.fsdp")
+    sharding = (fsdp.FullyShardedDataParallel, fsdp.FSDPModule) if fsdp else ()
+    return (nn.parallel.DistributedDataParallel, nn.DataParallel, *sharding)
+
+
+def _check_separate_memory(params: dict[str, Tensor]) -> None:
+    spans = sorted(
+        (local.data_ptr(), local.numel() * local.element_size(), name)
+        for name, param in params.items()
+        if (local := local_part(param)).numel()
+        and type(local) in (Tensor, nn.Parameter)
+        and local.layout == torch.strided
+        and local.stride() == dense_strides(local)
+    )
+    for (start, size, name), (next_start, _, other) in pairwise(spans):
+        if next_start < start + size:
+            raise ValueError(
+                f"{name!r} and {other!r} are separate parameters on the same memory, which wrapping would "
+                "untie. Assign one Parameter to both modules instead, as in head.weight = embed.weight."
+            )

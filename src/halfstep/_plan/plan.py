@@ -1,0 +1,104 @@
+"""All that construction decides, in one record that never changes."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch.private import is_dtensor
+from .arena import Arena, Code, Family, Form, Forms, Member, Param
+from .mesh import tensor_parallel_dim
+from .model import Model, Named
+from .optimizers import Optimizers
+from .precision import Precision
+from .settings import Settings
+from .topology import Topology
+
+# Each message costs a CPU about a millisecond, and a few buckets are held as buffers. NCCL wants larger messages.
+_BUCKET_MB = {"cpu": 16.0, "cuda": 50.0}
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """It refers to the user's own model, parameters and parameter groups, which stay live."""
+
+    settings: Settings
+    model: Model
+    tensors: Mapping[str, Named]  # as they were at wrapping
+    optimizers: Optimizers
+    precision: Precision
+    topology: Topology
+    device: torch.device
+    nccl: bool
+    rank: int
+    hosts: Sequence[str]  # by rank
+    seed: int
+
+    @cached_property
+    def arenas(self) -> list[Arena]:
+        families: dict[tuple[Family, str], list[Member]] = defaultdict(list)
+        for name, role in self.topology.roles.items():
+            if self.tensors[name].kind == "trained":
+                tensor = self.tensors[name].tensor
+                tp_dim = tensor_parallel_dim(tensor, self.settings.meshes, self.rank) if is_dtensor(tensor) else None
+                member = Member(name, tensor, role, self.optimizers.group_of(tensor), tp_dim)
+                # A tied weight lies alone, so that its layout is the same in every pipeline stage.
+                is_tied = not set(role.sharing.summed) <= set(role.sharing.stage)
+                families[self._family_of(member), role.name if is_tied else ""].append(member)
+        arenas: list[Arena] = []
+        for (family, _), members in families.items():
+            arenas.append(Arena(family, members, self.rank, sum(len(arena.params) for arena in arenas)))
+        return arenas
+
+    @cached_property
+    def params(self) -> list[Param]:
+        """This rank's trained parameters, by index."""
+        return [param for arena in self.arenas for param in arena.params]
+
+    @cached_property
+    def trained(self) -> dict[int, Param]:
+        """The same, by id of the user's Parameter, in an order that all ranks share."""
+        return {id(p.tensor): p for p in sorted(self.params, key=lambda param: param.role.index)}
+
+    @cached_property
+    def frozen(self) -> dict[str, Tensor]:
+        return {name: named.tensor for name, named in self.tensors.items() if named.kind == "frozen"}
+
+    def name_of(self, tensor: Any) -> str:
+        if param := self.trained.get(id(tensor)):
+            return param.name
+        for name, frozen in self.frozen.items():
+            if frozen is tensor:
+                return name
+        raise ValueError("That is not a parameter of the wrapped model. Pass one of model.parameters() itself.")
+
+    def shared_name(self, name: str) -> str:
+        """What ranks that ask about one parameter must agree on: its name, unless they may hold different ones."""
+        role = self.topology.roles[name]
+        return role.name if self.topology.same_names and len(role.sharing.stage) == len(self.hosts) else "..."
+
+    def _family_of(self, member: Member) -> Family:
+        sharing, position = member.role.sharing, self.optimizers.places[id(member.tensor)][0]
+        dtype, fused = self.precision.dtype_of(member.tensor), self.optimizers.is_fused(position)
+        # Summing 16-bit terms in fp32 takes an all-to-all, which NCCL does well only within a host.
+        sums_in_fp32 = not self.nccl or len({self.hosts[rank] for rank in sharing.exchange}) == 1
+        wire = self.settings.reduce_dtype or (dtype if dtype == torch.bfloat16 and sums_in_fp32 else torch.float32)
+        # Exchanges whose sums are added must share a layout, though their wires may differ.
+        element = 4 if self.nccl and len(sharing.summed) > 1 else wire.itemsize
+        capacity = max(1, int((self.settings.bucket_mb or _BUCKET_MB.get(self.device.type, 50.0)) * 2**20 / element))
+        whole = sharing.sharded and self.optimizers.scopes[position] != "element" and not fused
+        forms = self._forms(dtype, fused)
+        return Family(forms, wire, position, sharing.exchange, sharing.summed, sharing.sharded, whole, capacity)
+
+    def _forms(self, dtype: torch.dtype, fused: bool) -> Forms:
+        fp32 = Form(torch.float32, self.device)
+        weights, masters = Form(dtype, self.device), None
+        if dtype != torch.float32 and self.settings.storage == "stochastic":
+            weights = Form(dtype, self.device, Code.STOCHASTIC)
+        elif dtype != torch.float32:
+            masters = Form(torch.int16, self.device, Code.LOW_BITS) if dtype == torch.bfloat16 else fp32
+        return Forms(weights, masters, fp32, fp32 if fused else None)

@@ -1,0 +1,241 @@
+"""The first half of construction: look at everything, agree with the other ranks, and change nothing."""
+
+import dataclasses
+import socket
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._kernels.interface import INDEX_DIMS
+from .._torch.collectives import Teams, together
+from .._torch.private import local_part
+from .._torch.tensors import checksum
+from .arena import logical_runs
+from .claims import refuse_claimed
+from .mesh import place
+from .model import Model, Named, memory_order
+from .optimizers import ELEMENTWISE, Optimizers, warn_about_unknown
+from .plan import Plan
+from .precision import Precision
+from .settings import DTYPE_NAMES, Settings, read_limit, read_settings
+from .topology import Held, list_ranks, plan_topology
+
+
+class _Description(NamedTuple):
+    """What a rank tells the others."""
+
+    settings: dict[str, str]
+    held: tuple[Held, ...]
+    matched: set[tuple[str, str]]  # (argument, pattern)
+    limits: dict[tuple[int, int], float]
+    host: str
+    seed: int
+
+
+def make_plan(arguments: dict[str, Any], teams: Teams) -> Plan:
+    """Whatever one rank refuses, every rank refuses."""
+    survey = _Survey(arguments, teams)
+    everyone: list[_Description] = together(teams.host, survey.look)
+    settings, optimizers = survey.settings, survey.optimizers
+    _check_descriptions(everyone, settings)
+    held = [rank.held for rank in everyone]
+    plan = Plan(
+        settings=settings,
+        model=survey.model,
+        tensors=survey.tensors,
+        optimizers=optimizers,
+        precision=survey.precision,
+        topology=plan_topology(settings.meshes, held, settings.tied, teams.rank, optimizers.stage > 0),
+        device=survey.device,
+        nccl=survey.nccl,
+        rank=teams.rank,
+        hosts=[rank.host for rank in everyone],
+        seed=everyone[0].seed,
+    )
+    together(teams.host, lambda: _check_roles(plan))
+    _check_copies(together(teams.host, lambda: _checksums(plan)))
+    _warn(plan)
+    warn_about_unknown(optimizers)
+    return plan
+
+
+class _Survey:
+    """This rank's own look at the arguments and the model."""
+
+    def __init__(self, arguments: dict[str, Any], teams: Teams) -> None:
+        self._arguments, self._teams = arguments, teams
+
+    def look(self) -> _Description:
+        arguments, teams = self._arguments, self._teams
+        self.settings = settings = read_settings(arguments, len(teams.everyone))
+        self.model = Model(arguments["model"], settings.pipelined)
+        self.optimizers = Optimizers(arguments["optimizer"], arguments["update_scope"], settings.zero_stage)
+        groups = self.optimizers.groups
+        self.tensors = self.model.tensors({id(p) for group in groups for p in group["params"] if p.requires_grad})
+        refuse_claimed(self.optimizers.stock, self.tensors)
+        self.device = self.model.check(self.tensors)
+        self.nccl = teams.uses_nccl(self.device)
+        self.precision = Precision(self.model, self.tensors, settings)
+        self._check_groups()
+        self._rules = {where: self._describe_rule(where) for where in set(self.optimizers.places.values())}
+        matched = {("keep_fp32", pattern) for pattern in self.precision.matched}
+        held = []
+        for name, named in self.tensors.items():
+            placed, patterns = place(named.names, named.tensor, settings.meshes, settings.placements, teams.rank)
+            matched |= {("placements", pattern) for pattern in patterns}
+            held.append(self._describe(name, named)._replace(**placed._asdict()))
+        limits = {
+            where: read_limit('A group\'s "clip_grad_norm"', limit)
+            for where in self._rules
+            if (limit := self._options(where).get("clip_grad_norm")) is not None
+        }
+        agreed = {field.name: repr(getattr(settings, field.name)) for field in dataclasses.fields(settings)}
+        agreed |= {"zero_stage": repr(self.optimizers.stage), "the device": self.device.type}
+        return _Description(agreed, tuple(held), matched, limits, socket.gethostname(), torch.initial_seed())
+
+    def _options(self, where: tuple[int, int]) -> dict[str, Any]:
+        return self.optimizers.stock[where[0]].param_groups[where[1]]
+
+    def _check_groups(self) -> None:
+        names = {id(named.tensor): name for name, named in self.tensors.items() if named.is_parameter}
+        seen = set()
+        for optimizer in self.optimizers.stock:
+            for number, group in enumerate(optimizer.param_groups):
+                for param in group["params"]:
+                    if id(param) not in names:
+                        raise ValueError(
+                            f"Group {number} of {type(optimizer).__name__} has a parameter of shape "
+                            f"{tuple(param.shape)} that is not the model's. Pass every module that is trained, as "
+                            "a list, and build the optimizer after parameters are replaced, tied or parallelised."
+                        )
+                    if id(param) in seen:
+                        raise ValueError(f"{names[id(param)]!r} is given to the optimizers twice. List it once.")
+                    if param.requires_grad and (param.dtype not in DTYPE_NAMES or param.layout != torch.strided):
+                        raise ValueError(
+                            f"{names[id(param)]!r} is {param.dtype}, {param.layout}; halfstep trains dense fp32, "
+                            "bf16 and fp16 parameters. Convert it, as with model.float(), or freeze it."
+                        )
+                    seen.add(id(param))
+
+    def _describe_rule(self, where: tuple[int, int]) -> str:
+        options = {
+            key: value.tolist() if isinstance(value, Tensor) else value
+            for key, value in self._options(where).items()
+            if key not in ("params", "param_names", "name") and _is_plain(value)
+        }
+        optimizer, scope = self.optimizers.stock[where[0]], self.optimizers.scopes[where[0]]
+        return f"{type(optimizer).__name__}({sorted(options.items())}) on {scope}s"
+
+    def _describe(self, name: str, named: Named) -> Held:
+        local, kind = local_part(named.tensor), named.kind
+        order = memory_order(local) if kind == "trained" else ()
+        dtype = str(local.dtype)
+        if named.is_parameter:
+            dtype += f", kept as {self.precision.dtype_of(named.tensor)}"
+        held = Held(name, kind, tuple(local.shape), order, dtype, tuple(named.names[1:]))
+        if kind != "trained":
+            return held
+        where, kept = self.optimizers.places[id(named.tensor)], self.optimizers.state_of(named.tensor)
+        for key, value in kept.items() if type(self.optimizers.stock[where[0]]) in ELEMENTWISE else ():
+            if value.numel() > 1 and value.shape != named.tensor.shape:  # a stock load_state_dict does not check
+                raise ValueError(
+                    f"The optimizer's {key!r} for {name!r} has shape {tuple(value.shape)}, but the parameter has "
+                    f"{tuple(named.tensor.shape)}. Load this model's state, or delete that entry of optimizer.state."
+                )
+        state = {key: (value.ndim, value.dtype) for key, value in kept.items()}
+        return held._replace(rule=self._rules[where] + (f" with state {state}" if state else ""), group=where)
+
+
+def _check_roles(plan: Plan) -> None:
+    if not plan.topology.trained:
+        raise ValueError("The optimizer has no parameter that requires a gradient. Unfreeze some before wrapping.")
+    for name, role in plan.topology.roles.items():
+        named = plan.tensors[name]
+        if named.kind != "trained":
+            continue
+        local, position = local_part(named.tensor), plan.optimizers.places[id(named.tensor)][0]
+        scope, optimizer = plan.optimizers.scopes[position], type(plan.optimizers.stock[position]).__name__
+        is_split = tuple(local.shape) != role.shape
+        if (scope == "parameter" and is_split) or (scope == "model" and (is_split or not plan.topology.same_names)):
+            raise ValueError(
+                f"{optimizer} has update_scope={scope!r}, but on this mesh no rank holds all of "
+                f"{repr(name) if is_split else 'the model'}. Use an element-wise optimizer for what is split "
+                "or, if this is one, pass update_scope='element'."
+            )
+        if plan.settings.storage == "stochastic" and len(logical_runs(local, role.shape)) > INDEX_DIMS:
+            raise ValueError(f"{name!r} has strides that storage='stochastic' cannot follow. Make it contiguous.")
+
+
+def _checksums(plan: Plan) -> dict[tuple[str, int], int]:
+    """Of the copies that construction does not overwrite, and so must compare."""
+    return {
+        (role.name, role.sharing.copies[0]): checksum(local_part(plan.tensors[name].tensor))
+        for name, role in plan.topology.roles.items()
+        if plan.tensors[name].kind != "unsaved buffer"
+        and role.sharing.seeded[0] == plan.rank
+        and role.sharing.seeded != role.sharing.copies
+    }
+
+
+def _warn(plan: Plan) -> None:
+    """About what is allowed, and is more often a mistake."""
+    if left_out := [name for name, tensor in plan.frozen.items() if tensor.requires_grad]:
+        warnings.warn(
+            f"{left_out[0]!r} requires a gradient but is in no parameter group, so halfstep does not reduce, unscale, "
+            "clip or update it. Freeze it or, if another optimizer trains it, pass both optimizers as a list.",
+            stacklevel=4,
+        )
+    if plan.settings.reduce_dtype == torch.float16 and plan.settings.loss_scale is None:
+        warnings.warn(
+            "Without a loss scale, reduce_dtype=torch.float16 rounds gradients below 3e-8 to zero. "
+            "Use torch.bfloat16, or pass loss_scale=halfstep.LossScale().",
+            stacklevel=4,
+        )
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, list | tuple):
+        return all(map(_is_plain, value))
+    return isinstance(value, bool | int | float | str | None) or (isinstance(value, Tensor) and value.numel() == 1)
+
+
+def _check_descriptions(everyone: Sequence[_Description], settings: Settings) -> None:
+    first = everyone[0].settings
+    limits: dict[tuple[int, int], float] = {}
+    for rank, description in enumerate(everyone):
+        for name, value in description.settings.items():
+            if value != first[name]:
+                raise ValueError(
+                    f"Ranks disagree about {name}: {first[name]} on rank 0, {value} on rank {rank}. "
+                    "Pass the same arguments on every rank."
+                )
+        for where, limit in description.limits.items():
+            if limits.setdefault(where, limit) != limit:
+                raise ValueError(
+                    f'Ranks disagree about the "clip_grad_norm" of group {where[1]}. Groups are matched by position: '
+                    "give every rank the same groups, even if some are empty."
+                )
+    matched = set.union(*(description.matched for description in everyone))
+    for argument, patterns in (("keep_fp32", settings.keep_fp32), ("placements", settings.placements)):
+        for pattern in patterns:
+            if (argument, pattern) not in matched:
+                example = next((held.name for held in everyone[0].held), "head.weight")
+                raise ValueError(
+                    f"The {argument} pattern {pattern!r} matches nothing on any rank. Patterns follow fnmatch, "
+                    f"and match whole names such as {example!r}."
+                )
+
+
+def _check_copies(checksums: Sequence[dict[tuple[str, int], int]]) -> None:
+    seen: dict[tuple[str, int], tuple[int, int]] = {}
+    for rank, sums in enumerate(checksums):
+        for key, value in sums.items():
+            first_rank, first_value = seen.setdefault(key, (rank, value))
+            if value != first_value:
+                raise ValueError(
+                    f"{key[0]!r} differs between {list_ranks((first_rank, rank))}, which hold copies of it along 'tp', "
+                    "'ep' or 'pp'. Initialise copies alike or, if they are parts of one tensor, say so in `placements`."
+                )

@@ -1,0 +1,146 @@
+"""One step, top to bottom: first all that the host decides, then all that the device does."""
+
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ._gradients.agreement import Facts
+from ._gradients.norms import Norms, Totals, clip_factor
+from ._gradients.window import Window
+from ._hooks.edits import Edits, FrozenEdits
+from ._hooks.guard import Guard
+from ._report import Reports, StepReport
+from ._store.store import Store
+from ._torch.private import phase
+from ._update.rule import Order, Orders
+from ._update.updater import Updater
+
+Groups = list[dict[str, Any]]  # the wrapper's `param_groups`, which the user may have replaced
+
+
+class Step:
+    def __init__(self, store: Store, window: Window, updater: Updater, edits: Edits, guard: Guard) -> None:
+        self._plan, self._counters = store.plan, store.counters
+        self._window, self._updater, self._edits, self._guard = window, updater, edits, guard
+        self._norms, self._frozen_edits = Norms(store), FrozenEdits(store.plan.frozen)
+        self.reports = Reports(store.plan.device)
+        self.totals: Totals | None = None  # as of the last reduction
+
+    def take(self, closure: Callable[[], Any] | None, groups: Groups) -> Any:
+        self.reports.deliver()
+        self._frozen_edits.note_step()
+        with self._guard.users_hooks():
+            loss, report = (self._search if self._updater.search else self._descend)(closure, groups)
+            self._counters.loaded_alone = False
+            self.reports.post(report)
+        return loss
+
+    def _descend(self, closure: Callable[[], Any] | None, groups: Groups) -> tuple[Any, StepReport]:
+        with torch.enable_grad():
+            loss = None if closure is None else closure()
+        with torch.no_grad():
+            facts = self._agree("step", groups)
+            # From here on the host decides nothing: a fused rule reads no value from the device.
+            orders, report = self._decide(self._total(facts))
+            try:
+                if facts.used.any():
+                    with self._guard.lifted():
+                        self._updater.update(orders, self._window.forward_order())
+            finally:
+                self._window.close()
+        return loss, report
+
+    # The host's part
+
+    def check(self, groups: Groups) -> None:
+        """Follow edits to the weights, and refuse changes that the plan cannot follow."""
+        self._edits.follow()
+        self._norms.group_limits()
+        self._guard.check(groups)
+
+    def _agree(self, call: str, groups: Groups) -> Facts:
+        """Which parameters have a gradient on any rank. What is still unsent leaves."""
+        rules = {}
+        if call == "step" and len(self._plan.hosts) > 1:
+            history = 2 * self._counters.steps + self._counters.loaded_alone  # a state dict of ours brings its steps
+            rules = {group: value + history for group, value in self._plan.optimizers.checksums().items()}
+        with phase("halfstep.reduce"):
+            facts = self._window.settle(call, partial(self.check, groups), rules)
+        if call == "step" and not facts.used.any():
+            warnings.warn(
+                "step() found no gradient on any rank, and changed nothing. Call backward first.", stacklevel=6
+            )
+        return facts
+
+    # The device's part
+
+    def _total(self, facts: Facts) -> Totals:
+        with phase("halfstep.reduce"):
+            self.totals = self._norms.total(self._window.losses, facts)
+        return self.totals
+
+    def _decide(self, totals: Totals) -> tuple[Orders, StepReport]:
+        """Whether to skip, by what to multiply each gradient, and the next scale."""
+        scaler, scale = self._counters.scaler, self._counters.scaler.scale
+        with phase("halfstep.decide"):
+            overflow = ~totals.squares.sum().isfinite()
+            counts = torch.full_like(overflow, bool(totals.used.any()))
+            if totals.weight_per_rank is not None:
+                counts &= (totals.weight_per_rank > 0) & ~scaler.underflowed(totals.weight_per_rank)
+                scaler.follow_weights(totals.weight_per_rank)
+            skip = overflow | ~counts
+            stuck = scaler.advance(overflow, counts)
+            factors = self._norms.factors(totals, self._plan.settings.max_grad_norm, self._window.clip_factor)
+            orders = {
+                arena: Order(totals.used[arena.job_indices].tolist(), factor, skip)
+                for arena, factor in zip(self._plan.arenas, factors)
+            }
+            return orders, StepReport(self._plan.topology.trained, totals, skip, stuck, scale)
+
+    # Parts of a step that the user may ask for
+
+    @torch.no_grad()
+    def reduce(self, call: str, groups: Groups) -> Totals:
+        return self._total(self._agree(call, groups))
+
+    def clip(self, limit: float, order: float, groups: Groups) -> Tensor:
+        totals, window = self.reduce(f"clip_grad_norm({limit}, {order})", groups), self._window
+        norm = self._norms.shared_norm(totals, order)
+        factor = clip_factor(norm, limit)
+        if totals.used.any():
+            window.clip_factor = factor if window.clip_factor is None else factor.minimum(window.clip_factor)
+        return norm.float()
+
+    def _search(self, closure: Callable[[], Any] | None, groups: Groups) -> tuple[Any, StepReport]:
+        """LBFGS and its like: every evaluation is reduced and clipped, and one overflow undoes the step."""
+        if closure is None:
+            name = type(self._plan.optimizers.stock[0]).__name__
+            raise TypeError(f"{name} re-evaluates the loss: call step(closure), with a closure that runs backward.")
+        results, reports = [], []
+
+        def evaluate() -> tuple[Tensor, Orders]:
+            with torch.enable_grad():
+                results.append(closure())
+            self._window.losses.take_from_closure(results[-1])
+            totals = self.reduce("step", groups)
+            orders, report = self._decide(totals)
+            self._window.close()
+            reports.append(report)
+            if report.skipped or totals.loss is None:
+                raise _Skipped
+            return totals.loss.float(), orders
+
+        assert self._updater.search is not None
+        self._edits.follow()
+        with torch.no_grad(), suppress(_Skipped), self._guard.lifted():
+            self._updater.search(evaluate)
+        return results[0], reports[-1] if reports[-1].skipped else reports[0]
+
+
+class _Skipped(Exception):
+    pass

@@ -1,0 +1,1 @@
+"""What halfstep takes from torch: collectives, devices, parts of tensors, and the private API."""

@@ -1,0 +1,198 @@
+"""The step's only calls of torch.distributed."""
+
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from .boxes import Box, Boxed
+from .private import default_timeout
+from .tensors import as_bytes, unexpanded
+
+Ranks = tuple[int, ...]
+
+
+def is_nccl(group: Any) -> bool:
+    return "nccl" in dist.get_backend_config(group)
+
+
+class Team:
+    """Some ranks and their private process group. A team of one sends nothing."""
+
+    def __init__(self, ranks: Ranks, rank: int, group: Any = None, nccl: bool = False) -> None:
+        self.ranks, self.group, self.nccl = ranks, group, nccl
+        self.size, self.position = len(ranks), ranks.index(rank)
+
+    def sum(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor, group=self.group)
+
+    def max(self, tensor: Tensor) -> None:
+        if self.size > 1:
+            dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self.group)
+
+    def start_max(self, values: np.ndarray) -> Any:
+        return dist.all_reduce(torch.from_numpy(values), dist.ReduceOp.MAX, group=self.group, async_op=True)
+
+    def copy_from_first(self, tensors: Sequence[Tensor], device: torch.device) -> None:
+        """Overwrite tensors with the first rank's. They travel together, as bytes."""
+        if self.size > 1 and (tensors := [tensor for tensor in tensors if tensor.numel()]):
+            packed = torch.cat([as_bytes(tensor).to(device) for tensor in tensors])
+            dist.broadcast(packed, self.ranks[0], group=self.group)
+            parts = packed.split([tensor.numel() * tensor.element_size() for tensor in tensors])
+            for tensor, part in zip(tensors, parts) if self.position else ():
+                _overwrite(tensor, part.clone().view(tensor.dtype).view(tensor.shape))
+
+    def assemble(self, given: Boxed, zeros: Box) -> Tensor:
+        """Fill `zeros`, which has no gaps, with the boxes that the ranks give. No two give the same element."""
+        given.read_into(zeros)
+        bits = as_bytes(zeros.values.as_strided((zeros.values.numel(),), (1,)))
+        if len(bits):
+            self.sum(bits if len(bits) % 4 else bits.view(torch.int32))  # all but one add zero bits, which is exact
+        return zeros.values
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value, group=self.group)
+        return values
+
+    def scatter_rows(self, dtype: torch.dtype, bounds: Sequence[int]) -> int:
+        """How many terms `start_scatter` delivers: one if NCCL can sum in fp32 itself, else one a rank."""
+        return 1 if self.nccl and dtype == torch.float32 and _is_even(bounds) else self.size
+
+    def start_scatter(self, parcel: Tensor, bounds: Sequence[int], terms: Tensor) -> Any:
+        """Send each rank its part of `parcel`, and receive the terms of this rank's part."""
+        if len(terms) == 1:
+            scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+            return scatter(terms[0], parcel, group=self.group, async_op=True)
+        sizes = [stop - start for start, stop in pairwise(bounds)]
+        return dist.all_to_all_single(
+            terms.view(-1), parcel, [terms.shape[1]] * self.size, sizes, group=self.group, async_op=True
+        )
+
+    def start_gather(self, flat: Tensor, bounds: Sequence[int], may_outlive: bool = False) -> list[Any]:
+        """Fill `flat[bounds[0]:bounds[-1]]` in place with each owner's part.
+
+        With `may_outlive`, the program might end before it waits: a group then finishes collectives, but not sends.
+        """
+        parts = [flat[start:stop] for start, stop in pairwise(bounds)]
+        if self.nccl and _is_even(bounds):
+            gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+            return [gather(flat[bounds[0] : bounds[-1]], parts[self.position], group=self.group, async_op=True)]
+        # Gloo's all-gather copies through temporaries; sends and broadcasts work in place. Its broadcasts
+        # wait for each other, which leaves one direction of a link idle, but only they take tensors on a GPU.
+        if flat.is_cpu and not may_outlive:
+            mine, others = parts[self.position], [at for at in range(self.size) if at != self.position]
+            receipts = [dist.irecv(parts[at], self.ranks[at], self.group) for at in others if len(parts[at])]
+            return receipts + [dist.isend(mine, self.ranks[at], self.group) for at in others if len(mine)]
+        return [
+            dist.broadcast(part, owner, group=self.group, async_op=True)
+            for owner, part in zip(self.ranks, parts)
+            if len(part)
+        ]
+
+
+def _overwrite(tensor: Tensor, values: Tensor) -> None:
+    if tensor.layout != torch.strided:
+        tensor.copy_(values.to_sparse(layout=tensor.layout))
+        return
+    tensor[unexpanded(tensor)].copy_(values[unexpanded(tensor)])
+
+
+def _is_even(bounds: Sequence[int]) -> bool:
+    return len({stop - start for start, stop in pairwise(bounds)}) == 1
+
+
+# Groups of wrappers that were dropped, by their host group's name. Destroying them is collective.
+_abandoned: dict[str, list[weakref.ref]] = {}
+
+
+class Teams:
+    """One wrapper's process groups. They are private, so its buckets never meet the user's collectives."""
+
+    def __init__(self) -> None:
+        started = dist.is_available() and dist.is_initialized()
+        self.rank = dist.get_rank() if started else 0
+        self.everyone: Ranks = tuple(range(dist.get_world_size() if started else 1))
+        self._teams: dict[Ranks, Team] = {(self.rank,): Team((self.rank,), self.rank)}
+        self._groups: list[Any] = []
+        self.host = self._teams[(self.rank,)]
+        self._has_nccl = len(self.everyone) > 1 and is_nccl(dist.group.WORLD)
+        if len(self.everyone) > 1:
+            self._timeout = default_timeout(torch.device("cuda" if self._has_nccl else "cpu"))
+            # Facts that the host knows go over a CPU group, where they do not queue behind the GPU.
+            group = self._new_group(self.everyone, "gloo" if self._has_nccl else None)
+            self.host = Team(self.everyone, self.rank, group)
+
+    def __getitem__(self, ranks: Ranks) -> Team:
+        return self._teams[ranks]
+
+    def uses_nccl(self, device: torch.device) -> bool:
+        if self._has_nccl and device.type != "cuda" and "cpu:" not in dist.get_backend_config():
+            raise ValueError(
+                f"The model is on {device} but the process group is NCCL. "
+                "Move the model to the device that halfstep.init() returns before wrapping it."
+            )
+        return self._has_nccl and device.type == "cuda"
+
+    def open(self, wanted: Iterable[Ranks], device: torch.device) -> None:
+        """Create every team that some rank wants. All ranks take part in each, in one order."""
+        replies = self.host.gather_objects(({*wanted, self.everyone}, set(_abandoned)))
+        for name in sorted(set.intersection(*(dropped for _, dropped in replies))):
+            _destroy(ref() for ref in _abandoned.pop(name))
+        for ranks in sorted(set.union(*(teams for teams, _ in replies))):
+            if len(ranks) > 1:
+                group = self._new_group(ranks, None)
+                if self.rank in ranks:
+                    self._teams[ranks] = Team(ranks, self.rank, group, self.uses_nccl(device))
+
+    def close(self) -> None:
+        _destroy(self._groups)
+        self._groups = []
+
+    def abandon(self) -> None:
+        """Let a later construction destroy these groups, once every rank has dropped them."""
+        if self._groups:
+            _abandoned[self._groups[0].group_name] = [weakref.ref(group) for group in self._groups]
+
+    def _new_group(self, ranks: Ranks, backend: str | None) -> Any:
+        group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
+        if self.rank in ranks:
+            self._groups.append(group)
+        return group
+
+
+def _destroy(groups: Iterable[Any]) -> None:
+    for group in groups:
+        if group is not None:
+            with suppress(ValueError):  # it went with an earlier default group
+                dist.destroy_process_group(group)
+
+
+def raise_together(host: Team, error: Exception | None, payload: Any = None) -> list[Any]:
+    """Gather every rank's payload or, if any rank has an error, raise on all of them."""
+    kind = next((kind for kind in (TypeError, ValueError, OSError) if isinstance(error, kind)), RuntimeError)
+    replies = host.gather_objects((None if error is None else (kind, str(error)), payload))
+    if error is not None:
+        raise error
+    for rank, (failure, _) in zip(host.ranks, replies):
+        if failure is not None:
+            raise failure[0](f"On rank {rank}: {failure[1]}")
+    return [payload for _, payload in replies]
+
+
+def together(team: Team, work: Callable[[], Any]) -> list[Any]:
+    """Every rank's result or, if `work` fails on any, an error on all."""
+    error = result = None
+    try:
+        result = work()
+    except Exception as failure:  # the other ranks must hear of it, or they would wait for this one
+        error = failure
+    return raise_together(team, error, result)

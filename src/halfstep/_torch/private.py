@@ -1,0 +1,208 @@
+"""Every use of torch's private API, so that a new torch breaks one file. Each has a test."""
+
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+NormWithStatistics = nn.modules.batchnorm._NormBase
+
+
+def without_torch_function() -> AbstractContextManager[Any]:
+    return torch._C.DisableTorchFunctionSubclass()
+
+
+def phase(name: str) -> AbstractContextManager[Any]:
+    """A profiler range. With no profiler to read them, the ranges of a CPU step would still cost tens of ms."""
+    return torch.profiler.record_function(name) if torch.autograd.profiler._is_profiler_enabled else nullcontext()
+
+
+def hollow_tensor(cls: Any, shape: Sequence[int], **properties: Any) -> Any:
+    """An instance of a tensor subclass, with no memory."""
+    return Tensor._make_wrapper_subclass(cls, shape, **properties)
+
+
+def is_dtensor(tensor: object) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and loaded if one exists
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def local_part(tensor: Any) -> Tensor:
+    """A DTensor's local tensor, outside autograd; any other tensor itself."""
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+def arrived_part(tensor: Any) -> Tensor:
+    """`local_part`, once the collective that fills it has finished."""
+    local: Any = local_part(tensor)
+    return local.wait() if hasattr(local, "wait") else local
+
+
+def like_parameter(param: Any, local: Tensor) -> Any:
+    """`local`, as this rank's part of a DTensor if `param` is one."""
+    if not is_dtensor(param):
+        return local
+    return type(param).from_local(local, param.device_mesh, param.placements, shape=param.shape, stride=param.stride())
+
+
+def point_at(param: Any, local: Tensor) -> None:
+    """Make `param` use the memory and dtype of `local`, keeping its identity and attributes."""
+    param.data = whole = like_parameter(param, local)
+    if is_dtensor(param):
+        param._local_tensor, param._spec = whole._local_tensor, whole._spec
+
+
+def edit_count(tensor: Tensor) -> int:
+    return tensor._version
+
+
+def has_tensor_hooks(tensor: Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def will_accumulate(node: Any) -> bool | None:
+    """Whether the running backward accumulates into this leaf; None if `autograd.grad` wants its gradient."""
+    try:
+        return torch._C._will_engine_execute_node(node)
+    except RuntimeError:
+        return None
+
+
+def running_backward() -> int:
+    """A number that no other backward has."""
+    return torch._C._current_graph_task_id()
+
+
+def after_this_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def after_whole_backward(callback: Callable[[], None]) -> None:
+    """Reentrant checkpointing runs a backward within a node of another. Wait for the outermost."""
+
+    def finished() -> None:
+        if (outer := torch._C._current_autograd_node()) is None:
+            callback()
+        else:
+            outer.register_hook(lambda *_: after_whole_backward(callback))
+
+    after_this_backward(finished)
+
+
+@contextmanager
+def marking_backward(owner: object) -> Iterator[None]:
+    """Within, `backward_owner` gives `owner`: on this thread, and on those that autograd runs its backward on."""
+    outer = backward_owner()
+    torch._C._stash_obj_in_tls("halfstep", owner)
+    try:
+        yield
+    finally:
+        torch._C._stash_obj_in_tls("halfstep", outer)
+        if outer is None and hasattr(torch._C, "_remove_obj_from_tls"):
+            torch._C._remove_obj_from_tls("halfstep")
+
+
+def backward_owner() -> object:
+    return torch._C._get_obj_in_tls("halfstep") if torch._C._is_key_in_tls("halfstep") else None
+
+
+def under_transform() -> bool:
+    """Inside `torch.func` or forward-mode differentiation, which a plain autograd Function cannot serve."""
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    return uncompiled(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
+
+
+def is_persistent(module: nn.Module, buffer_name: str) -> bool:
+    return buffer_name not in module._non_persistent_buffers_set
+
+
+def before_compiling(callback: Callable[[Any], None]) -> Callable[[], None]:
+    """Run `callback` whenever torch.compile is about to trace. Returns the function that stops this."""
+    from torch._dynamo import callback_handler
+
+    def stop() -> None:
+        with suppress(ValueError):  # torch.compiler.reset() has dropped it
+            callback_handler.remove_start_callback(callback)
+
+    if callback not in callback_handler.start_callbacks:
+        callback_handler.register_start_callback(callback)
+    return stop
+
+
+def was_traced(param: Tensor) -> bool:
+    """Whether torch.compile has met this parameter."""
+    return hasattr(param, "_dynamo_static_input_type")
+
+
+def compiled_call(module: nn.Module) -> Callable[..., Any] | None:
+    """What calling `module` runs, if it came from `torch.compile(module)` or `module.compile()`."""
+    return module._compiled_call_impl or (module._call_impl if "_orig_mod" in module._modules else None)
+
+
+def replace_compiled_call(module: nn.Module, call: Callable[..., Any]) -> None:
+    module._compiled_call_impl = call
+
+
+def recheck_parameters(module: nn.Module) -> None:
+    """Make compiled code check this module's parameters again, which it skips while their dict is unchanged."""
+    held = dict(module._parameters)
+    module._parameters.clear()
+    module._parameters.update(held)
+
+
+def cpu_capabilities() -> Mapping[str, Any]:
+    if hasattr(torch.cpu, "get_capabilities"):
+        return torch.cpu.get_capabilities()
+    return {"avx512_bf16": torch.cpu._is_avx512_bf16_supported()}
+
+
+def default_timeout(device: torch.device) -> timedelta | None:
+    """The default group's timeout, which new groups do not inherit."""
+    try:
+        return dist.group.WORLD._get_backend(device).options._timeout  # type: ignore[union-attr]
+    except (AttributeError, RuntimeError):  # a third party's backend
+        return None
+
+
+def note_step(optimizer: torch.optim.Optimizer) -> None:
+    """Tell a scheduler on `optimizer` that a step was taken, so that it does not warn about the order."""
+    optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+@contextmanager
+def step_hooks(optimizer: Any, but: int) -> Iterator[None]:
+    """Run the hooks of `optimizer.step` around the block, and not within it. The pre-hook `but` stays as it is."""
+    before, after = optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks
+    for hook in [hook for key, hook in before.items() if key != but]:
+        hook(optimizer, (optimizer,), {})
+    optimizer._optimizer_step_pre_hooks = OrderedDict({but: before[but]})
+    optimizer._optimizer_step_post_hooks = OrderedDict()
+    try:
+        yield
+    finally:
+        optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
+    for hook in list(after.values()):
+        hook(optimizer, (optimizer,), {})
+
+
+def default_store() -> dist.Store:
+    return dist.distributed_c10d._get_default_store()
+
+
+def run_state_dict_hooks(optimizer: Any, which: str, *state_dict: Any) -> Any:
+    """`which` is "state_dict_pre", "load_state_dict_post" and so on. A hook that gets the dict may replace it."""
+    for hook in list(getattr(optimizer, f"_optimizer_{which}_hooks").values()):
+        result = hook(optimizer, *state_dict)
+        if state_dict and result is not None:
+            state_dict = (result,)
+    return state_dict[0] if state_dict else None
