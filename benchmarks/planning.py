@@ -14,8 +14,8 @@ import time
 from collections import defaultdict
 from typing import NamedTuple
 
-from halfstep._layout import plan_buckets
-from halfstep._topology import Held, Mesh, plan_topology
+from halfstep._plan.layout import plan_buckets
+from halfstep._plan.topology import Held, Mesh, plan_topology
 
 DP, TP, PP = 32, 8, 4
 LAYERS, WIDTH, KEYS, HIDDEN, VOCABULARY = 80, 8192, 1024, 28672, 128256

@@ -5,12 +5,12 @@ from unittest import mock
 
 from harness import stands_for_nccl
 
-IS_NCCL = "halfstep._collectives.is_nccl"
+IS_NCCL = "halfstep._torch.collectives.is_nccl"
 SELECT_KERNELS = "halfstep._kernels.select"
-LINEAR = "halfstep._gradients.linear"
+LINEAR = "halfstep._hooks.linear"
 TORCH_KERNELS = "halfstep._kernels.torch_kernels.TorchKernels"
 TRITON_KERNELS = "halfstep._kernels.triton_kernels.TritonKernels"
-CHECKPOINT = "halfstep._checkpoint.Checkpoint"
+CHECKPOINT = "halfstep._checkpoint.format.reader.Checkpoint"
 
 
 def nccl_branches():
@@ -53,7 +53,7 @@ def watch_fused_gradients():
 
 def fused_names(watched):
     """The names of the weights that the mock of `watch_fused_gradients` saw."""
-    return {call.args[1].param.name for call in watched.call_args_list}
+    return {call.args[1].name for call in watched.call_args_list}
 
 
 def checkpoint_reader():

@@ -27,7 +27,9 @@ from reference import Probe, assert_equal, exact_gradient, masters
 from torch import nn
 
 import halfstep
-from halfstep._checkpoint import boxes, values, writer
+from halfstep._checkpoint.format import values, writer
+from halfstep._plan import arena
+from halfstep._torch import boxes
 
 SHAPES = {"a": (4, 6), "b": (5,)}
 
@@ -202,7 +204,7 @@ def test_a_background_save_holds_its_moment_and_keeps_its_errors(ranks, tmp_path
 
 LAST_ACT = """
 import os, sys, threading, torch, halfstep
-from halfstep._checkpoint import writer
+from halfstep._checkpoint.format import writer
 
 def write_part(*args, write=writer.write_part):
     threading.main_thread().join()
@@ -465,7 +467,7 @@ def test_unusual_tensors_travel_in_small_pieces(tmp_path):
         return model, opt
 
     (model, opt), (other, fresh) = unusual(0), unusual(1)
-    with mock.patch.object(boxes, "RUN_LENGTH", 7):
+    with mock.patch.object(boxes, "RUN_LENGTH", 7), mock.patch.object(arena, "RUN_LENGTH", 7):
         opt.save(tmp_path)
     with checkpoint_reader()(tmp_path) as checkpoint:
         sizes = [np.prod(record.get("size", 0)) for e in checkpoint.entries.values() for record in e["records"]]
@@ -500,7 +502,7 @@ def test_a_load_keeps_few_files_open(ranks, tmp_path):
     model = Probe(1, a=(512,))
     opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16")
     with (
-        mock.patch("halfstep._checkpoint.reader._MOST_OPEN", 2, create=True),
+        mock.patch("halfstep._checkpoint.format.reader._MOST_OPEN", 2, create=True),
         mock.patch.object(checkpoint_reader(), "_opened", counting),
     ):
         opt.load(tmp_path)

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 
-from halfstep._layout import overlaps, plan_buckets
+from halfstep._plan.layout import overlaps, plan_buckets
 
 
 def random_plans(whole):

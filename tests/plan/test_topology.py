@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from halfstep._topology import DATA_DIMS, Held, Mesh, plan_topology
+from halfstep._plan.topology import DATA_DIMS, Held, Mesh, plan_topology
 
 SIZES = {"dp_replicate": 2, "dp_shard": 3, "ep": 2, "tp": 2, "pp": 2}
 TIED = [("embed", "head")]

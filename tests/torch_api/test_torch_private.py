@@ -13,7 +13,7 @@ from reference import assert_equal
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from halfstep import _torch_private as private
+from halfstep._torch import private
 
 
 @pytest.fixture

@@ -64,7 +64,7 @@ def find_start(settings: Settings, text_digest: str) -> Start:
         now = " ".join(f"--{name} {getattr(settings, name)}" for name in changed)
         raise UserError(f"{path} is of a run with {was}, not {now}: pass the same, or choose another --out")
     if saved["text_sha256"] != text_digest:
-        raise UserError(f"{path} is of a run on other text: give the same files in order, or choose another --out")
+        raise UserError(f"{path} is of a run on other text: give the same files and --encoding, or another --out")
     return Start(path, saved["step"], saved["steps"], saved["precision"])
 
 
