@@ -2,7 +2,7 @@
 
 from . import _pickled  # noqa: F401
 from ._optimizer import Optimizer
-from ._plan.loss_scale import LossScale
+from ._plan.settings import LossScale
 from ._torch.start import init
 
 __all__ = ["LossScale", "Optimizer", "init"]

@@ -1,8 +1,7 @@
 """The second half of construction, which cannot be refused: allocate, take the model over, and wire the parts."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import torch
 
@@ -18,57 +17,34 @@ from ._step import Step
 from ._store.store import Store
 from ._torch.collectives import Teams
 from ._update.gather import Gather
-from ._update.rule import Rule
 from ._update.updater import Updater
 
 
-class Parts(NamedTuple):
+class Parts:
     """Only the public class sees them all. None refers to it, so dropping it releases the model."""
 
-    plan: Plan
-    store: Store
-    window: Window
-    step: Step
-    updater: Updater
-    gather: Gather
-    edits: Edits
-    linears: FusedLinears
-    overlap: Overlap
-    modes: dict[str, Callable[[], None]]
-    undo: Undo
-
-
-def assemble(plan: Plan, teams: Teams) -> Parts:
-    sharings = {role.sharing for role in plan.topology.roles.values()}
-    teams.open({ranks for s in sharings for ranks in (s.exchange, s.summed, s.seeded, s.stage)}, plan.device)
-    store, undo = Store(plan, teams), Undo()
-    _connect(plan, teams)
-    window, gather = Window(store), Gather(store)
-    undo.push(lambda: teams.abandon() if window.idle else None)
-    window.capture.attach()
-    undo.push(window.release)
-    for module in plan.model.distinct_modules():
-        strip_patches(module)
-    linears = FusedLinears(store, window, undo)
-    install_autocast(plan, undo)
-    edits, overlap = Edits(store, gather.wait, window.capture.attach, undo), Overlap(plan, gather, undo)
-
-    def after_writing() -> None:
-        edits.mark_written()
-        overlap.end_step()
-
-    def switch(mode: str, rules: Sequence[Rule]) -> None:
-        edits.follow()
-        for rule in rules:
-            updater.publish(rule.modes[mode]())
-
-    updater, modes = Updater(store, gather, after_writing), {}
-    for optimizer, rule in zip(plan.optimizers.stock, updater.rules):
-        for mode in rule.modes:
-            undo.set(optimizer, mode, partial(switch, mode, [rule]))
-            modes[mode] = partial(switch, mode, [rule for rule in updater.rules if mode in rule.modes])
-    step = Step(store, window, updater, edits, Guard(plan, undo))
-    return Parts(plan, store, window, step, updater, gather, edits, linears, overlap, dict(modes), undo)
+    def __init__(self, plan: Plan, teams: Teams) -> None:
+        sharings = {role.sharing for role in plan.topology.roles.values()}
+        teams.open({ranks for s in sharings for ranks in (s.exchange, s.summed, s.seeded, s.stage)}, plan.device)
+        self.plan, self.store, self.undo = plan, Store(plan, teams), Undo()
+        _connect(plan, teams)
+        self.window, self.gather = Window(self.store), Gather(self.store)
+        self.undo.push(lambda: teams.abandon() if self.window.idle else None)
+        self.window.capture.attach()
+        self.undo.push(self.window.release)
+        for module in plan.model.distinct_modules():
+            strip_patches(module)
+        self.linears = FusedLinears(self.store, self.window, self.undo)
+        install_autocast(plan, self.undo)
+        self.edits = Edits(self.store, self.gather.wait, self.window.capture.attach, self.undo)
+        self.overlap = Overlap(plan, self.gather, self.undo)
+        self.updater = Updater(self.store, self.gather, [self.edits.mark_written, self.overlap.end_step])
+        self.step = Step(self.store, self.window, self.updater, self.edits, Guard(plan, self.undo))
+        self.modes: dict[str, Callable[[], None]] = {}
+        for optimizer, rule in zip(plan.optimizers.stock, self.updater.rules):
+            for mode in rule.modes:
+                self.undo.set(optimizer, mode, partial(self.step.switch_mode, mode, [rule]))
+                self.modes[mode] = partial(self.step.switch_mode, mode, self.updater.rules)
 
 
 def _connect(plan: Plan, teams: Teams) -> None:

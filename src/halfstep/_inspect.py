@@ -54,8 +54,8 @@ def summary(store: Store) -> list[str]:
     plan, settings, mesh = store.plan, store.plan.settings, store.plan.settings.meshes[0]
     trained = sum(param.size for param in plan.params)
     ranks = " x ".join(f"{name} {size}" for name, size in zip(mesh.names, mesh.shape))
-    scaler = store.counters.scaler
-    scale = "dynamic loss scale" if scaler.dynamic else "static loss scale" if scaler.active else "no loss scale"
+    counters = store.counters
+    scale = "dynamic loss scale" if counters.dynamic else "static loss scale" if counters.scales else "no loss scale"
     memory = store.footprint()
     wires = sorted({DTYPE_NAMES[arena.family.wire_dtype] for arena in plan.arenas if arena.travels})
     gradients, weights = _sent(plan)

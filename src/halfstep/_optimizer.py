@@ -16,13 +16,11 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import _checkpoint, _inspect
-from ._assembly import Parts, assemble
+from ._assembly import Parts
 from ._hooks.autocast import autocast_of
 from ._hooks.guard import STATE_IS_ELSEWHERE, NoState
-from ._plan.claims import TAKEN
-from ._plan.loss_scale import LossScale
-from ._plan.settings import DTYPE_NAMES, one_of, read_limit
-from ._plan.survey import make_plan
+from ._plan.settings import DTYPE_NAMES, LossScale, one_of, read_limit
+from ._plan.survey import TAKEN, make_plan
 from ._report import StepReport, norms_by_name
 from ._torch.collectives import Teams
 from ._torch.private import phase, run_state_dict_hooks
@@ -87,7 +85,7 @@ class Optimizer(torch.optim.Optimizer):
         except Exception:
             teams.close()
             raise
-        self._live: Parts | None = assemble(plan, teams)
+        self._live: Parts | None = Parts(plan, teams)
         weakref.finalize(self, self._parts.undo.let_go).atexit = False
         _checkpoint.carry_on(self._parts.store)
         first, *others = plan.optimizers.stock
@@ -127,7 +125,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> float:
         """The scale of the next backward."""
-        return float(self._parts.store.counters.scaler.scale)
+        return float(self._parts.store.counters.scale)
 
     def backward(self, loss: Tensor, *, weight: float | Tensor | None = None, sync: bool = True, **kw: Any) -> None:
         """Scale the loss, backpropagate, and accumulate in fp32. Other keywords go to `Tensor.backward`.
@@ -278,7 +276,7 @@ class Optimizer(torch.optim.Optimizer):
         self._check()
         if not (isinstance(given, Mapping) and "halfstep" in given):
             _checkpoint.load_stock_state_dict(parts.store, given)
-        elif parts.store.counters.scaler.active and parts.window.has_gradients():
+        elif parts.store.counters.scales and parts.window.has_gradients():
             raise RuntimeError("load_state_dict would change the loss scale under gradients. Call zero_grad() first.")
         else:
             _checkpoint.load_state_dict(parts.store, given)

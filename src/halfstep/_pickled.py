@@ -2,11 +2,11 @@
 
 import sys
 from collections.abc import Callable
-from types import ModuleType
+from types import SimpleNamespace
 from typing import Any
 
 from ._hooks import autocast
-from ._plan import loss_scale
+from ._plan import settings
 from ._update import gather
 
 
@@ -18,12 +18,8 @@ def _idle_hook(*_: Any) -> None:
     """A copy of a model belongs to no wrapper."""
 
 
-def _module(name: str, **members: Any) -> ModuleType:
-    vars(module := ModuleType(name)).update(members)
-    return module
-
-
-sys.modules["halfstep._precision"], sys.modules["halfstep._loss_scale"] = autocast, loss_scale
-sys.modules["halfstep._gradients.linear"] = _module("linear", _forward=_ordinary_forward)
-sys.modules["halfstep._update.masters"] = _module("masters", _before_load=_idle_hook, _after_load=_idle_hook)
+_modules: Any = sys.modules
+_modules["halfstep._precision"], _modules["halfstep._loss_scale"] = autocast, settings
+_modules["halfstep._gradients.linear"] = SimpleNamespace(_forward=_ordinary_forward)
+_modules["halfstep._update.masters"] = SimpleNamespace(_before_load=_idle_hook, _after_load=_idle_hook)
 vars(gather)["_before_forward"] = _idle_hook

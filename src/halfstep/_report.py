@@ -2,7 +2,8 @@
 
 import warnings
 from collections.abc import Sequence
-from enum import IntEnum
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -12,13 +13,15 @@ from ._gradients.norms import Totals
 from ._torch.device import Download
 
 
-class _At(IntEnum):
-    SKIPPED = 0
-    STUCK = 1
-    BAD_WEIGHT = 2
-    SCALE = 3
-    UNSCALE = 4
-    LOSS = 5
+class _Head(NamedTuple):
+    """The numbers that come before the squares."""
+
+    skipped: Any
+    stuck: Any
+    bad_weight: Any
+    scale: Any
+    unscale: Any
+    loss: Any
 
 
 class StepReport:
@@ -26,41 +29,35 @@ class StepReport:
 
     def __init__(self, names: Sequence[str], totals: Totals, skip: Tensor, stuck: Tensor, scale: Tensor) -> None:
         self._names, self._used, self._has_loss = names, totals.used, totals.loss is not None
-        head = [
-            skip,
-            stuck,
-            totals.bad_weight,
-            scale,
-            totals.unscale,
-            scale if totals.loss is None else totals.loss,
-        ]
+        head = _Head(skip, stuck, totals.bad_weight, scale, totals.unscale, totals.loss if self._has_loss else scale)
         self._values = Download(torch.cat([torch.stack([value.double() for value in head]), totals.squares]))
 
-    def _read(self, at: _At) -> float:
-        return float(self._values.read()[at])
+    @cached_property
+    def _head(self) -> _Head:
+        return _Head(*self._values.read()[: len(_Head._fields)].tolist())
 
     def _squares(self) -> np.ndarray:
-        return self._values.read()[len(_At) :]
+        return self._values.read()[len(_Head._fields) :]
 
     @property
     def skipped(self) -> bool:
         """Whether the step left weights and state as they were."""
-        return bool(self._read(_At.SKIPPED))
+        return bool(self._head.skipped)
 
     @property
     def grad_norm(self) -> float:
         """The L2 norm of the unscaled gradient of every parameter, before clipping."""
-        return float(self._squares().sum()) ** 0.5 * self._read(_At.UNSCALE)
+        return float(self._squares().sum()) ** 0.5 * self._head.unscale
 
     @property
     def loss(self) -> float | None:
         """The losses, combined as their gradients were. None after a plain `loss.backward()`."""
-        return self._read(_At.LOSS) if self._has_loss else None
+        return self._head.loss if self._has_loss else None
 
     @property
     def loss_scale(self) -> float:
         """The scale that this step used."""
-        return self._read(_At.SCALE)
+        return self._head.scale
 
     @property
     def nonfinite(self) -> list[str]:
@@ -68,7 +65,7 @@ class StepReport:
         return [self._names[index] for index in np.flatnonzero(~np.isfinite(self._squares())).tolist()]
 
     def _norms(self) -> dict[str, float]:
-        return norms_by_name(self._names, self._used, self._squares(), self._read(_At.UNSCALE))
+        return norms_by_name(self._names, self._used, self._squares(), self._head.unscale)
 
     def __repr__(self) -> str:
         fields = ("skipped", "grad_norm", "loss", "loss_scale", "nonfinite")
@@ -99,12 +96,12 @@ class Reports:
             return
         which = "The previous step" if self._late else "This step"
         self._skips = self._skips + 1 if report.skipped else 0
-        if report._read(_At.BAD_WEIGHT):
+        if report._head.bad_weight:
             raise ValueError(
                 f"{which} was skipped: a weight passed to backward was negative or not finite. "
                 "Pass 0 for an empty micro-batch."
             )
-        if report._read(_At.STUCK):
+        if report._head.stuck:
             raise RuntimeError(
                 f"{which} was skipped, and the loss scale cannot shrink below min_scale={report.loss_scale:g}. "
                 f"{_culprits(report)} Weights and state are intact. Look for NaN in the data or the forward, "

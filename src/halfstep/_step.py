@@ -1,7 +1,7 @@
 """One step, top to bottom: first all that the host decides, then all that the device does."""
 
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -17,7 +17,7 @@ from ._hooks.guard import Guard
 from ._report import Reports, StepReport
 from ._store.store import Store
 from ._torch.private import phase
-from ._update.rule import Order, Orders
+from ._update.rule import Order, Orders, Rule
 from ._update.updater import Updater
 
 Groups = list[dict[str, Any]]  # the wrapper's `param_groups`, which the user may have replaced
@@ -86,15 +86,15 @@ class Step:
 
     def _decide(self, totals: Totals) -> tuple[Orders, StepReport]:
         """Whether to skip, by what to multiply each gradient, and the next scale."""
-        scaler, scale = self._counters.scaler, self._counters.scaler.scale
+        counters, scale = self._counters, self._counters.scale
         with phase("halfstep.decide"):
             overflow = ~totals.squares.sum().isfinite()
             counts = torch.full_like(overflow, bool(totals.used.any()))
             if totals.weight_per_rank is not None:
-                counts &= (totals.weight_per_rank > 0) & ~scaler.underflowed(totals.weight_per_rank)
-                scaler.follow_weights(totals.weight_per_rank)
+                counts &= (totals.weight_per_rank > 0) & ~counters.underflowed(totals.weight_per_rank)
+                counters.follow_weights(totals.weight_per_rank)
             skip = overflow | ~counts
-            stuck = scaler.advance(overflow, counts)
+            stuck = counters.advance(overflow, counts)
             factors = self._norms.factors(totals, self._plan.settings.max_grad_norm, self._window.clip_factor)
             orders = {
                 arena: Order(totals.used[arena.job_indices].tolist(), factor, skip)
@@ -115,6 +115,11 @@ class Step:
         if totals.used.any():
             window.clip_factor = factor if window.clip_factor is None else factor.minimum(window.clip_factor)
         return norm.float()
+
+    def switch_mode(self, mode: str, rules: Sequence[Rule]) -> None:
+        self._edits.follow()
+        for rule in (rule for rule in rules if mode in rule.modes):
+            self._updater.publish(rule.modes[mode]())
 
     def _search(self, closure: Callable[[], Any] | None, groups: Groups) -> tuple[Any, StepReport]:
         """LBFGS and its like: every evaluation is reduced and clipped, and one overflow undoes the step."""

@@ -1,5 +1,6 @@
 """What halfstep assumes of torch's private API. After an upgrade of torch, read these failures first."""
 
+import threading
 import warnings
 from datetime import timedelta
 from functools import partial
@@ -44,7 +45,7 @@ def test_tensor_without_storage():
     class Hollow(torch.Tensor):
         __torch_dispatch__ = classmethod(lambda *_: NotImplemented)
 
-    hollow = private.tensor_without_storage(Hollow, torch.ones(2, 3, dtype=torch.bfloat16).t())
+    hollow = private.hollow_tensor(Hollow, (3, 2), strides=(1, 3), dtype=torch.bfloat16)
     assert (type(hollow), hollow.shape, hollow.stride(), hollow.dtype) == (Hollow, (3, 2), (1, 3), torch.bfloat16)
     assert hollow.data_ptr() == 0
 
@@ -254,3 +255,23 @@ def test_a_phase_is_a_range_only_under_a_profiler():
         pass
     assert [event.name for event in profiler.events()] == ["seen"]
     assert not isinstance(private.phase("unseen"), torch.profiler.record_function)
+
+
+def test_a_backwards_owner_is_seen_in_its_hooks_and_on_no_other_thread():
+    seen, owner, x = [], object(), torch.ones(1, requires_grad=True)
+
+    def look(_):
+        seen.append(private.backward_owner())
+        thread = threading.Thread(target=lambda: seen.append(private.backward_owner()))
+        thread.start()
+        thread.join()
+
+    x.register_hook(look)
+    with private.marking_backward(owner):
+        checkpoint(torch.sin, x, use_reentrant=True).sum().backward()
+    assert [*seen, private.backward_owner()] == [owner, None, None]
+
+
+def test_leaves_of_nested_containers():
+    nested = {"a": [torch.ones(1), 2], "b": (torch.zeros(1),)}
+    assert private.leaves(private.map_leaves(torch.Tensor, torch.Tensor.item, nested)) == [1.0, 2, 0.0]

@@ -13,26 +13,20 @@ class Held(IntEnum):
     NOWHERE = 0
     STAGED = 1  # in its bucket's send buffer
     ACCUMULATED = 2  # in the accumulator
-    STAGED_AND_ACCUMULATED = 3
+    BOTH = 3
     SETTLED = 4  # in an accumulator that no round carries, and part of the agreed gradient
 
 
-# Each transition's next state, by the state before. A pair that is missing cannot happen.
-_STAGE: dict[int, Held] = {
-    Held.NOWHERE: Held.STAGED,
-    Held.STAGED: Held.STAGED,
-    Held.ACCUMULATED: Held.STAGED_AND_ACCUMULATED,
-    Held.STAGED_AND_ACCUMULATED: Held.STAGED_AND_ACCUMULATED,
+# By state: the next one once more is staged, and once more is accumulated. A settled gradient has no send buffer.
+_AFTER: dict[int, tuple[Held | None, Held]] = {
+    Held.NOWHERE: (Held.STAGED, Held.ACCUMULATED),
+    Held.STAGED: (Held.STAGED, Held.BOTH),
+    Held.ACCUMULATED: (Held.BOTH, Held.ACCUMULATED),
+    Held.BOTH: (Held.BOTH, Held.BOTH),
+    Held.SETTLED: (None, Held.ACCUMULATED),
 }
-_ACCUMULATE: dict[int, Held] = {
-    Held.NOWHERE: Held.ACCUMULATED,
-    Held.STAGED: Held.STAGED_AND_ACCUMULATED,
-    Held.ACCUMULATED: Held.ACCUMULATED,
-    Held.STAGED_AND_ACCUMULATED: Held.STAGED_AND_ACCUMULATED,
-    Held.SETTLED: Held.ACCUMULATED,
-}
-IN_SEND_BUFFER = frozenset({Held.STAGED, Held.STAGED_AND_ACCUMULATED})
-IN_ACCUMULATOR = frozenset({Held.ACCUMULATED, Held.STAGED_AND_ACCUMULATED, Held.SETTLED})
+IN_SEND_BUFFER = frozenset({Held.STAGED, Held.BOTH})
+IN_ACCUMULATOR = frozenset({Held.ACCUMULATED, Held.BOTH, Held.SETTLED})
 
 
 class Ledger:
@@ -63,13 +57,13 @@ class Ledger:
     def stage(self, index: int) -> bool:
         """More goes into the send buffer. Returns whether it adds to what is there, rather than overwriting it."""
         before = self.held.item(index)
-        self.held[index] = _STAGE[before]
+        self.held[index] = _AFTER[before][0]
         return before in IN_SEND_BUFFER
 
     def accumulate(self, index: int) -> bool:
         """The same for the accumulator."""
         before = self.held.item(index)
-        self.held[index] = _ACCUMULATE[before]
+        self.held[index] = _AFTER[before][1]
         return before in IN_ACCUMULATOR
 
     def expect(self, bucket: slice) -> None:

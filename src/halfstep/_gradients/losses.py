@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from .._plan.arena import Param
-from .._plan.loss_scale import is_number
-from .._store.counters import Scaler
+from .._plan.settings import is_number
+from .._store.counters import Counters
 from .._torch.private import is_dtensor
 from .agreement import Corrupted, Facts, Flag
 
@@ -16,8 +16,8 @@ _MIXED_FORMS = "Some backward calls of this step have a weight and some have non
 
 
 class Losses:
-    def __init__(self, scaler: Scaler) -> None:
-        self._scaler = scaler
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
         self.forget()
 
     def forget(self) -> None:
@@ -39,12 +39,12 @@ class Losses:
             raise ValueError(_MIXED_FORMS)
         self.flags.add(form)
         loss = (loss.full_tensor() if is_dtensor(loss) else loss).reshape(()).float()  # type: ignore[attr-defined]
-        scaler = self._scaler
-        value = loss.detach().to(scaler.scale.device, non_blocking=scaler.scale.is_cuda, copy=True)
+        counters = self._counters
+        value = loss.detach().to(counters.scale.device, non_blocking=counters.scale.is_cuda, copy=True)
         if weight is None:
             self.values.append(value)
-            return loss * scaler.scale.float() if scaler.active else loss
-        factor = scaler.scale / scaler.reference * weight
+            return loss * counters.scale.float() if counters.scales else loss
+        factor = counters.scale / counters.reference * weight
         # The mean over an empty micro-batch is NaN, and so may its gradient be: weight 0 must mean nothing.
         self.gate = None if isinstance(weight, float) and weight > 0 else factor != 0
         self.values.append(torch.where(factor != 0, value * weight, 0))
@@ -62,11 +62,11 @@ class Losses:
     def note_plain_backward(self, scaled: bool) -> None:
         if Flag.PLAIN not in self.flags:
             self.flags |= {Flag.PLAIN, Flag.UNWEIGHTED}
-        if self._scaler.active and not scaled:
+        if self._counters.scales and not scaled:
             self.flags.add(Flag.UNSCALED)  # an error only at the step: zero_grad() may yet discard it
 
     def note_replaced_gradient(self) -> None:
-        if self._scaler.active or Flag.WEIGHTED in self.flags:
+        if self._counters.scales or Flag.WEIGHTED in self.flags:
             self.flags.add(Flag.REPLACED)
 
     def take_from_closure(self, loss: Any) -> None:
@@ -75,7 +75,7 @@ class Losses:
             if loss is None:
                 raise TypeError("The closure must return the loss.")
             self.flags.remove(Flag.PLAIN)
-            self.values = [torch.as_tensor(loss).detach().reshape(()).to(self._scaler.scale.device)]
+            self.values = [torch.as_tensor(loss).detach().reshape(()).to(self._counters.scale.device)]
 
 
 def refuse_mixtures(facts: Facts) -> None:

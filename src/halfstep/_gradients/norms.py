@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._plan.settings import read_limit
+from .._plan.settings import group_limit
 from .._store.store import Store
 from .._torch.device import upload
 from .agreement import Facts, Flag
@@ -30,7 +30,7 @@ class Norms:
     def __init__(self, store: Store) -> None:
         plan, device = store.plan, store.plan.device
         self._params, self._topology, self._device = plan.params, plan.topology, device
-        self._sums, self._scaler, self._everyone = store.sums, store.counters.scaler, store.teams[store.teams.everyone]
+        self._sums, self._counters, self._everyone = store.sums, store.counters, store.teams[store.teams.everyone]
         self._groups = {param.role.group: param.options for param in self._params}
         self._host_indices = np.array([param.role.index for param in self._params], dtype=np.int64)
         self._indices = upload(self._host_indices, device, torch.int64)
@@ -40,11 +40,7 @@ class Norms:
 
     def group_limits(self) -> list[float | None]:
         """Each group's own limit, for the groups that this rank holds."""
-        limits: list[float | None] = [None] * self._topology.group_count
-        for group, options in self._groups.items():
-            if options.get("clip_grad_norm") is not None:
-                limits[group] = read_limit('A group\'s "clip_grad_norm"', options["clip_grad_norm"])
-        return limits
+        return [group_limit(self._groups.get(group, {})) for group in range(self._topology.group_count)]
 
     def _clips(self) -> tuple[Tensor, Tensor]:
         """The positions in `clip_squares` that are in use here, and each local parameter's."""
@@ -54,7 +50,7 @@ class Norms:
         return both[shared:], both[self._group_of]
 
     def total(self, losses: Losses, agreed: Facts) -> Totals:
-        count, device, scaler = len(self._topology.trained), self._device, self._scaler
+        count, device, counters = len(self._topology.trained), self._device, self._counters
         sums = torch.zeros(count + self._topology.group_count + 4, dtype=torch.float64, device=device)
         squares, clip_squares, (loss, weight, bad_weight) = sums[:count], sums[count:-3], sums[-3:]
         if self._params:
@@ -75,12 +71,12 @@ class Norms:
         ranks = self._topology.data_ranks
         saw_losses = not agreed.flags[Flag.PLAIN] and agreed.flags[[Flag.WEIGHTED, Flag.UNWEIGHTED]].any()
         if not agreed.flags[Flag.WEIGHTED]:
-            unscale = 1 / (scaler.scale * ranks)
+            unscale = 1 / (counters.scale * ranks)
             mean = loss / ranks if saw_losses else None
             return Totals(agreed.used, squares, clip_squares, unscale, mean, None, bad_weight)
         weight = torch.where(bad_weight > 0, 0, weight)
         inverse = torch.where(weight > 0, 1 / weight, 0)
-        unscale = scaler.reference / scaler.scale * inverse
+        unscale = counters.reference / counters.scale * inverse
         return Totals(agreed.used, squares, clip_squares, unscale, loss * inverse, weight / ranks, bad_weight)
 
     def shared_norm(self, totals: Totals, order: float) -> Tensor:

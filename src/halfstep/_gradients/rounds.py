@@ -35,7 +35,7 @@ class Rounds:
 
     @property
     def idle(self) -> bool:
-        return not (self._queue or self._parcels or len(self._wire))
+        return not (self._queue or self._parcels or self._wire.flying)
 
     def holding(self, flags: np.ndarray) -> list[Outbox]:
         """The buckets with a parameter whose flag is set."""
@@ -78,7 +78,7 @@ class Rounds:
         """Sum what has come in, and send what is ready."""
         self._wire.poll()
         while self._parcels or (self._queue and not self._queue[0].open):
-            while may_wait and len(self._wire) >= IN_FLIGHT:
+            while may_wait and len(self._wire.flying) >= IN_FLIGHT:
                 self._wait_for_oldest()
             if self._wire.must_queue():
                 return
@@ -97,7 +97,7 @@ class Rounds:
 
     def drain(self) -> None:
         self.end()
-        while len(self._wire):
+        while self._wire.flying:
             self._wait_for_oldest()
 
     def reset(self) -> None:

@@ -22,12 +22,12 @@ _NO_GRADIENT = (None,)
 
 class Window:
     def __init__(self, store: Store) -> None:
-        self._params, self._sums, self._scaler = store.plan.params, store.sums, store.counters.scaler
+        self._params, self._sums, self._counters = store.plan.params, store.sums, store.counters
         self._reduction = Reduction(store)
         self._rounds = self._reduction.rounds
         self._schedule = Schedule(store.plan, self._reduction)
         self._placeholders = Placeholders(self._params)
-        self.losses = Losses(self._scaler)
+        self.losses = Losses(self._counters)
         self.capture = Capture(self._params, self._on_gradient)
         self._inside = False  # within `backward` below
         self._last_backward = -1
@@ -96,10 +96,10 @@ class Window:
             self._on_gradient(param, (grad,))
 
     def scale(self, loss: Tensor) -> Tensor:
-        if not self._scaler.active:
+        if not self._counters.scales:
             return loss
         self._scale_called = True
-        scaled = loss.float() * self._scaler.scale.float()
+        scaled = loss.float() * self._counters.scale.float()
         if scaled.requires_grad:
             scaled.register_hook(self._on_scaled_backward)
         return scaled

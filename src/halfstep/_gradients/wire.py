@@ -35,13 +35,10 @@ class PolledWire:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self._flying: deque[tuple[Any, Callable[[], None]]] = deque()
-
-    def __len__(self) -> int:
-        return len(self._flying)
+        self.flying: deque[tuple[Any, Callable[[], None]]] = deque()
 
     def must_queue(self) -> bool:
-        return len(self._flying) >= IN_FLIGHT
+        return len(self.flying) >= IN_FLIGHT
 
     def send(self, shipment: Shipment) -> None:
         rows, count = shipment.terms_shape
@@ -53,14 +50,14 @@ class PolledWire:
             give_back()
             shipment.sent()
 
-        self._flying.append((shipment.start(terms), land))
+        self.flying.append((shipment.start(terms), land))
 
     def poll(self) -> None:
-        while self._flying and self._flying[0][0].is_completed():
+        while self.flying and self.flying[0][0].is_completed():
             self.wait_for_oldest()
 
     def wait_for_oldest(self) -> None:
-        work, land = self._flying.popleft()
+        work, land = self.flying.popleft()
         work.wait()
         land()
 
@@ -74,16 +71,13 @@ class StreamWire:
     def __init__(self, device: torch.device) -> None:
         self._device = device
         self._stream = torch.cuda.Stream(device, priority=-1)
-        self._flying: deque[tuple[Any, tuple[Tensor, ...], Callable[[], None]]] = deque()
+        self.flying: deque[tuple[Any, tuple[Tensor, ...], Callable[[], None]]] = deque()
 
     def __del__(self) -> None:
         """Dropped in mid-step: the allocator must not hand out memory that the side stream still uses."""
-        for _, in_use, _ in self._flying:
+        for _, in_use, _ in self.flying:
             for tensor in in_use:
                 tensor.record_stream(self._stream)
-
-    def __len__(self) -> int:
-        return len(self._flying)
 
     def must_queue(self) -> bool:
         return False
@@ -98,13 +92,13 @@ class StreamWire:
         summed = torch.cuda.Event()
         summed.record(self._stream)
         # These belong to the main stream, so they must live until it has waited for the sum.
-        self._flying.append((summed, (shipment.data, *shipment.sums), shipment.sent))
+        self.flying.append((summed, (shipment.data, *shipment.sums), shipment.sent))
 
     def poll(self) -> None:
-        while self._flying and self._flying[0][0].query():
+        while self.flying and self.flying[0][0].query():
             self.wait_for_oldest()
 
     def wait_for_oldest(self) -> None:
-        summed, _, sent = self._flying.popleft()
+        summed, _, sent = self.flying.popleft()
         torch.cuda.current_stream(self._device).wait_event(summed)
         sent()

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .._plan.plan import Plan
-from .._torch.private import uncompiled
-from .._torch.tensors import HALVES, leaves
+from .._torch.private import leaves, uncompiled
+from .._torch.tensors import HALVES
 from .undo import Undo
 
 # Operators that CUDA's autocast knows and the CPU's does not. Norms already take 16-bit inputs with fp32 weights.

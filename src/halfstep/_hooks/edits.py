@@ -12,7 +12,7 @@ from .._plan.arena import Param
 from .._store.store import Store
 from .._torch.private import edit_count, is_dtensor, local_part, point_at
 from .._torch.tensors import HALVES
-from .undo import Link, Undo
+from .undo import Undo
 
 
 class Edits:
@@ -28,27 +28,22 @@ class Edits:
         link = undo.link(self)
         for module in store.plan.model.distinct_modules():
             if any(self._trained_in(module)):
-                undo.push(module.register_load_state_dict_pre_hook(partial(_before_load, link)).remove)
-                undo.push(module.register_load_state_dict_post_hook(partial(_after_load, link)).remove)
+                undo.push(module.register_load_state_dict_pre_hook(partial(link.call, "before_load")).remove)
+                undo.push(module.register_load_state_dict_post_hook(partial(link.call, "after_load")).remove)
 
     def follow(self, everything: bool = False) -> None:
         """Adopt edits to the weights. Those made through `.data` leave no trace, hence `everything`."""
         self._wait()
-        tensors = map(local_part, self._tensors) if self._distributed else self._tensors
-        if list(map(Tensor.data_ptr, tensors)) != self._addresses:
-            self._bring_back()
-        counts = self._count_edits()
-        if everything or counts != self._edit_counts:
-            for param, now, before in zip(self._params, counts, self._edit_counts):
-                if everything or now != before:
-                    self._store.masters[param.arena].adopt(param)
-            self._edit_counts = counts
+        addresses = list(map(Tensor.data_ptr, map(local_part, self._tensors) if self._distributed else self._tensors))
+        if everything or addresses != self._addresses or self._count_edits() != self._edit_counts:
+            for param in self._params:
+                self.follow_one(param, everything)
 
-    def follow_one(self, param: Param) -> None:
+    def follow_one(self, param: Param, edited: bool = False) -> None:
         self._wait()
         if self._has_moved(param):
             self._bring_back()
-        if _edits(param.tensor) != self._edit_counts[param.index]:
+        if edited or _edits(param.tensor) != self._edit_counts[param.index]:
             self._store.masters[param.arena].adopt(param)
             self._edit_counts[param.index] = _edits(param.tensor)
 
@@ -59,12 +54,12 @@ class Edits:
         for masters in self._store.masters.values():
             masters.note_written()
 
-    def before_load(self, module: nn.Module, state: dict[str, Any], prefix: str, assigns: bool) -> None:
+    def before_load(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
         """Take the masters from a state dict's values, and leave the weights there for torch to copy."""
         for name, param in self._trained_in(module):
             if not isinstance(value := state.get(prefix + name), Tensor):
                 continue
-            if assigns:
+            if metadata.get("assign_to_params_buffers"):
                 raise RuntimeError(
                     f"load_state_dict(assign=True) would replace {param.name!r}, which halfstep trains. "
                     "Leave assign out, or load before wrapping."
@@ -77,7 +72,7 @@ class Edits:
                 state[prefix + name] = param.tensor.detach()  # torch passes hooks its own copy of the dict
                 self._loading.add(param)
 
-    def after_load(self, module: nn.Module) -> None:
+    def after_load(self, module: nn.Module, _keys: Any) -> None:
         for _, param in self._trained_in(module):
             if param in self._loading:  # torch's copy of the same weights is no edit
                 self._loading.remove(param)
@@ -133,13 +128,3 @@ class FrozenEdits:
 def _edits(tensor: Tensor) -> int:
     local = local_part(tensor)
     return edit_count(tensor) + (local is not tensor and edit_count(local))
-
-
-def _before_load(link: Link[Edits], module: nn.Module, state: Any, prefix: str, metadata: Any, *_: Any) -> None:
-    if link.target is not None:
-        link.target.before_load(module, state, prefix, bool(metadata.get("assign_to_params_buffers")))
-
-
-def _after_load(link: Link[Edits], module: nn.Module, _: Any) -> None:
-    if link.target is not None:
-        link.target.after_load(module)

@@ -8,8 +8,8 @@ from functools import partial
 from threading import Event
 from typing import Any, NoReturn
 
-from .._plan.claims import CLAIMED, TAKEN
 from .._plan.plan import Plan
+from .._plan.survey import CLAIMED, TAKEN
 from .._torch.private import note_step, step_hooks
 from .undo import Undo
 

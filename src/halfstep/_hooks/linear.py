@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from .._gradients.window import Window
 from .._plan.arena import Param
+from .._plan.plan import Plan
 from .._store.store import Store
 from .._torch.device import has_instructions_for
 from .._torch.private import arrived_part, has_tensor_hooks, is_dtensor, local_part, under_transform, will_accumulate
@@ -33,8 +34,7 @@ class FusedLinears:
             stored_in_out = type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers")
             if not (stored_in_out or isinstance(module, nn.Linear)):
                 continue
-            weight = dict(module.named_parameters(recurse=False)).get("weight")
-            if reason := _obstacle(module, stored_in_out, weight, id(weight) in plan.trained, self._asked, plan.device):
+            if reason := _obstacle(plan, module, stored_in_out):
                 self._passed_over[reason] += 1
                 continue
             undo.patch(module, "forward", _forward, module, stored_in_out, link)
@@ -91,21 +91,16 @@ def _multiplies_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
     return True
 
 
-def _obstacle(
-    module: nn.Module,
-    stored_in_out: bool,
-    weight: Any,
-    trained: bool,
-    asked: bool | None,
-    device: torch.device,
-) -> str | None:
+def _obstacle(plan: Plan, module: nn.Module, stored_in_out: bool) -> str | None:
+    weight: Any = dict(module.named_parameters(recurse=False)).get("weight")
+    asked, device = plan.settings.fuse_wgrad, plan.device
     if "forward" in vars(module) or not (stored_in_out or type(module).forward is nn.Linear.forward):
         return "with a forward of their own"
     if weight is None or not (type(weight) is nn.Parameter or is_dtensor(weight)):
         return "whose weight is computed or of a tensor subclass"
     if isinstance(module, nn.modules.linear.NonDynamicallyQuantizableLinear):
         return "that MultiheadAttention never calls"
-    if not trained:
+    if id(weight) not in plan.trained:
         return "not trained here"
     if is_dtensor(weight) and not (weight.device_mesh.ndim == 1 and weight.placements[0].is_shard()):
         return "whose DTensor weight is not split along one mesh dimension"

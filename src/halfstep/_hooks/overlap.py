@@ -13,12 +13,12 @@ from .._plan.plan import Plan
 from .._torch.private import (
     before_compiling,
     compiled_call,
+    leaves,
     recheck_parameters,
     replace_compiled_call,
     was_traced,
     without_torch_function,
 )
-from .._torch.tensors import leaves
 from .._update.gather import Gather
 from .undo import Link, Undo
 
@@ -51,7 +51,7 @@ class Overlap:
             undo.push(before_compiling(self._on_compile))
             for module in self._modules:
                 if next(module.parameters(recurse=False), None) is not None:
-                    undo.push(module.register_forward_pre_hook(partial(_before_forward, self._link)).remove)
+                    undo.push(module.register_forward_pre_hook(partial(self._link.call, "before_forward")).remove)
             undo.push(gather.wait)
 
     def end_step(self) -> None:
@@ -73,6 +73,10 @@ class Overlap:
         for tensor in tensors if self.arriving else ():
             if id(tensor) in self.arriving:
                 self._gather.wait_for(self.arriving[id(tensor)])
+
+    def before_forward(self, module: nn.Module, _: Any) -> None:
+        """For `torch.tensor`, `torch.as_tensor` and extensions in C++, which read without a torch function."""
+        self.wait_for(module.parameters(recurse=False))
 
     def _on_arrival(self, bucket: Bucket) -> None:
         for param in bucket.params:
@@ -113,15 +117,8 @@ class _Gate:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if not torch.compiler.is_compiling():
             self.ran = True
-            if self._link.target is not None:
-                self._link.target.wait_for(self._module.parameters())
+            self._link.call("wait_for", self._module.parameters())
         return self._call(*args, **kwargs)
-
-
-def _before_forward(link: Link[Overlap], module: nn.Module, _: Any) -> None:
-    """For `torch.tensor`, `torch.as_tensor` and extensions in C++, which read without a torch function."""
-    if not torch.compiler.is_compiling() and link.target is not None:
-        link.target.wait_for(module.parameters(recurse=False))
 
 
 def _watching(overlap: Overlap, ordinary: type) -> type:

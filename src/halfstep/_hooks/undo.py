@@ -4,6 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial, update_wrapper
 from typing import Any, Generic, TypeVar
 
+import torch
+
 _COPIED = ("__module__", "__name__", "__qualname__", "__doc__")  # annotations may not pickle
 _ABSENT = object()
 
@@ -15,6 +17,11 @@ class Link(Generic[T]):
 
     def __init__(self, target: T | None = None) -> None:
         self.target = target
+
+    def call(self, method: str, *args: Any) -> None:
+        """For hooks, of which compiled code needs none."""
+        if not torch.compiler.is_compiling() and self.target is not None:
+            getattr(self.target, method)(*args)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Link, ()

@@ -20,7 +20,7 @@ from .._torch.boxes import RUN_LENGTH, Box, Shape
 from .._torch.collectives import Ranks
 from .._torch.private import local_part
 from .layout import BucketPlan, overlaps, plan_buckets
-from .model import dense_strides, memory_order
+from .model import memory_order
 from .topology import Role
 
 
@@ -60,29 +60,25 @@ class Family(NamedTuple):
     capacity: int  # of a bucket, in elements
 
 
-class Member(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Member:
     name: str
     tensor: Any  # the user's Parameter
     role: Role
     options: dict[str, Any]  # its live parameter group
     tp_dim: int | None  # of a DTensor's own mesh
-
-
-@dataclass(frozen=True, eq=False, slots=True)
-class Param:
-    """A `Member`, once it has its place."""
-
-    name: str
-    tensor: Any
-    role: Role
-    options: dict[str, Any]
-    tp_dim: int | None
-    arena: "Arena"
-    index: int  # among this rank's trained parameters
-    slot: int  # ... and among the arena's
     shape: Shape  # of this rank's part
     strides: Shape
     size: int
+
+
+@dataclass(frozen=True, eq=False)
+class Param(Member):
+    """A `Member`, once it has its place."""
+
+    arena: "Arena"
+    index: int  # among this rank's trained parameters
+    slot: int  # ... and among the arena's
     offset: int  # in weight space
     owned: slice  # in owned space
     segments: list[Segment]  # what this rank updates
@@ -161,7 +157,7 @@ class Arena:
         self.travels: Final = len(family.exchange) > 1
         self.params: Final[list[Param]] = []
         self.buckets: Final[list[Bucket]] = []
-        sizes = [local_part(member.tensor).numel() for member in members]
+        sizes = [member.size for member in members]
         for plan in plan_buckets(sizes, len(family.exchange), family.capacity, family.whole):
             self.buckets.append(self._lay_out(plan, members, sizes, first_index))
             self.params.extend(self.buckets[-1].params)
@@ -199,20 +195,16 @@ class Arena:
             end += stop - start
         params = [
             Param(
-                *member,
+                **vars(member),
                 arena=self,
                 index=first_index + first_slot + at,
                 slot=first_slot + at,
-                shape=tuple(local.shape),
-                strides=dense_strides(local),
-                size=local.numel(),
                 offset=plan.offsets[at],
                 owned=owned[at],
                 segments=updated[at],
                 reduced=reduced[at],
             )
             for at, member in enumerate(held)
-            for local in [local_part(member.tensor)]
         ]
         return Bucket(self, params, plan.start, plan.stop, slice(begin, end), parcels)
 

@@ -9,10 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.private import is_dtensor
+from .._torch.private import is_dtensor, local_part
 from .arena import Arena, Code, Family, Form, Forms, Member, Param
 from .mesh import tensor_parallel_dim
-from .model import Model, Named
+from .model import Model, Named, dense_strides
 from .optimizers import Optimizers
 from .precision import Precision
 from .settings import Settings
@@ -45,7 +45,10 @@ class Plan:
             if self.tensors[name].kind == "trained":
                 tensor = self.tensors[name].tensor
                 tp_dim = tensor_parallel_dim(tensor, self.settings.meshes, self.rank) if is_dtensor(tensor) else None
-                member = Member(name, tensor, role, self.optimizers.group_of(tensor), tp_dim)
+                local, options = local_part(tensor), self.optimizers.group_of(tensor)
+                member = Member(
+                    name, tensor, role, options, tp_dim, tuple(local.shape), dense_strides(local), local.numel()
+                )
                 # A tied weight lies alone, so that its layout is the same in every pipeline stage.
                 is_tied = not set(role.sharing.summed) <= set(role.sharing.stage)
                 families[self._family_of(member), role.name if is_tied else ""].append(member)

@@ -1,36 +1,85 @@
 """The wrapper's arguments, checked and in one spelling."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from numbers import Integral, Real
+from typing import Any, Final, TypeVar
 
 import torch
 
-from .loss_scale import LossScale, is_number
-from .mesh import Placed, read_meshes, read_placements
-from .topology import Mesh
+from .mesh import read_meshes, read_placements
+
+T = TypeVar("T")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+# With a bound lifted, the scale and its inverse must still be ordinary fp32 numbers.
+_SMALLEST, _LARGEST = 2.0**-100, 2.0**100
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)
 
 
 @dataclass(frozen=True)
+class LossScale:
+    """Settings of a dynamic loss scale.
+
+    Every overflow skips its step. The scale shrinks by `backoff_factor` after `backoff_after` overflows
+    in a row, and grows by `growth_factor` after `growth_interval` clean steps in a row. When it would
+    have to shrink and already stands at `min_scale`, every rank raises. `None` lifts a bound.
+    """
+
+    init_scale: float = 2.0**16
+    growth_factor: float = 2.0
+    backoff_factor: float = 0.5
+    growth_interval: int = 2000
+    backoff_after: int = 1
+    min_scale: float | None = 2.0**-14
+    max_scale: float | None = 2.0**24
+
+    def __post_init__(self) -> None:
+        def require(name: str, holds: bool, what: str) -> None:
+            if not holds:
+                raise ValueError(f"LossScale's {name} must be {what}, not {getattr(self, name)!r}.")
+
+        for name in ("init_scale", "growth_factor", "backoff_factor", "min_scale", "max_scale"):
+            value = getattr(self, name)
+            lifted = value is None and name in ("min_scale", "max_scale")
+            require(name, lifted or (is_number(value) and 0 < value < math.inf), "a positive, finite number")
+        for name in ("growth_interval", "backoff_after"):
+            value = getattr(self, name)
+            require(name, is_number(value) and value > 0 and isinstance(value, Integral), "a positive integer")
+        require("growth_factor", self.growth_factor >= 1, "at least 1")
+        require("backoff_factor", self.backoff_factor < 1, "below 1")
+        low, high = bounds_of(self)
+        require("init_scale", low <= self.init_scale <= high, f"between min_scale={low} and max_scale={high}")
+
+
+def bounds_of(rule: LossScale) -> tuple[float, float]:
+    return rule.min_scale or _SMALLEST, rule.max_scale or _LARGEST
+
+
 class Settings:
-    precision: torch.dtype
-    storage: str
-    keep_fp32: tuple[str, ...]
-    output_dtype: torch.dtype | None
-    loss_scale: LossScale | float | None
-    max_grad_norm: float | None
-    zero_stage: int | None
-    reduce_dtype: torch.dtype | None
-    bucket_mb: float | None
-    fuse_wgrad: bool | None
-    overlap_gather: bool
-    meshes: tuple[Mesh, ...]
-    placements: dict[str, Placed]
-    tied: tuple[tuple[str, ...], ...]
+    def __init__(self, given: dict[str, Any], world: int) -> None:
+        def optional(name: str, read: Callable[[str, Any], T]) -> T | None:
+            return None if given[name] is None else read(name, given[name])
+
+        self.precision: Final = read_dtype("precision", given["precision"])
+        self.meshes: Final = read_meshes(given["mesh"], world)
+        self.storage: Final = one_of("storage", given["storage"], ("master", "fp32", "stochastic"))
+        self.keep_fp32: Final = _names("keep_fp32", given["keep_fp32"], "patterns such as ['*router*']")
+        self.output_dtype: Final = optional("output_dtype", read_dtype)
+        self.loss_scale: Final = _loss_scale(given["loss_scale"], self.precision)
+        self.max_grad_norm: Final = optional("max_grad_norm", read_limit)
+        self.zero_stage: Final = one_of("zero_stage", given["zero_stage"], (None, 0, 1, 2))
+        self.reduce_dtype: Final = optional("reduce_dtype", read_dtype)
+        self.bucket_mb: Final = optional("bucket_mb", _positive)
+        self.fuse_wgrad: Final = one_of("fuse_wgrad", given["fuse_wgrad"], (None, True, False))
+        self.overlap_gather: Final = one_of("overlap_gather", given["overlap_gather"], (True, False))
+        self.placements: Final = read_placements(given["placements"], self.meshes)
+        self.tied: Final = _tied(given["tied"])
 
     @property
     def weight_dtype(self) -> torch.dtype:
@@ -41,44 +90,25 @@ class Settings:
         return "pp" in self.meshes[0].names
 
 
-def read_settings(given: dict[str, Any], world: int) -> Settings:
-    def optional(name: str, read: Any) -> Any:
-        return None if given[name] is None else read(name, given[name])
-
-    precision = read_dtype("precision", given["precision"])
-    meshes = read_meshes(given["mesh"], world)
-    return Settings(
-        precision=precision,
-        storage=one_of("storage", given["storage"], ("master", "fp32", "stochastic")),
-        keep_fp32=_names("keep_fp32", given["keep_fp32"], "patterns such as ['*router*']"),
-        output_dtype=optional("output_dtype", read_dtype),
-        loss_scale=_loss_scale(given["loss_scale"], precision),
-        max_grad_norm=optional("max_grad_norm", read_limit),
-        zero_stage=one_of("zero_stage", given["zero_stage"], (None, 0, 1, 2)),
-        reduce_dtype=optional("reduce_dtype", read_dtype),
-        bucket_mb=optional("bucket_mb", _positive),
-        fuse_wgrad=one_of("fuse_wgrad", given["fuse_wgrad"], (None, True, False)),
-        overlap_gather=one_of("overlap_gather", given["overlap_gather"], (True, False)),
-        meshes=meshes,
-        placements=read_placements(given["placements"], meshes),
-        tied=_tied(given["tied"]),
-    )
-
-
-def one_of(name: str, value: Any, choices: Sequence[Any]) -> Any:
+def one_of(name: str, value: Any, choices: Sequence[T]) -> T:
     if not any(type(value) is type(choice) and value == choice for choice in choices):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
 
 
 def read_dtype(name: str, value: Any) -> torch.dtype:
-    return DTYPES.get(one_of(name, value, [*DTYPES, *DTYPE_NAMES]), value)
+    return DTYPES.get(str(one_of(name, value, [*DTYPES, *DTYPE_NAMES])), value)
 
 
 def read_limit(name: str, value: Any) -> float:
     if not (is_number(value) and value > 0):
         raise ValueError(f"{name} must be a positive number (math.inf clips nothing), not {value!r}.")
     return float(value)
+
+
+def group_limit(group: dict[str, Any]) -> float | None:
+    limit = group.get("clip_grad_norm")
+    return None if limit is None else read_limit('A group\'s "clip_grad_norm"', limit)
 
 
 def _positive(name: str, value: Any) -> float:

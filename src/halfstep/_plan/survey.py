@@ -1,6 +1,6 @@
 """The first half of construction: look at everything, agree with the other ranks, and change nothing."""
 
-import dataclasses
+import gc
 import socket
 import warnings
 from collections.abc import Sequence
@@ -14,14 +14,16 @@ from .._torch.collectives import Teams, together
 from .._torch.private import local_part
 from .._torch.tensors import checksum
 from .arena import logical_runs
-from .claims import refuse_claimed
 from .mesh import place
 from .model import Model, Named, memory_order
 from .optimizers import ELEMENTWISE, Optimizers, warn_about_unknown
 from .plan import Plan
 from .precision import Precision
-from .settings import DTYPE_NAMES, Settings, read_limit, read_settings
+from .settings import DTYPE_NAMES, Settings, group_limit
 from .topology import Held, list_ranks, plan_topology
+
+TAKEN = "_taken_by_halfstep"  # an attribute of wrappers, and of the optimizers that they have taken over
+CLAIMED: set[int] = set()  # ids of parameters. An attribute would be pickled with them
 
 
 class _Description(NamedTuple):
@@ -70,12 +72,12 @@ class _Survey:
 
     def look(self) -> _Description:
         arguments, teams = self._arguments, self._teams
-        self.settings = settings = read_settings(arguments, len(teams.everyone))
+        self.settings = settings = Settings(arguments, len(teams.everyone))
         self.model = Model(arguments["model"], settings.pipelined)
         self.optimizers = Optimizers(arguments["optimizer"], arguments["update_scope"], settings.zero_stage)
         groups = self.optimizers.groups
         self.tensors = self.model.tensors({id(p) for group in groups for p in group["params"] if p.requires_grad})
-        refuse_claimed(self.optimizers.stock, self.tensors)
+        _refuse_claimed(self.optimizers.stock, self.tensors)
         self.device = self.model.check(self.tensors)
         self.nccl = teams.uses_nccl(self.device)
         self.precision = Precision(self.model, self.tensors, settings)
@@ -87,12 +89,8 @@ class _Survey:
             placed, patterns = place(named.names, named.tensor, settings.meshes, settings.placements, teams.rank)
             matched |= {("placements", pattern) for pattern in patterns}
             held.append(self._describe(name, named)._replace(**placed._asdict()))
-        limits = {
-            where: read_limit('A group\'s "clip_grad_norm"', limit)
-            for where in self._rules
-            if (limit := self._options(where).get("clip_grad_norm")) is not None
-        }
-        agreed = {field.name: repr(getattr(settings, field.name)) for field in dataclasses.fields(settings)}
+        limits = {where: limit for where in self._rules if (limit := group_limit(self._options(where)))}
+        agreed = {name: repr(value) for name, value in vars(settings).items()}
         agreed |= {"zero_stage": repr(self.optimizers.stage), "the device": self.device.type}
         return _Description(agreed, tuple(held), matched, limits, socket.gethostname(), torch.initial_seed())
 
@@ -147,6 +145,18 @@ class _Survey:
                 )
         state = {key: (value.ndim, value.dtype) for key, value in kept.items()}
         return held._replace(rule=self._rules[where] + (f" with state {state}" if state else ""), group=where)
+
+
+def _refuse_claimed(optimizers: Sequence[torch.optim.Optimizer], tensors: dict[str, Named]) -> None:
+    if any(getattr(optimizer, TAKEN, False) for optimizer in optimizers):
+        raise ValueError("The optimizer is already wrapped by halfstep. Keep using that wrapper, or call its unwrap().")
+    if any(id(named.tensor) in CLAIMED for named in tensors.values()):
+        gc.collect()  # a wrapper that was dropped may linger in a cycle
+    if taken := [name for name, named in tensors.items() if id(named.tensor) in CLAIMED]:
+        raise ValueError(
+            f"{taken[0]!r} is already wrapped by another halfstep.Optimizer. Call its unwrap() first. For "
+            "several optimizers, pass them to one wrapper as a list, or wrap separate modules."
+        )
 
 
 def _check_roles(plan: Plan) -> None:

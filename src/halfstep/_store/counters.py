@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._plan.loss_scale import LossScale, bounds_of
 from .._plan.plan import Plan
+from .._plan.settings import LossScale, bounds_of
 from .._torch.device import upload
 
 # Under fp16, weights this far below their reference have flushed the gradient towards zero.
@@ -15,10 +15,17 @@ _UNDERFLOW = 2.0**-12
 
 
 class Counters:
+    """Tensors are replaced, never written, so a report may keep them."""
+
     def __init__(self, plan: Plan) -> None:
-        self.scaler = Scaler(plan.settings.loss_scale, plan.settings.precision == torch.float16, plan.device)
         self.seed, self.steps = plan.seed, 0
         self.loaded_alone = False  # a stock state dict, without communication, since the last step
+        setting, self._fp16 = plan.settings.loss_scale, plan.settings.precision == torch.float16
+        self.scales = setting is not None
+        self.dynamic = setting if isinstance(setting, LossScale) else None
+        initial = setting.init_scale if isinstance(setting, LossScale) else setting or 1.0
+        # Under fp16 a weight is divided by `reference`, a power of two near a rank's last total.
+        self.scale, self.clean_steps, self.overflows, self.reference = upload([initial, 0, 0, 1], plan.device)
 
     @property
     def draw(self) -> int:
@@ -26,45 +33,31 @@ class Counters:
         return (self.seed * 0x9E3779B1 % (2**31 - 1) + self.steps) % 2**31
 
     def describe(self) -> dict[str, Any]:
-        scaler = self.scaler
-        numbers = torch.stack([scaler.scale, scaler.clean_steps, scaler.overflows, scaler.reference]).tolist()
+        numbers = torch.stack([self.scale, self.clean_steps, self.overflows, self.reference]).tolist()
         return {
             "steps": self.steps,
             "seed": self.seed,
-            "dynamic": scaler.dynamic is not None,
+            "dynamic": self.dynamic is not None,
             **dict(zip(("scale", "clean_steps", "overflows", "reference"), numbers)),
         }
 
     def restore(self, run: Mapping[str, Any]) -> None:
         """A static scale is a setting and stays. A dynamic one continues from a dynamic one, within its own bounds."""
         self.steps, self.seed = run["steps"], run["seed"]
-        scaler, device = self.scaler, self.scaler.scale.device
-        if (rule := scaler.dynamic) and run["dynamic"]:
+        if (rule := self.dynamic) and run["dynamic"]:
             scale = min(max(run["scale"], rule.min_scale or 0), rule.max_scale or run["scale"])
             counts = run["clean_steps"], run["overflows"]
-            scaler.scale, scaler.clean_steps, scaler.overflows = upload([scale, *counts], device)
-        if scaler.fp16:
-            (scaler.reference,) = upload([run["reference"]], device)
-
-
-class Scaler:
-    """What losses are multiplied by. Its tensors are replaced, never written, so a report may keep them."""
-
-    def __init__(self, setting: LossScale | float | None, fp16: bool, device: torch.device) -> None:
-        self.active = setting is not None
-        self.dynamic = setting if isinstance(setting, LossScale) else None
-        self.fp16 = fp16
-        initial = setting.init_scale if isinstance(setting, LossScale) else setting or 1.0
-        # Under fp16 a weight is divided by `reference`, a power of two near a rank's last total.
-        self.scale, self.clean_steps, self.overflows, self.reference = upload([initial, 0, 0, 1], device)
+            self.scale, self.clean_steps, self.overflows = upload([scale, *counts], self.scale.device)
+        if self._fp16:
+            (self.reference,) = upload([run["reference"]], self.scale.device)
 
     def underflowed(self, weight_per_rank: Tensor) -> Tensor:
-        if not self.fp16:
+        if not self._fp16:
             return torch.zeros_like(weight_per_rank, dtype=torch.bool)
         return weight_per_rank < self.reference * _UNDERFLOW
 
     def follow_weights(self, weight_per_rank: Tensor) -> None:
-        if self.fp16:
+        if self._fp16:
             nearest = weight_per_rank.log2().round().exp2()
             self.reference = torch.where(weight_per_rank > 0, nearest, self.reference)
 

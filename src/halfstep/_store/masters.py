@@ -21,9 +21,9 @@ class Masters:
         # of its weights can, so that a clamp after every step does not keep rounding the whole master.
         self._before_edit: dict[Param, Tensor] = {}
 
-    @property
-    def nbytes(self) -> int:
-        return bytes_in([self._extra and self._extra.flat, self._before_edit])
+    def footprint(self) -> dict[str, int]:
+        extra = bytes_in([self._extra and self._extra.flat, list(self._before_edit.values())])
+        return {"weights": self.weights.flat.nbytes, "masters": extra}
 
     def operands(self, draw: int | None = None) -> Weights:
         stochastic = self.weights.form.code is Code.STOCHASTIC

@@ -13,7 +13,7 @@ from .._kernels.interface import Operand
 from .._plan.arena import Arena, Form, Param, runs
 from .._plan.optimizers import fused_state_keys
 from .._torch.boxes import Box, Boxed, Source
-from .._torch.tensors import HALVES, bytes_in, copied, is_dense
+from .._torch.tensors import HALVES, copied, is_dense
 from .buffer import Buffer, Owned, fill
 
 # In torch.optim these are one number for a parameter, even for a parameter that is itself one number.
@@ -25,9 +25,6 @@ class State(Protocol):
 
     by_element: bool  # False if the rule needs whole tensors
     step_dtype: torch.dtype | None  # that the stock optimizer counts in, if `read` gives another
-
-    @property
-    def nbytes(self) -> int: ...
 
     def read(self, param: Param) -> dict[str, Any]:
         """As the stock optimizer would have it, with whatever has a value for each element as `Owned`."""
@@ -50,9 +47,8 @@ class FlatState:
         self._buffers: dict[str, Buffer] = {}
         self.operands()
 
-    @property
-    def nbytes(self) -> int:
-        return sum(buffer.flat.nbytes for buffer in self._buffers.values())
+    def footprint(self) -> dict[str, int]:
+        return {"optimizer state": sum(buffer.flat.nbytes for buffer in self._buffers.values())}
 
     def operands(self) -> list[Operand]:
         """What the groups need now: their options may have changed."""
@@ -100,10 +96,6 @@ class StockState:
         }
         for param, stand_in in self.stand_ins.items():
             vars(stand_in).update(vars(param.tensor))  # some optimizers read marks that the user put on parameters
-
-    @property
-    def nbytes(self) -> int:
-        return bytes_in([self._optimizer.state.get(stand_in) for stand_in in self.stand_ins.values()])
 
     def read(self, param: Param) -> dict[str, Any]:
         state = dict(self._optimizer.state.get(self.stand_ins.get(param), {}))  # type: ignore[arg-type]

@@ -22,6 +22,8 @@ from .pool import Pool
 from .state import FlatState, State, StockState
 from .sums import Sums
 
+_KINDS = ("weights", "frozen weights", "masters", "optimizer state", "gradients", "accumulator", "wire buffers")
+
 
 class Store:
     """Constructing it moves the model's weights, and the optimizers' state, into its buffers."""
@@ -85,18 +87,16 @@ class Store:
 
     def footprint(self) -> Counter[str]:
         """Bytes by kind."""
-        states: list[State] = [*self.flat_states.values(), *self.stock_states.values()]
-        return Counter(
-            {
-                "weights": sum(masters.weights.flat.nbytes for masters in self.masters.values()),
-                "frozen weights": bytes_in([local_part(tensor) for tensor in self.plan.frozen.values()]),
-                "masters": sum(masters.nbytes for masters in self.masters.values()),
-                "optimizer state": sum(state.nbytes for state in states) + bytes_in(self.loose_state()),
-                "gradients": sum(sums.nbytes for sums in self.sums.values()),
-                "accumulator": sum(sums.accumulator_nbytes for sums in self.sums.values()),
-                "wire buffers": self.pool.nbytes,
-            }
+        total = Counter(dict.fromkeys(_KINDS, 0))
+        total["frozen weights"] = bytes_in([local_part(tensor) for tensor in self.plan.frozen.values()])
+        total["optimizer state"] = bytes_in(
+            [list(optimizer.state.values()) for optimizer in self.plan.optimizers.stock]
         )
+        total["wire buffers"] = self.pool.nbytes
+        for holders in (self.masters, self.sums, self.flat_states):
+            for holder in holders.values():
+                total.update(holder.footprint())
+        return total
 
     def _copy_from_first_ranks(self) -> None:
         plan = self.plan

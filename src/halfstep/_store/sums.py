@@ -24,13 +24,9 @@ class Sums:
         self._views: dict[Param, Tensor] = {}
         self.squares = torch.zeros(len(arena.params), dtype=torch.float64, device=arena.forms.gradients.place)
 
-    @property
-    def nbytes(self) -> int:
-        return self._reduced.flat.nbytes
-
-    @property
-    def accumulator_nbytes(self) -> int:
-        return self._accumulated.flat.nbytes if self._accumulated and self._arena.travels else 0
+    def footprint(self) -> dict[str, int]:
+        apart = self._accumulated.flat.nbytes if self._accumulated and self._arena.travels else 0
+        return {"gradients": self._reduced.flat.nbytes, "accumulator": apart}
 
     @property
     def memory(self) -> tuple[Tensor, ...]:
@@ -48,7 +44,7 @@ class Sums:
         return self._reduced.parts[param.slot].mul_(factor)
 
     def holds(self, tensor: Tensor) -> bool:
-        return 0 <= tensor.data_ptr() - self._reduced.flat.data_ptr() < self.nbytes
+        return 0 <= tensor.data_ptr() - self._reduced.flat.data_ptr() < self._reduced.flat.nbytes
 
     def accumulator(self, param: Param) -> Tensor:
         """Where this rank's own gradient waits, in the parameter's shape."""

@@ -2,31 +2,30 @@
 
 import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from operator import attrgetter
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 NormWithStatistics = nn.modules.batchnorm._NormBase
-
-
-def without_torch_function() -> AbstractContextManager[Any]:
-    return torch._C.DisableTorchFunctionSubclass()
+without_torch_function = torch._C.DisableTorchFunctionSubclass
+hollow_tensor = Tensor._make_wrapper_subclass  # an instance of a subclass, with no memory
+edit_count: Callable[[Tensor], int] = attrgetter("_version")
+running_backward = torch._C._current_graph_task_id  # a number that no other backward has
+after_this_backward = torch.autograd.Variable._execution_engine.queue_callback
+leaves, map_leaves = pytree.tree_leaves, pytree.tree_map_only  # of nested containers
 
 
 def phase(name: str) -> AbstractContextManager[Any]:
     """A profiler range. With no profiler to read them, the ranges of a CPU step would still cost tens of ms."""
     return torch.profiler.record_function(name) if torch.autograd.profiler._is_profiler_enabled else nullcontext()
-
-
-def hollow_tensor(cls: Any, shape: Sequence[int], **properties: Any) -> Any:
-    """An instance of a tensor subclass, with no memory."""
-    return Tensor._make_wrapper_subclass(cls, shape, **properties)
 
 
 def is_dtensor(tensor: object) -> bool:
@@ -59,10 +58,6 @@ def point_at(param: Any, local: Tensor) -> None:
         param._local_tensor, param._spec = whole._local_tensor, whole._spec
 
 
-def edit_count(tensor: Tensor) -> int:
-    return tensor._version
-
-
 def has_tensor_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
@@ -73,15 +68,6 @@ def will_accumulate(node: Any) -> bool | None:
         return torch._C._will_engine_execute_node(node)
     except RuntimeError:
         return None
-
-
-def running_backward() -> int:
-    """A number that no other backward has."""
-    return torch._C._current_graph_task_id()
-
-
-def after_this_backward(callback: Callable[[], None]) -> None:
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def after_whole_backward(callback: Callable[[], None]) -> None:

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .private import leaves, map_leaves
+
 HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -32,19 +34,8 @@ def overflowed(values: Tensor, cast: Tensor) -> bool:
 
 
 def copied(value: Any, device: torch.device | str | None = None) -> Any:
-    """Nested lists, tuples and dicts, with copies of their tensors."""
-    if isinstance(value, Tensor):
-        return value.detach().to(device or value.device, copy=True)
-    if type(value) in (list, tuple):
-        return type(value)(copied(item, device) for item in value)
-    return {key: copied(item, device) for key, item in value.items()} if type(value) is dict else value
-
-
-def leaves(value: Any) -> list[Any]:
-    """The items of nested lists, tuples and dicts."""
-    if not isinstance(value, list | tuple | dict):
-        return [value]
-    return [leaf for item in (value.values() if isinstance(value, dict) else value) for leaf in leaves(item)]
+    """Nested containers, with copies of their tensors."""
+    return map_leaves(Tensor, lambda tensor: tensor.detach().to(device or tensor.device, copy=True), value)
 
 
 def bytes_in(value: Any) -> int:

@@ -15,9 +15,9 @@ from .stock import StockRule
 
 
 class Updater:
-    """`after_writing` is called whenever the weights have changed, while they may still be travelling."""
+    """Each of `after_writing` is called whenever the weights have changed, while they may still be travelling."""
 
-    def __init__(self, store: Store, gather: Gather, after_writing: Callable[[], None]) -> None:
+    def __init__(self, store: Store, gather: Gather, after_writing: Sequence[Callable[[], None]]) -> None:
         self._counters, self._gather, self._after_writing = store.counters, gather, after_writing
         self._arenas, optimizers = store.plan.arenas, store.plan.optimizers
         self.rules: list[Rule] = []
@@ -45,7 +45,8 @@ class Updater:
             for parcel in bucket.parcels if bucket.arena in writers else ():
                 writers[bucket.arena](parcel)
                 self._gather.send(bucket, parcel)
-        self._after_writing()
+        for follow in self._after_writing:
+            follow()
 
     def publish_all(self) -> None:
         """After each rank has written the masters that it owns."""
