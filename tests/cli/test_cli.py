@@ -17,7 +17,7 @@ from harness import device, no_device_waits
 from internals import nccl_branches
 
 import halfstep
-from halfstep._cli import hardware, main, record, train
+from halfstep._cli import main, record, train
 from halfstep._cli.batches import BATCH, CONTEXT, MIN_BYTES, WINDOW, Batches
 from halfstep._cli.model import GPT, next_byte_loss, parameter_count
 from halfstep._cli.ranks import Ranks
@@ -302,7 +302,7 @@ def test_a_target_is_the_next_byte_and_the_model_cannot_see_it():
 @pytest.mark.parametrize(("flags", "expected"), [({"avx512_bf16": True}, "bf16"), ({"avx2": True}, "fp32")])
 def test_the_default_precision_follows_the_cpu(flags, expected):
     with mock.patch.object(torch.cpu, "get_capabilities", return_value=flags, create=True):
-        assert hardware.fastest_precision(CPU)[0] == expected
+        assert train.fastest_precision(CPU)[0] == expected
 
 
 @pytest.mark.parametrize(("major", "expected"), [(9, "bf16"), (7, "fp16"), (6, "fp32")])
@@ -313,7 +313,7 @@ def test_the_default_precision_follows_the_card(major, expected):
         get_device_capability=lambda device: (major, 0),
         is_bf16_supported=lambda including_emulation=True: including_emulation or major >= 8,
     ):
-        assert hardware.fastest_precision(torch.device("cuda:0"))[0] == expected
+        assert train.fastest_precision(torch.device("cuda:0"))[0] == expected
 
 
 def test_more_ranks_than_gpus_are_refused(capsys):

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from halfstep._cli import launch, offline, settings
 from halfstep._cli.errors import UserError, exit_status
@@ -49,7 +49,7 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _parse(argv: Sequence[str] | None) -> dict[str, Any]:
+def _run(argv: Sequence[str] | None) -> int:
     parser = _parser()
     namespace, rest = parser.parse_known_args(argv)
     if "texts" in namespace:  # argparse takes only the first run of files, and cannot intermix under a subcommand.
@@ -59,14 +59,10 @@ def _parse(argv: Sequence[str] | None) -> dict[str, Any]:
         namespace.texts = [*namespace.texts, *files.texts]
     if rest:
         parser.error(f"unrecognized arguments: {' '.join(rest)}")
-    return vars(namespace)
+    flags = vars(namespace)
+    return flags.pop("command")(**flags)
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status."""
-
-    def run() -> int:
-        flags = _parse(argv)
-        return flags.pop("command")(**flags)
-
-    return exit_status(run)
+    return exit_status(lambda: _run(argv))

@@ -8,6 +8,8 @@ from typing import BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
+from halfstep._torch.device import upload
+
 BATCH = 32  # Sequences in a step, over all ranks.
 CONTEXT = 64  # Bytes predicted in a sequence.
 WINDOW = CONTEXT + 1
@@ -64,8 +66,5 @@ class Batches:
         for start in starts:
             self._file.seek(start)
             data += self._file.read(WINDOW)
-        windows = torch.frombuffer(data, dtype=torch.uint8).view(len(starts), WINDOW).long()
-        if self.device.type == "cuda":
-            # A copy from pageable memory may wait for the device.
-            windows = windows.pin_memory().to(self.device, non_blocking=True)
+        windows = upload(data, self.device, torch.long).view(len(starts), WINDOW)
         return Batch(windows[:, :-1], windows[:, 1:], len(starts) * CONTEXT)

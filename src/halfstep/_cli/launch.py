@@ -16,8 +16,9 @@ import torch
 import torch.distributed as dist
 
 import halfstep
-from halfstep._cli import checkpoints, hardware, parallel, record, text
+from halfstep._cli import checkpoints, parallel, record, text
 from halfstep._cli.errors import UserError, complain, exit_status, handling, signal_status
+from halfstep._cli.model import parameter_count
 from halfstep._cli.ranks import Ranks
 from halfstep._cli.settings import Settings
 from halfstep._cli.train import train
@@ -36,7 +37,7 @@ def start(settings: Settings) -> int:
             return _run_under_torchrun(settings)
         nproc = settings.nproc or 1
         parallel.check_sizes(settings, nproc)
-        hardware.check_capacity(settings, nproc)
+        _check_capacity(settings, nproc)
         with text.scratch_directory() as scratch:
             corpus = _check_inputs(settings, scratch, writes_output=True)
             return _run_rank(settings, corpus) if nproc == 1 else _start_ranks(settings, corpus, nproc)
@@ -47,6 +48,26 @@ def _unwind_on_termination() -> AbstractContextManager[None]:
     numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
     numbers = [number for number in numbers if signal.getsignal(number) == signal.SIG_DFL]
     return handling(numbers, lambda number, frame: sys.exit(signal_status(number)))
+
+
+def _check_capacity(settings: Settings, ranks: int) -> None:
+    """Refuse a run that `ranks` ranks on this host could not even start."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if 0 < gpus < ranks:
+        raise UserError(
+            f"{ranks} ranks need a GPU each, and this host has {gpus}: "
+            "start fewer, or set CUDA_VISIBLE_DEVICES= to train on the CPU"
+        )
+    if not hasattr(os, "sysconf"):
+        return
+    memory = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    # A lower bound: every rank builds the model on the host, in fp32.
+    needed = parameter_count(settings.layers, settings.width) * 4 * ranks
+    if needed > memory:
+        raise UserError(
+            f"the weights of {ranks} rank(s) need {needed // 2**30:,} GiB, and this host has "
+            f"{memory // 2**30:,}: lower --width or --layers"
+        )
 
 
 def _check_inputs(settings: Settings, scratch: Path, *, writes_output: bool) -> Path:
@@ -83,7 +104,8 @@ def _start_ranks(settings: Settings, corpus: Path, nproc: int) -> int:
         if settings.resume:
             checkpoints.find_start(settings, text.digest(corpus))
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hardware.usable_cores() // nproc)))
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, cores // nproc)))
     # Left alone, gloo listens on whatever address the host's name resolves to.
     for _, interface in socket.if_nameindex():
         if interface in ("lo", "lo0"):
@@ -134,7 +156,7 @@ def _run_under_torchrun(settings: Settings) -> int:
     if settings.nproc not in (None, local_size):
         raise UserError(f"torchrun started {local_size} rank(s) on this host: leave out --nproc")
     parallel.check_sizes(settings, int(os.environ["WORLD_SIZE"]))
-    hardware.check_capacity(settings, local_size)
+    _check_capacity(settings, local_size)
 
     with _joined() as (device, ranks), ExitStack() as stack:
         corpus = digest = problem = None
@@ -146,15 +168,15 @@ def _run_under_torchrun(settings: Settings) -> int:
                     digest = text.digest(corpus)
             except UserError as error:
                 problem = f"on rank {ranks.rank}'s host: {error}" if ranks.size > local_size else str(error)
-        if problem := next(filter(None, ranks.gather(problem)), None):
+        if problem := next(filter(None, ranks.gather_objects(problem)), None):
             raise UserError(problem)
-        if len(set(filter(None, ranks.gather(digest)))) > 1:
+        if len(set(filter(None, ranks.gather_objects(digest)))) > 1:
             raise UserError("the hosts have different text: give each a copy of the same files")
         # Each host may keep the text anywhere and in any encoding, and only the first writes.
         shared = dataclasses.replace(settings, texts=[], encoding=None, nproc=None, out="", overwrite=False)
-        if any(other != shared for other in ranks.gather(shared)):
+        if any(other != shared for other in ranks.gather_objects(shared)):
             raise UserError("the hosts have different flags: run the same command on each")
-        corpus = ranks.gather(corpus)[ranks.rank - local_rank]
+        corpus = ranks.gather_objects(corpus)[ranks.rank - local_rank]
         assert corpus is not None
         can_save = ranks.size == local_size or _is_shared(Path(settings.out), ranks)
         if not can_save and (settings.save_every or settings.resume):
@@ -165,4 +187,4 @@ def _run_under_torchrun(settings: Settings) -> int:
 def _is_shared(out: Path, ranks: Ranks) -> bool:
     with ExitStack() as stack:
         name = ranks.on_first(lambda: Path(stack.enter_context(tempfile.NamedTemporaryFile(dir=out)).name).name)
-        return all(ranks.gather(os.path.exists(out / name)))
+        return all(ranks.gather_objects(os.path.exists(out / name)))

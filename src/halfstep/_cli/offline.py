@@ -8,15 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-import torch
 from torch import Tensor
 
 from halfstep._checkpoint.format.reader import Checkpoint
 from halfstep._cli import checkpoints
 from halfstep._cli.errors import RunError, UserError
+from halfstep._plan.settings import DTYPES
 from halfstep._torch.tensors import overflowed
-
-DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 
 
 @contextmanager
@@ -38,7 +36,7 @@ def inspect(checkpoint: str) -> int:
         facts, specs, extra = opened.describe(), opened.weight_specs(), opened.get(("extra", 0))
         width = max(map(len, specs), default=0)
         lines = [
-            f"{name:{width}}  {_dtype_name(dtype):8}  {list(shape)}  "
+            f"{name:{width}}  {str(dtype).removeprefix('torch.'):8}  {list(shape)}  "
             + (f"tied to {opened.aliases[name]}" if name in opened.aliases else opened.kinds[name])
             for name, (dtype, shape) in specs.items()
         ]
@@ -111,7 +109,3 @@ def _write(tensors: dict[str, Tensor], target: Path) -> None:
         raise UserError(f"safetensors cannot hold {error}: use opt.export() and torch.save") from None
     except (OSError, SafetensorError) as error:
         raise RunError(f"cannot write {target}, which is as it was: {error}") from None
-
-
-def _dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")

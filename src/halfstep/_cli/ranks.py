@@ -4,31 +4,25 @@ import signal
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from types import FrameType
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 import torch.distributed as dist
 
 from halfstep._cli.errors import UserError, handling, signal_status
+from halfstep._torch.collectives import Team
 
 T = TypeVar("T")
 
 
-class Ranks:
+class Ranks(Team):
     """Every rank of the job, on a CPU group so that no exchange waits for a GPU."""
 
     def __init__(self) -> None:
         self.rank = dist.get_rank() if dist.is_initialized() else 0
-        self.size = dist.get_world_size() if dist.is_initialized() else 1
-        self._group = dist.new_group(backend="gloo") if self.size > 1 else None
+        size = dist.get_world_size() if dist.is_initialized() else 1
+        super().__init__(tuple(range(size)), self.rank, dist.new_group(backend="gloo") if size > 1 else None)
         self._signal = 0
-
-    def gather(self, value: T) -> list[T]:
-        """Each rank's value, in the order of ranks."""
-        values: list[Any] = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value, group=self._group)
-        return values
 
     def on_first(self, work: Callable[[], T]) -> T:
         """Do `work` on the first rank. Every rank gets its result, or its error about flags or files."""
@@ -38,19 +32,18 @@ class Ranks:
                 outcome = work()
             except (UserError, OSError) as error:
                 outcome = error
-        shared: Any = self.gather(outcome)[0]
+        shared = self.gather_objects(outcome)[0]
         if isinstance(shared, Exception):
             raise shared
         return shared
 
     def wait_for_all(self) -> None:
-        self.gather(None)
+        self.gather_objects(None)
 
     def stop_signal(self) -> int:
         """The signal that any rank has received, or 0. All ranks get the same answer."""
         number = torch.tensor(self._signal)
-        if self.size > 1:
-            dist.all_reduce(number, dist.ReduceOp.MAX, group=self._group)
+        self.max(number)
         return int(number)
 
     @contextmanager

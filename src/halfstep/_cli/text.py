@@ -12,12 +12,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO, cast
 
+import charset_normalizer
+
 from halfstep._cli.batches import MIN_BYTES
-from halfstep._cli.encoding import guess
 from halfstep._cli.errors import UserError
 
 _CHUNK = 1 << 20
-_HEAD = 1 << 16
+_BLOCK = 1 << 16
+# Offered more code pages, charset-normalizer takes much Western text for one of those. They need --encoding.
+_CANDIDATES = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252"]
 _CONTROLS = frozenset(map(chr, range(32))) - frozenset("\t\n\v\f\r\x1b")
 # No text holds a lone surrogate, so it tells bytes that did not decode from a U+FFFD that the file spells out.
 _DAMAGE = "\ud800"
@@ -81,7 +84,7 @@ def _append(path: str, encoding: str | None, target: BinaryIO, scratch: Path) ->
         if not source.seekable():  # A pipe can be read only once.
             pipe, source = source, stack.enter_context(tempfile.TemporaryFile(dir=scratch))
             shutil.copyfileobj(pipe, source)
-        name = encoding or guess(source)
+        name = encoding or _guess_encoding(source)
         if name is None:
             raise UserError(
                 f"{path} is not text in UTF-8, UTF-16, UTF-32 or Windows-1252: "
@@ -98,12 +101,44 @@ def _append(path: str, encoding: str | None, target: BinaryIO, scratch: Path) ->
         print(f"{path}: {damaged:,} unreadable character(s) in {name} are trained on as U+FFFD")
 
 
+def _guess_encoding(file: BinaryIO) -> str | None:
+    """The encoding of a seekable file, or None if no candidate makes text of it."""
+    sample = _sample(file)
+    match = charset_normalizer.from_bytes(
+        sample,
+        cp_isolation=_CANDIDATES,
+        steps=1,  # Judge the sample in one piece: by its excerpts, UTF-8 with few accents can lose to cp1252.
+        chunk_size=len(sample),
+        threshold=1.0,  # Code and tables are messier than the prose that the default expects,
+        language_threshold=1.0,  # and they are in no language.
+        preemptive_behaviour=False,  # A "charset=" in a corpus says nothing about the file.
+    ).best()
+    return codecs.lookup(match.encoding).name if match else None
+
+
+def _sample(file: BinaryIO) -> bytes:
+    """Two blocks from where the file stops being ASCII, or else from its start, ending on a whole character."""
+    file.seek(0)
+    while (block := file.read(_BLOCK)) and block.isascii():
+        pass
+    if not block:
+        file.seek(0)
+        block = file.read(_BLOCK)
+    block += file.read(_BLOCK)
+    for end in range(len(block), 4, -4):  # Steps of four keep the units of UTF-16 and UTF-32 whole.
+        splits_utf8 = block[end - 1] >= 0x80 and block[end : end + 1] < b"\xc0"
+        splits_surrogates = any(0xD8 <= byte <= 0xDB for byte in block[end - 2 : end])
+        if not splits_utf8 and not splits_surrogates:
+            return block[:end]
+    return block
+
+
 def _copy(path: str, reader: io.TextIOWrapper, target: BinaryIO) -> int:
     """Return how many characters did not decode. A few are damage, and more mean the wrong encoding."""
     damaged, length, blank, last = 0, 0, True, ""
     # Ending on a whole line keeps an accent with its letter.
     while chunk := reader.read(_CHUNK) + reader.readline(_CHUNK):
-        if not length and _is_binary(chunk[:_HEAD]):
+        if not length and _is_binary(chunk[:_BLOCK]):
             raise UserError(
                 f"{path} is not text: as {reader.encoding} it is binary data; "
                 "unpack it if it is compressed, or name its encoding with --encoding"

@@ -8,12 +8,13 @@ from pathlib import Path
 import torch
 
 import halfstep
-from halfstep._cli import checkpoints, hardware, parallel, record, text
+from halfstep._cli import checkpoints, parallel, record, text
 from halfstep._cli.batches import CONTEXT, Batches
 from halfstep._cli.errors import signal_status
 from halfstep._cli.model import GPT, next_byte_loss, parameter_count
 from halfstep._cli.ranks import Ranks
 from halfstep._cli.settings import Settings
+from halfstep._torch.device import has_instructions_for
 
 _SAMPLE_BYTES = 320
 _SAMPLE_TEMPERATURE = 0.7
@@ -134,10 +135,26 @@ def _choose_precision(
         return settings.precision, "set by --precision"
     if start.precision:
         return start.precision, "as in the checkpoint"
-    choices = ranks.gather(hardware.fastest_precision(device))
+    choices = ranks.gather_objects(fastest_precision(device))
     # On unlike hardware, take what the least capable rank does well.
     precision, reason = min(choices, key=lambda choice: ("fp32", "fp16", "bf16").index(choice[0]))
     return precision, f"chosen because {reason}"
+
+
+def fastest_precision(device: torch.device) -> tuple[str, str]:
+    """A precision and the reason for it. Without instructions for it, 16-bit is slower than fp32."""
+    if device.type == "cuda":
+        card = torch.cuda.get_device_name(device)
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return "bf16", f"{card} has bf16 instructions"
+        if torch.cuda.get_device_capability(device) >= (7, 0):
+            return "fp16", f"{card} has tensor cores for fp16, but not for bf16"
+        return "fp32", f"{card} has no tensor cores"
+    if not hasattr(torch.cpu, "get_capabilities"):
+        return "fp32", "this version of torch does not list the CPU's instructions"
+    if has_instructions_for(torch.bfloat16):
+        return "bf16", "this CPU has bf16 instructions"
+    return "fp32", "this CPU has no bf16 instructions"
 
 
 def _adamw(model: GPT) -> torch.optim.AdamW:

@@ -50,14 +50,10 @@ class _Guarded:
         self.current = kernels
         self.compiler = compiler
 
-    @property
-    def description(self) -> str:
-        return self.current.description
-
     def __getattr__(self, name: str) -> Any:
         if name not in vars(Kernels):
             raise AttributeError(name)
-        return functools.partial(self._call, name)
+        return self.current.description if name == "description" else functools.partial(self._call, name)
 
     def _call(self, name: str, *args: Any, **kwargs: Any) -> None:
         try:

@@ -1,20 +1,24 @@
 """What the compiled back ends share: seven methods become three kernels, with their arguments checked.
 
-A compiled kernel follows raw addresses, so what torch would refuse must be refused here.
+A compiled kernel follows raw addresses, so what torch would refuse must be refused here. It finds its work in
+integer tables, in which segments are cut into pieces: the work of one thread or GPU program. Where the cuts fall
+depends only on the segments, so sums taken piece by piece always repeat.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection
+from collections.abc import Callable, Collection, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .interface import Adam, Operand, Segments, Sgd, State, Weights
-from .tables import addresses, prepared
+from .interface import INDEX_DIMS, Adam, Numbering, Operand, Segment, Segments, Sgd, State, Weights
+
+UNBOUNDED = 1 << 62  # the size of a numbering's first dimension
+_T = TypeVar("_T")
 
 
 class Format(IntEnum):
@@ -39,6 +43,20 @@ class Rule(IntEnum):
     SGD = 3
 
 
+class Column(IntEnum):
+    SLOT = 0
+    FIRST = 1
+    OWNED = 2
+    LENGTH = 3
+    PARTS_COLUMN = 4
+    FIRST_PIECE = 5
+    KEY = 6
+    BASE = 7
+    SIZES = 8  # INDEX_DIMS columns, the fastest dimension first
+    STRIDES = SIZES + INDEX_DIMS
+    COUNT = STRIDES + INDEX_DIMS
+
+
 class Update(NamedTuple):
     """The arguments of the update kernel."""
 
@@ -60,6 +78,49 @@ _WITH_EXTRA = {
 _STOCHASTIC = FORMATS | {torch.bfloat16: Format.BF16_STOCHASTIC, torch.float16: Format.FP16_STOCHASTIC}
 _FP32, _FP64 = (torch.float32,), (torch.float64,)
 _STATES = {Rule.READ: (0,), Rule.WRITE: (0,), Rule.ADAM: (2, 3), Rule.SGD: (0, 1)}
+
+
+def prepared(build: Callable[..., _T]) -> Callable[..., _T]:
+    """Caches a function's results in its first argument, so that they last as long as it does."""
+
+    def cached(owner: Segments | Operand, *args: Any) -> _T:
+        if (build, args) not in owner.prepared:
+            owner.prepared[build, args] = build(owner, *args)
+        return owner.prepared[build, args]
+
+    return cached
+
+
+@prepared
+def addresses(operand: Operand) -> np.ndarray:
+    """By slot. A kernel leaves out a slot whose address is 0."""
+    return np.array([0 if tensor is None else tensor.data_ptr() for tensor in operand.tensors], np.int64)
+
+
+def _dimensions(numbering: Numbering) -> list[int]:
+    """Sizes, then strides, with the fastest dimension made as long as it can be: unbounded if linear."""
+    sizes: list[int] = []
+    strides: list[int] = []
+    for size, stride in zip((*numbering.sizes[:0:-1], UNBOUNDED), numbering.strides[::-1]):
+        if sizes and stride == sizes[-1] * strides[-1]:
+            sizes[-1] = min(sizes[-1] * size, UNBOUNDED)
+        elif size != 1:
+            sizes.append(size)
+            strides.append(stride)
+    unused = INDEX_DIMS - len(sizes)
+    return sizes + [1] * unused + strides + [0] * unused
+
+
+def tabulate(rows: Sequence[Segment], piece_size: int) -> tuple[np.ndarray, np.ndarray]:
+    """An int64 row of `Column`s for each segment that has elements, and each piece's int32 row number."""
+    table, counts, pieces = [], [], 0
+    for slot, first, owned, length, column, numbering in rows:
+        if length:
+            key, base = numbering.key & 0xFFFFFFFF, numbering.base
+            table.append([slot, first, owned, length, column, pieces, key, base, *_dimensions(numbering)])
+            counts.append(-(-length // piece_size))
+            pieces += counts[-1]
+    return np.array(table, np.int64), np.repeat(np.arange(len(table), dtype=np.int32), counts)
 
 
 @prepared

@@ -15,10 +15,9 @@ import torch
 from torch import Tensor
 
 from . import Unavailable, numba_loops
-from .compiled import FORMATS, CompiledKernels, Format, Rule, Update
+from .compiled import FORMATS, Column, CompiledKernels, Format, Rule, Update, addresses, prepared, tabulate
 from .interface import Adam, Operand, Segments, Sgd
 from .numba_loops import PIECE_SIZE, Loop
-from .tables import Column, addresses, prepared, tabulate
 
 _ELEMENTS_PER_THREAD = 1 << 18  # below this, waking a thread costs more than it saves
 # Compiled into the loops from other files, so a change must rename the cache.
@@ -57,8 +56,14 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pool.cache_clear)
 
 
-def _threads_for(elements: int) -> int:
-    return max(1, min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD))
+def _share_out(loop: Loop, elements: int, args: tuple[Any, ...], starts: np.ndarray | None = None) -> None:
+    """Give each thread an equal range of the elements or, with `starts`, of the pieces that start at those."""
+    threads = min(torch.get_num_threads(), elements // _ELEMENTS_PER_THREAD)
+    if threads <= 1:
+        loop(0, elements if starts is None else len(starts), *args)
+    else:
+        shares = [elements * share // threads for share in range(threads + 1)]
+        _run_ranges(loop, shares if starts is None else np.searchsorted(starts, shares).tolist(), args)
 
 
 def _run_ranges(loop: Loop, bounds: list[int], args: tuple[Any, ...]) -> None:
@@ -88,13 +93,7 @@ class _Plan(NamedTuple):
     elements: int
 
     def run(self, loop: Loop, *args: Any) -> None:
-        args = (self.table.data_ptr(), self.piece_rows.data_ptr(), *args)
-        threads = _threads_for(self.elements)
-        if threads == 1:
-            loop(0, len(self.starts), *args)
-        else:
-            shares = np.arange(threads + 1) * self.elements // threads
-            _run_ranges(loop, np.searchsorted(self.starts, shares).tolist(), args)
+        _share_out(loop, self.elements, (self.table.data_ptr(), self.piece_rows.data_ptr(), *args), self.starts)
 
 
 @prepared
@@ -123,11 +122,7 @@ class NumbaKernels(CompiledKernels):
         args = (out.data_ptr(), a.data_ptr(), _address(b))
         b_format = Format.ABSENT if b is None else FORMATS[b.dtype]
         loop = _compile(numba_loops.combine, FORMATS[out.dtype], FORMATS[a.dtype], b_format, args[0] == args[1])
-        threads = _threads_for(length)
-        if threads == 1:
-            loop(0, length, *args)
-        else:
-            _run_ranges(loop, [length * share // threads for share in range(threads + 1)], args)
+        _share_out(loop, length, args)
 
     def _run_sum(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
         if parts is None:

@@ -13,12 +13,10 @@ from numba import types
 from numba.extending import intrinsic, register_jitable
 from numpy import float32, float64, int16, int32, int64, uint32
 
-from .compiled import Format, Rule
+from .compiled import Column, Format, Rule
 from .interface import INDEX_DIMS, Adam, Sgd
-from .tables import Column
 
 PIECE_SIZE = 1 << 15  # its fp32 gradient stays in cache while `reduce` makes several passes
-_ADAM_COLUMNS, _SGD_COLUMNS = len(Adam), len(Sgd)
 
 Loop = Callable[..., None]
 _Terms = tuple[int, int, int, int]
@@ -252,6 +250,7 @@ def add_partials() -> Loop:
 
 def update(rule: int, format: int, states: int) -> Loop:
     is_adam, is_sgd, is_read = rule == Rule.ADAM, rule == Rule.SGD, rule == Rule.READ
+    columns = len(Adam if is_adam else Sgd)
     stochastic = format in (Format.BF16_STOCHASTIC, Format.FP16_STOCHASTIC)
     weight_width = 4 if format == Format.FP32 else 2
     extra_width = 4 if format == Format.FP16_BACKED else 2
@@ -269,22 +268,19 @@ def update(rule: int, format: int, states: int) -> Loop:
             rest, value = _address(extra, slot, extra_width * owned), _f32(start)
 
             # Coefficients are read up front: inside the loop, any store might seem to change them.
-            if is_adam:
-                c = _f32(coefficients + 4 * _ADAM_COLUMNS * slot)
+            if is_adam or is_sgd:  # SGD's first three columns are Adam's
+                c = _f32(coefficients + 4 * columns * slot)
                 if c[Adam.ACTIVE.value] == 0:
                     continue
-                factor, l2, decay = c[Adam.FACTOR.value], c[Adam.L2.value], c[Adam.DECAY.value]
+                factor, l2 = c[Adam.FACTOR.value], c[Adam.L2.value]
+            if is_adam:
                 rest1, beta2, rest2 = c[Adam.REST1.value], c[Adam.BETA2.value], c[Adam.REST2.value]
-                step_size, root_bias2 = c[Adam.STEP_SIZE.value], c[Adam.ROOT_BIAS2.value]
+                decay, step_size, root_bias2 = c[Adam.DECAY.value], c[Adam.STEP_SIZE.value], c[Adam.ROOT_BIAS2.value]
                 eps, amsgrad = c[Adam.EPS.value], states == 3 and c[Adam.AMSGRAD.value] != 0
                 mean, square = _f32(_address(state0, slot, 4 * owned)), _f32(_address(state1, slot, 4 * owned))
                 peak = _f32(_address(state2, slot, 4 * owned))
             if is_sgd:
-                c = _f32(coefficients + 4 * _SGD_COLUMNS * slot)
-                if c[Sgd.ACTIVE.value] == 0:
-                    continue
-                factor, l2, lr = c[Sgd.FACTOR.value], c[Sgd.L2.value], c[Sgd.LR.value]
-                momentum, undamped = c[Sgd.MOMENTUM.value], c[Sgd.UNDAMPED.value]
+                lr, momentum, undamped = c[Sgd.LR.value], c[Sgd.MOMENTUM.value], c[Sgd.UNDAMPED.value]
                 fresh, nesterov = c[Sgd.FIRST.value] != 0, c[Sgd.NESTEROV.value] != 0
                 moving, buffer = states == 1 and momentum != 0, _f32(_address(state0, slot, 4 * owned))
 

@@ -9,9 +9,8 @@ from torch import Tensor
 
 from .._torch.device import upload
 from . import Unavailable, triton_programs
-from .compiled import CompiledKernels, Update
+from .compiled import CompiledKernels, Update, addresses, prepared, tabulate
 from .interface import Operand, Segments
-from .tables import addresses, prepared, tabulate
 from .triton_programs import PIECE_SIZE, UPDATE_PIECE_SIZE
 
 

@@ -10,8 +10,8 @@ bf16 is converted with integer arithmetic, which, unlike a cast, is exact in Tri
 import triton
 import triton.language as tl
 
-from . import tables
-from .compiled import Format, Rule
+from . import compiled
+from .compiled import Column, Format, Rule
 from .interface import Adam, Sgd
 
 PIECE_SIZE = 4096
@@ -24,8 +24,8 @@ def _constants(*values: int) -> list[tl.constexpr]:
 
 
 PIECE, UPDATE_PIECE = _constants(PIECE_SIZE, UPDATE_PIECE_SIZE)
-UNBOUNDED, ADAM_COLUMNS, SGD_COLUMNS = _constants(tables.UNBOUNDED, len(Adam), len(Sgd))
-SLOT, FIRST, OWNED, LENGTH, PARTS_COLUMN, FIRST_PIECE, KEY, BASE, SIZES, STRIDES, COUNT = _constants(*tables.Column)
+UNBOUNDED, ADAM_COLUMNS, SGD_COLUMNS = _constants(compiled.UNBOUNDED, len(Adam), len(Sgd))
+SLOT, FIRST, OWNED, LENGTH, PARTS_COLUMN, FIRST_PIECE, KEY, BASE, SIZES, STRIDES, COUNT = _constants(*Column)
 ACTIVE, FACTOR, L2, DECAY, REST1, BETA2, REST2, STEP_SIZE, ROOT_BIAS2, EPS, AMSGRAD = _constants(*Adam)
 LR, MOMENTUM, UNDAMPED, FIRST_STEP, NESTEROV = _constants(*list(Sgd)[Sgd.LR :])  # the rest are as Adam's
 READ, WRITE, ADAM, SGD = _constants(*Rule)
