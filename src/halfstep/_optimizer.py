@@ -3,9 +3,9 @@
 import copy
 import math
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from functools import partial
 from os import PathLike
 from typing import Any, Literal, NoReturn
@@ -15,8 +15,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import _checkpoint, _inspect
+from . import _inspect
 from ._assembly import Parts
+from ._checkpoint import export, load, plain, save, stateful, stock
 from ._hooks.autocast import autocast_of
 from ._hooks.guard import STATE_IS_ELSEWHERE, NoState
 from ._plan.settings import DTYPE_NAMES, LossScale, one_of, read_limit
@@ -87,7 +88,7 @@ class Optimizer(torch.optim.Optimizer):
             raise
         self._live: Parts | None = Parts(plan, teams)
         weakref.finalize(self, self._parts.undo.let_go).atexit = False
-        _checkpoint.carry_on(self._parts.store)
+        plain.carry_on(self._parts.store)
         first, *others = plan.optimizers.stock
         # Not __init__, which would copy the groups: these are the stock optimizer's own, and stay live.
         groups = list(plan.optimizers.groups) if others else first.param_groups
@@ -150,11 +151,9 @@ class Optimizer(torch.optim.Optimizer):
                 window.losses.retract()
                 raise
 
-    @contextmanager
-    def no_sync(self) -> Iterator[None]:
+    def no_sync(self) -> AbstractContextManager[None]:
         """Within, every backward keeps its gradient local."""
-        with self._parts.window.no_sync():
-            yield
+        return self._parts.window.no_sync()
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the loss scale, for code that calls `.backward()` or `autograd.grad` itself."""
@@ -253,12 +252,12 @@ class Optimizer(torch.optim.Optimizer):
         `extra` is kept per rank and returned by `load`. With `wait=False`, returns a future.
         """
         self._parts.window.catch_up("save", partial(self._refuse_mid_step, "save"), self._check)
-        return _checkpoint.save(self._parts.store, path, extra, trainable_only, wait)
+        return save.save(self._parts.store, path, extra, trainable_only, wait)
 
     def load(self, path: str | PathLike[str]) -> Any:
         """Resume from `save`, on any layout, whole or not at all. Returns `extra`. Collective."""
         self._parts.window.catch_up("load", self._check)
-        extra = _checkpoint.load(self._parts.store, path)
+        extra = load.load(self._parts.store, path)
         self._parts.window.close()  # any gradients belong to the old weights
         self._parts.updater.publish_all()
         return extra
@@ -267,19 +266,19 @@ class Optimizer(torch.optim.Optimizer):
         """This rank's part of the state, masters included, for `torch.distributed.checkpoint`."""
         run_state_dict_hooks(self, "state_dict_pre")
         self._parts.edits.follow()
-        return run_state_dict_hooks(self, "state_dict_post", _checkpoint.state_dict(self._parts.store))
+        return run_state_dict_hooks(self, "state_dict_post", stateful.state_dict(self._parts.store))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Take what `state_dict` gave, or a stock optimizer's state dict."""
+        """Take what `state_dict` or `export(optimizer_state=True)` gave, or a stock optimizer's state dict."""
         parts = self._parts
         given = run_state_dict_hooks(self, "load_state_dict_pre", copy.copy(state_dict))
         self._check()
         if not (isinstance(given, Mapping) and "halfstep" in given):
-            _checkpoint.load_stock_state_dict(parts.store, given)
+            stock.load_stock_state_dict(parts.store, given)
         elif parts.store.counters.scales and parts.window.has_gradients():
             raise RuntimeError("load_state_dict would change the loss scale under gradients. Call zero_grad() first.")
         else:
-            _checkpoint.load_state_dict(parts.store, given)
+            stateful.load_state_dict(parts.store, given)
             parts.edits.mark_written()
         run_state_dict_hooks(self, "load_state_dict_post")
 
@@ -290,14 +289,20 @@ class Optimizer(torch.optim.Optimizer):
         trainable_only: bool = False,
         rank0_only: bool = True,
         clean_names: bool = True,
+        optimizer_state: bool = False,
     ) -> dict[str, Any]:
         """The model's plain `state_dict`, from the masters, on the CPU. Collective.
 
         With `clean_names=False`, keys keep what `torch.compile` and other wrappers add to them.
+        `optimizer_state=True` gives this wrapper's state dict instead, whole, for `load_state_dict` on any layout.
         """
-        options = _checkpoint.Export(dtype, trainable_only, rank0_only, clean_names)
-        self._parts.window.catch_up(repr(options).replace("Export", "export"), self._parts.edits.follow)
-        return _checkpoint.export(self._parts.store, options)
+        options = export.Export(dtype, trainable_only, rank0_only, clean_names, optimizer_state)
+        checks = [options.check, self._parts.edits.follow]
+        if optimizer_state is True:
+            checks.insert(1, partial(run_state_dict_hooks, self, "state_dict_pre"))
+        self._parts.window.catch_up(repr(options).replace("Export", "export"), *checks)
+        whole = export.export(self._parts.store, options)
+        return run_state_dict_hooks(self, "state_dict_post", whole) if optimizer_state and whole else whole
 
     def unwrap(self, *, keep_state: bool = True, widen_frozen: bool = True) -> tuple[Any, Any]:
         """Give back the model, plain and fp32, and the stock optimizer holding the full state. Collective.
@@ -313,11 +318,11 @@ class Optimizer(torch.optim.Optimizer):
             parts.edits.follow()
 
         parts.window.catch_up(f"unwrap(keep_state={keep_state}, widen_frozen={widen_frozen})", check)
-        plain = _checkpoint.Plain(parts.store, keep_state)  # running out of memory here loses nothing
+        taken = plain.Plain(parts.store, keep_state)  # running out of memory here loses nothing
         parts.store.teams.close()
         parts.undo.everything()
         self._live = None
-        plain.hand_over(widen_frozen)
+        taken.hand_over(widen_frozen)
         return parts.plan.model.given, parts.plan.optimizers.given
 
     def attach(self, schedule: Any, *, weight_fn: Callable[[Any], float | Tensor] | None = None) -> None:

@@ -4,6 +4,7 @@ import copy
 import functools
 import os
 import signal
+from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
@@ -233,6 +234,30 @@ def test_a_checkpoint_from_inside_a_window_resumes_on_fewer_ranks(ranks, tmp_pat
     ranks.run(1, resumes_alone, tmp_path, timeout=240)
 
 
+def resumes_from_flat_state():
+    """The file has three fp16 steps of two ranks, and beside them the same state as the stock optimizer holds it."""
+    from halfstep.integrations._wrapping import Wrapping
+
+    saved = torch.load(Path(__file__).parents[1] / "data" / "lightning_gathered.pt", weights_only=True)
+    for frozen in (False, True):
+        model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
+        model.unused = nn.Parameter(torch.zeros(3), requires_grad=not frozen)
+        strategy, stock = parts().Strategy(), torch.optim.AdamW(model.parameters())
+        strategy._wrapping = Wrapping(model, stock, {"precision": "fp16"})
+        strategy.load_optimizer_state_dict(saved)
+        assert strategy._wrapping.optimizer.loss_scale == saved["scale"] == 512
+        strategy._release()
+        expected = saved["state_dict"] | ({"unused": torch.zeros(3)} if frozen else {})
+        torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+        torch.testing.assert_close(stock.state_dict()["state"], saved["stock"]["state"], rtol=0, atol=0)
+        assert stock.state_dict()["param_groups"] == saved["stock"]["param_groups"]
+
+
+@pytest.mark.parametrize("world", [1, 2])
+def test_an_earlier_releases_flat_state_loads_whole(ranks, world):
+    ranks.run(world, resumes_from_flat_state, timeout=240)
+
+
 def interruptions(folder):
     it, handled = parts(), []
 
@@ -310,7 +335,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
 
 
 def on_a_gpu():
-    from halfstep.integrations._gathered_state import gather_state, load_gathered_state
     from halfstep.integrations._wrapping import Wrapping
 
     def wrap():
@@ -321,11 +345,11 @@ def on_a_gpu():
     first, second = wrap(), wrap()
     first.optimizer.minimize(first.model(torch.randn(4, 4).to(harness.device))[0].sum())
     first.share_statistics()
-    saved = [first.weights(), gather_state(first.optimizer, first.host_group)]
+    saved = [first.weights(), first.optimizer.export(optimizer_state=True)]
     saved[0] = {key: value.cpu() for key, value in saved[0].items()}
     dist.broadcast_object_list(saved, 0, first.host_group, torch.device("cpu"))
     second.model.load_state_dict(saved[0])
-    load_gathered_state(second.optimizer, saved[1], second.host_group)
+    second.optimizer.load_state_dict(saved[1])
     with mock.patch("torch.cuda.mem_get_info", return_value=(2**30, 2**30)):
         first.release()
         second.release()

@@ -271,15 +271,15 @@ def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
 
 @pytest.mark.parametrize("extra", ["transformers", "lightning"])
 def test_a_missing_package_names_the_extra(extra):
-    importlib.import_module("halfstep.integrations._gathered_state")  # patch.dict would forget what it imports
+    importlib.import_module("halfstep.integrations._wrapping")  # patch.dict would forget what it imports
     with mock.patch.dict(sys.modules, {extra: None, f"{extra}.pytorch": None}):
         sys.modules.pop(f"halfstep.integrations.{extra}", None)
-        with pytest.raises(ModuleNotFoundError, match=rf"halfstep\[{extra}\]"):
+        with pytest.raises(ModuleNotFoundError, match=rf"clone.*\.\[{extra}\]"):
             importlib.import_module(f"halfstep.integrations.{extra}")
 
 
 def test_the_trainers_use_only_the_public_api():
-    own = {"transformers", "lightning", "_wrapping", "_gathered_state"}
+    own = {"transformers", "lightning", "_wrapping"}
     private = {name for name in (*vars(halfstep.Optimizer), "_live") if name[0] == "_" and name[1] != "_"}
     for name in own:
         source = Path(halfstep.__file__).with_name("integrations") / f"{name}.py"

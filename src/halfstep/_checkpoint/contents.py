@@ -14,6 +14,8 @@ from .._store.store import Store
 from .._torch.boxes import Box, Boxed, Shape, slabs
 from .._torch.private import local_part
 from .._torch.tensors import is_dense
+from .format.index import Key
+from .groups import Group
 
 EXTRA_STATE = "extra state"
 
@@ -59,12 +61,44 @@ def state_dict_items(plan: Plan, clean_names: bool = True) -> Iterator[tuple[str
             yield clean_name(name) if clean_names else name, value
 
 
-def given_part(store: Store, held: Held) -> Any:
+def given_model(store: Store, contents: dict[str, Held], names_by_rank: Sequence[Iterable[str]]) -> dict[Key, Any]:
+    holders = _first_holders(names_by_rank)
+    return {
+        ("model", name): _given_part(store, held)
+        for name, held in contents.items()
+        if held.kind == "trained" or store.plan.rank == (holders[name] if held.giver is None else held.giver)
+    }
+
+
+def given_optimizer(store: Store, groups_by_rank: Sequence[list[Group]]) -> dict[Key, Any]:
+    """Boxes of the element-wise state. The rest of a parameter's state goes with its first element."""
+    given: dict[Key, Any] = {}
+    for param in store.plan.trained.values():
+        if segments := _given_segments(param):
+            for key, value in store.state(param).read(param).items():
+                if isinstance(value, Owned):
+                    given["optimizer", "state", param.role.name, key] = value.boxed(segments)
+                elif segments[0].first == 0 and not any(param.role.offset):
+                    given["optimizer", "state", param.role.name, key] = value
+    held = [{(group["position"], *group["params"]): group for group in groups} for groups in groups_by_rank]
+    for number, (members, holder) in enumerate(_first_holders(held).items()):
+        if holder == store.plan.rank:
+            given["optimizer", "param_groups", number] = held[holder][members]
+    if store.plan.rank == 0:
+        given["run",] = store.counters.describe() | {"loose_state": store.loose_state()}
+    return given
+
+
+def given_master(store: Store, param: Param) -> Boxed:
+    return store.master(param).boxed(_given_segments(param))
+
+
+def _given_part(store: Store, held: Held) -> Any:
     """This rank's boxes of a tensor, or the whole of an item that boxes cannot describe."""
     if held.kind == EXTRA_STATE:
         return held.item.get_extra_state()
     if param := store.plan.trained.get(id(held.item)):
-        return store.master(param).boxed(given_segments(param))
+        return given_master(store, param)
     local = local_part(held.item).detach()
     if type(local) is not Tensor:
         raise TypeError(
@@ -74,11 +108,7 @@ def given_part(store: Store, held: Held) -> Any:
     return Boxed(held.shape, local.dtype, slabs(Box(held.offset, local))) if is_dense(local) else local
 
 
-def gives(rank: int, held: Held, first_holder: int) -> bool:
-    return held.kind == "trained" or rank == (first_holder if held.giver is None else held.giver)
-
-
-def first_holders(names_by_rank: Sequence[Iterable[Any]]) -> dict[Any, int]:
+def _first_holders(names_by_rank: Sequence[Iterable[Any]]) -> dict[Any, int]:
     first: dict[Any, int] = {}
     for rank, names in enumerate(names_by_rank):
         for name in names:
@@ -86,19 +116,6 @@ def first_holders(names_by_rank: Sequence[Iterable[Any]]) -> dict[Any, int]:
     return first
 
 
-def given_segments(param: Param) -> list[Segment]:
+def _given_segments(param: Param) -> list[Segment]:
     """Over all ranks, these hold each logical element once."""
     return param.reduced if param.role.sharing.counts else []
-
-
-def given_state(store: Store, param: Param) -> dict[str, Any]:
-    """This rank's boxes of the element-wise state, and the rest if it gives the first element."""
-    segments, given = given_segments(param), {}
-    if not segments:
-        return {}
-    for key, value in store.state(param).read(param).items():
-        if isinstance(value, Owned):
-            given[key] = value.boxed(segments)
-        elif segments[0].first == 0 and not any(param.role.offset):
-            given[key] = value
-    return given

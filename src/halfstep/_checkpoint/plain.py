@@ -9,6 +9,7 @@ from .._plan.arena import Param
 from .._store.buffer import Owned
 from .._store.state import step_device
 from .._store.store import Store
+from .._torch.boxes import Boxed
 from .._torch.collectives import together
 from .._torch.private import like_parameter, local_part, point_at
 from .._torch.tensors import HALVES, copied
@@ -31,7 +32,7 @@ class Plain:
             background.finish()
             return {
                 _key(param): {
-                    key: _Sharded(value.dtype) if isinstance(value, Owned) else copied(value, "cpu")
+                    key: Boxed(param.role.shape, value.dtype, []) if isinstance(value, Owned) else copied(value, "cpu")
                     for key, value in own[param].items()
                 }
                 for param in params
@@ -63,7 +64,7 @@ class Plain:
     def _state(self, param: Param, own: dict[str, Any], told: dict[str, Any]) -> dict[str, Any]:
         store, state = self._store, {}
         for key, value in told.items():
-            if isinstance(value, Owned | _Sharded):
+            if isinstance(value, Owned | Boxed):
                 owned = own.get(key) or Owned.of(param, torch.empty(0, dtype=value.dtype))
                 state[key] = like_parameter(param.tensor, store.local(owned))
             elif key == "step" and isinstance(value, Tensor):
@@ -71,11 +72,6 @@ class Plain:
             else:
                 state[key] = own[key] if key in own else copied(value, store.plan.device)
         return state
-
-
-class _Sharded:
-    def __init__(self, dtype: torch.dtype) -> None:
-        self.dtype = dtype
 
 
 def _key(param: Param) -> tuple[str, int]:

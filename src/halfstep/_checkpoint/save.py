@@ -17,8 +17,9 @@ from .._plan.settings import one_of
 from .._store.store import Store
 from .._torch.boxes import Boxed
 from .._torch.collectives import Team, together
+from .._torch.tensors import copied
 from . import background
-from .contents import Held, first_holders, given_part, given_state, gives, model_contents, state_dict_items
+from .contents import Held, given_model, given_optimizer, model_contents, state_dict_items
 from .format import values, writer
 from .format.index import Key
 from .groups import describe_groups
@@ -56,13 +57,14 @@ def save(store: Store, path: Any, extra: Any, trainable_only: bool, wait: bool) 
             "id": secrets.token_hex(8),
             "model": {name: held.kind for name, held in contents.items()},
             "aliases": {alias: name for name, held in contents.items() for alias in held.names if alias != name},
-            "groups": [(group["position"], tuple(group["params"])) for group in describe_groups(plan)],
+            "groups": copied(describe_groups(plan), "cpu"),
         }
 
     def collect() -> None:
         if len(calls := {reply["call"] for reply in replies}) > 1:
             raise ValueError(f"Ranks call save with {' and with '.join(sorted(calls))}. Pass the same on every rank.")
-        for key, found in _given(store, contents, replies).items():
+        given = given_model(store, contents, [reply["model"] for reply in replies])
+        for key, found in (given | given_optimizer(store, [reply["groups"] for reply in replies])).items():
             if not isinstance(found, Boxed):
                 dump = values.dump_checked if key[0] == "model" else values.dump
                 entries[key] = dump(found, ".".join(map(str, key)))
@@ -105,23 +107,6 @@ def _warn_about_left_out(plan: Plan, contents: dict[str, Held]) -> None:
             "a buffer. Return it from the module's get_extra_state(), or pass it in extra=.",
             stacklevel=1,
         )
-
-
-def _given(store: Store, contents: dict[str, Held], replies: list[dict[str, Any]]) -> dict[Key, Any]:
-    """What this rank writes."""
-    plan, rank, holders = store.plan, store.plan.rank, first_holders([reply["model"] for reply in replies])
-    given: dict[Key, Any] = {
-        ("model", name): given_part(store, held) for name, held in contents.items() if gives(rank, held, holders[name])
-    }
-    for param in plan.trained.values():
-        given |= {("optimizer", "state", param.role.name, key): v for key, v in given_state(store, param).items()}
-    own = dict(zip(replies[rank]["groups"], describe_groups(plan)))
-    for number, (group, holder) in enumerate(first_holders([reply["groups"] for reply in replies]).items()):
-        if holder == rank:
-            given["optimizer", "param_groups", number] = own[group]
-    if rank == 0:
-        given["run",] = store.counters.describe() | {"loose_state": store.loose_state()}
-    return given
 
 
 def _write(path: Path, save_id: str, header: dict[str, Any], entries: writer.Entries, team: Team) -> None:

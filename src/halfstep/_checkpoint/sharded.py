@@ -28,9 +28,6 @@ class Sharded(Tensor):
         self.boxes, self.gives, self.weights = list(held.boxes), gives, weights
         return self
 
-    def __init__(self, *_: Any) -> None:
-        pass
-
     def boxed(self) -> Boxed:
         if self.weights is None:
             return Boxed(tuple(self.shape), self.dtype, self.boxes)

@@ -5,7 +5,7 @@ whole. So whatever may differ between a fresh and a trained optimizer is inside 
 that has to be resharded is there from the start, as zeros.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -17,32 +17,38 @@ from .._store.store import Store
 from .._torch.boxes import Box, Boxed
 from .._torch.tensors import copied
 from .format.index import FORMAT, newer_format
-from .groups import describe_groups, match_groups, set_options
+from .groups import Group, describe_groups, match_groups, set_options
 from .sharded import Sharded
 
 
 @torch.no_grad()
 def state_dict(store: Store) -> dict[str, Any]:
     """Copies, on the host."""
-    params, groups = store.plan.trained.values(), copied(describe_groups(store.plan), "cpu")
+    run, loose = store.counters.describe(), copied(store.loose_state(), "cpu")
+    params = {param.role.name: param for param in store.plan.trained.values()}
+    result = frame(run, loose, copied(describe_groups(store.plan), "cpu"), params)
+    expected: dict[int, dict[str, torch.dtype]] = {}  # by id of a group
+    for name, param in params.items():
+        result["masters"][name] = _offered(store.master(param), store.view(param))
+        if param.segments:
+            result["state"][name] = _state_of(store, param, expected)
+    return result
+
+
+def frame(run: dict[str, Any], loose: dict[str, Any], groups: list[Group], trained: Iterable[str]) -> dict[str, Any]:
+    """A state dict that still lacks the parameters' masters and state."""
     group_of = {name: (group | {"params": [name]},) for group in groups for name in group["params"]}
-    result: dict[str, Any] = {
-        "halfstep": (FORMAT, store.counters.describe(), copied(store.loose_state(), "cpu")),
+    return {
+        "halfstep": (FORMAT, run, loose),
         "param_groups": tuple(
             group["options"] | {"params": group["params"], "_origin": (group["class"], group["position"])}
             for group in groups
         ),
         # A checkpoint keeps only one pipeline stage's "param_groups".
-        "group_of": {param.role.name: group_of[param.role.name] for param in params},
+        "group_of": {name: group_of[name] for name in trained},
         "masters": {},
         "state": {},
     }
-    expected: dict[int, dict[str, torch.dtype]] = {}  # by id of a group
-    for param in params:
-        result["masters"][param.role.name] = _offered(store.master(param), store.view(param))
-        if param.segments:
-            result["state"][param.role.name] = _state_of(store, param, expected)
-    return result
 
 
 def _state_of(store: Store, param: Param, expected: dict[int, dict[str, torch.dtype]]) -> dict[str, Any]:

@@ -1,8 +1,9 @@
 """A strategy for Lightning's `Trainer`, with halfstep in place of DDP and the gradient scaler."""
 
 import signal
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from collections.abc import Mapping
+from contextlib import nullcontext
+from functools import reduce
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from torch import Tensor
 
 from halfstep import LossScale
 
-from ._gathered_state import gather_state, load_gathered_state
 from ._wrapping import Wrapping, read_options
 
 try:
@@ -27,7 +27,8 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Strategy"]
 
-_STATE_KEY = "halfstep_gathered"
+_STATE_KEY = "halfstep_state"  # one level down, so that a stock optimizer cannot take it for its own
+_FLAT_STATE_KEY = "halfstep_gathered"  # in checkpoints of earlier releases
 _PRECISIONS = {"32-true": "fp32", "bf16-mixed": "bf16", "16-mixed": "fp16"}
 _OWN_OPTIONS = {"precision": "Trainer(precision=)", "max_grad_norm": "Trainer(gradient_clip_val=)"}
 _LAUNCH_OPTIONS = (
@@ -86,10 +87,8 @@ class Strategy(DDPStrategy):
         vars(self._wrapping.optimizer)["optimizer"] = self._wrapping.stock
         self.optimizers = [self._wrapping.optimizer]
 
-    @contextmanager
-    def block_backward_sync(self) -> Iterator[None]:
-        with self._wrapping.optimizer.no_sync() if self._wrapping else nullcontext():
-            yield
+    def block_backward_sync(self) -> Any:
+        return self._wrapping.optimizer.no_sync() if self._wrapping else nullcontext()
 
     def on_train_start(self) -> None:
         environment = self.cluster_environment
@@ -114,15 +113,20 @@ class Strategy(DDPStrategy):
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         if not self._wrapping:
             return super().optimizer_state(optimizer)
-        return {_STATE_KEY: gather_state(self._wrapping.optimizer, self._wrapping.host_group)}
+        return {_STATE_KEY: self._wrapping.optimizer.export(optimizer_state=True)}
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
         states = checkpoint["optimizer_states"]
-        if self._wrapping and states and _STATE_KEY in states[0]:
-            self._wrapping.optimizer.zero_grad()
-            load_gathered_state(self._wrapping.optimizer, states[0][_STATE_KEY], self._wrapping.host_group)
-        else:
-            super().load_optimizer_state_dict(checkpoint)
+        if not (self._wrapping and states and states[0].keys() & {_STATE_KEY, _FLAT_STATE_KEY}):
+            return super().load_optimizer_state_dict(checkpoint)
+        optimizer, state = self._wrapping.optimizer, states[0].get(_STATE_KEY) or _nested(states[0][_FLAT_STATE_KEY])
+        optimizer.zero_grad()
+        trained = optimizer.state_dict()["masters"].keys()  # a weight that has been frozen since needs no state
+        masters = {name: master for name, master in state["masters"].items() if name in trained}
+        try:
+            optimizer.load_state_dict(state | {"masters": masters})
+        except ValueError as error:
+            raise ValueError(f"{_DOES_NOT_FIT} {error}") from None
 
     def teardown(self) -> None:
         self._requeue = None
@@ -182,7 +186,18 @@ class _DeferredSignal:
             self._handler(self._number, None)
 
 
+_DOES_NOT_FIT = "The checkpoint's optimizer state does not fit this model and optimizer. Build them as they were."
 _NO_CLIP_BY_VALUE = "halfstep cannot honour gradient_clip_algorithm='value'. Clip by 'norm'."
+
+
+def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
+    """From keys such as "optimizer.state.net.0.weight.exp_avg", in which a parameter's name has dots of its own."""
+    nested: dict[str, Any] = {}
+    for key, value in flat.items():
+        _, section, *rest = key.split(".", 2)
+        *path, last = section, *(rest[0].rsplit(".", 1) if section == "state" else rest)
+        reduce(lambda level, name: level.setdefault(name, {}), path, nested)[last] = value
+    return nested
 
 
 def _refuse_settings(trainer: Any, options: Mapping[str, Any]) -> None:

@@ -1,8 +1,7 @@
 """`transformers.Trainer`, with halfstep in place of DDP, autocast and the gradient scaler."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from datetime import timedelta
 from pathlib import Path
 from typing import Any
@@ -178,10 +177,8 @@ class _Accelerator(Accelerator):
         self.wrapping = self.preparing[1](optimizer)
         return self.wrapping.optimizer
 
-    @contextmanager
-    def no_sync(self, model: Any) -> Iterator[None]:
-        with self.wrapping.optimizer.no_sync() if self.wrapping else super().no_sync(model):
-            yield
+    def no_sync(self, model: Any) -> Any:
+        return self.wrapping.optimizer.no_sync() if self.wrapping else super().no_sync(model)
 
     def backward(self, loss: Tensor, **kwargs: Any) -> None:
         # Trainer has divided by the window's tokens, and expects a sum over micro-batches and a mean over ranks.

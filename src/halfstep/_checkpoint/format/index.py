@@ -6,12 +6,13 @@ as JSON, its length, the CRC-32 of everything so far, and a mark.
 
 import json
 import math
+import pickle
 import re
 import struct
 from pathlib import Path
 from typing import Any
 
-from .torch_metadata import metadata_for_torch
+import torch
 
 try:
     from zlib_ng.zlib_ng import crc32
@@ -29,8 +30,31 @@ Key = tuple[Any, ...]
 
 def encode(index: dict[str, Any]) -> bytes:
     text = json.dumps(index, separators=(",", ":")).encode()
-    body = metadata_for_torch(index) + text + struct.pack("<Q", len(text))
+    body = _metadata_for_torch(index) + text + struct.pack("<Q", len(text))
     return body + struct.pack("<I", crc32(body)) + MARK
+
+
+def _metadata_for_torch(index: dict[str, Any]) -> bytes:
+    """The index as torch.distributed.checkpoint reads it, in one private class. Tied names point at the same bytes."""
+    from torch.distributed.checkpoint import metadata as md  # slow to import
+    from torch.distributed.checkpoint.filesystem import _StorageInfo
+
+    described: dict[str, Any] = {}
+    paths, places = {}, {}
+    entries = {tuple(entry["key"]): entry for entry in index["entries"]}
+    tied = {("model", alias): entries["model", name] for alias, name in index["aliases"].items()}
+    for key, entry in (entries | tied).items():
+        name = ".".join(map(str, key))
+        paths[name] = tuple(map(str, key))
+        for record in entry["records"]:
+            file = index["files"][record["file"]]["name"]
+            places[md.MetadataIndex(name, record.get("offset"))] = _StorageInfo(file, record["start"], record["length"])
+        described[name] = md.BytesStorageMetadata()
+        if "dtype" in entry:
+            chunks = [md.ChunkStorageMetadata(torch.Size(r["offset"]), torch.Size(r["size"])) for r in entry["records"]]
+            properties = md.TensorProperties(getattr(torch, entry["dtype"]))
+            described[name] = md.TensorStorageMetadata(properties, torch.Size(entry["shape"]), chunks)
+    return pickle.dumps(md.Metadata(described, paths, places, md.StorageMeta(), "1.0.0"), protocol=4)
 
 
 def read_index(path: Path) -> dict[str, Any]:

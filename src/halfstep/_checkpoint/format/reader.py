@@ -4,10 +4,11 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -51,7 +52,7 @@ class Stored:
                 self.checkpoint.file(record["file"])
 
 
-class Checkpoint:
+class Checkpoint(AbstractContextManager["Checkpoint"]):
     """An open checkpoint. Only `verify` reads the checksums of the data: call it first."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
@@ -67,9 +68,6 @@ class Checkpoint:
             sound = False
         if not sound:
             raise damaged(self.path, "its index is not one that halfstep writes")
-
-    def __enter__(self) -> Self:
-        return self
 
     def __exit__(self, *_: object) -> None:
         while self._open:
