@@ -44,11 +44,10 @@ class Step:
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with torch.no_grad():
-            facts = self._agree("step", groups)
-            # From here on the host decides nothing: a fused rule reads no value from the device.
-            orders, report = self._decide(self._total(facts))
+            totals = self.reduce("step", groups)
+            orders, report = self._decide(totals)
             try:
-                if facts.used.any():
+                if totals.used.any():
                     with self._guard.lifted():
                         self._updater.update(orders, self._window.forward_order())
             finally:
@@ -69,18 +68,18 @@ class Step:
         if call == "step" and len(self._plan.hosts) > 1:
             history = 2 * self._counters.steps + self._counters.loaded_alone  # a state dict of ours brings its steps
             rules = {group: value + history for group, value in self._plan.optimizers.checksums().items()}
-        with phase("halfstep.reduce"):
-            facts = self._window.settle(call, partial(self.check, groups), rules)
+        facts = self._window.settle(call, partial(self.check, groups), rules)
         if call == "step" and not facts.used.any():
             warnings.warn(
-                "step() found no gradient on any rank, and changed nothing. Call backward first.", stacklevel=6
+                "step() found no gradient on any rank, and changed nothing. Call backward first.", stacklevel=7
             )
         return facts
 
-    # The device's part
-
-    def _total(self, facts: Facts) -> Totals:
+    @torch.no_grad()
+    def reduce(self, call: str, groups: Groups) -> Totals:
         with phase("halfstep.reduce"):
+            facts = self._agree(call, groups)
+            # The device's part starts here. With a fused rule the host decides no more, and reads nothing back.
             self.totals = self._norms.total(self._window.losses, facts)
         return self.totals
 
@@ -103,10 +102,6 @@ class Step:
             return orders, StepReport(self._plan.topology.trained, totals, skip, stuck, scale)
 
     # Parts of a step that the user may ask for
-
-    @torch.no_grad()
-    def reduce(self, call: str, groups: Groups) -> Totals:
-        return self._total(self._agree(call, groups))
 
     def clip(self, limit: float, order: float, groups: Groups) -> Tensor:
         totals, window = self.reduce(f"clip_grad_norm({limit}, {order})", groups), self._window

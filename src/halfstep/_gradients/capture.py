@@ -15,12 +15,12 @@ from .._torch.private import arrived_part, is_dtensor
 
 
 class Capture:
-    def __init__(self, params: Sequence[Param], take: Callable[[Param, tuple[Tensor | None, ...]], Any]) -> None:
-        self._params, self._take = params, take
+    def __init__(self, params: Sequence[Param]) -> None:
+        self._params = params
         self.nodes: list[Any] = []  # autograd's accumulators, by index. Each lives only while something holds it
         self._hooks: list[Any] = []
 
-    def attach(self) -> None:
+    def attach(self, take: Callable[[Param, tuple[Tensor | None, ...]], Any]) -> None:
         """Hook each parameter's accumulator. Autograd makes a new one when a parameter's dtype changes."""
         self.detach()
         for param in self._params:
@@ -28,7 +28,7 @@ class Capture:
             with torch.enable_grad():
                 self.nodes.append(get_gradient_edge(param.tensor.requires_grad_()).node)
             param.tensor.requires_grad_(trainable)
-            self._hooks.append(self.nodes[-1].register_prehook(partial(self._take, param)))
+            self._hooks.append(self.nodes[-1].register_prehook(partial(take, param)))
 
     def detach(self) -> None:
         for hook in self._hooks:

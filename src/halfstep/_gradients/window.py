@@ -28,7 +28,7 @@ class Window:
         self._schedule = Schedule(store.plan, self._reduction)
         self._placeholders = Placeholders(self._params)
         self.losses = Losses(self._counters)
-        self.capture = Capture(self._params, self._on_gradient)
+        self.capture = Capture(self._params)
         self._inside = False  # within `backward` below
         self._last_backward = -1
         self._open()
@@ -50,6 +50,9 @@ class Window:
 
     def forward_order(self) -> list[Bucket]:
         return self._rounds.forward_order()
+
+    def watch(self) -> None:
+        self.capture.attach(self._on_gradient)
 
     def release(self) -> None:
         self.capture.detach()
