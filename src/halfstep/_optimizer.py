@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from . import _inspect
 from ._assembly import Parts
-from ._checkpoint import export, load, plain, save, stateful, stock
+from ._checkpoint import export, load, plain, save, stateful
 from ._hooks.autocast import autocast_of
 from ._hooks.guard import STATE_IS_ELSEWHERE, NoState
 from ._plan.settings import DTYPE_NAMES, LossScale, one_of, read_limit
@@ -274,7 +274,7 @@ class Optimizer(torch.optim.Optimizer):
         given = run_state_dict_hooks(self, "load_state_dict_pre", copy.copy(state_dict))
         self._check()
         if not (isinstance(given, Mapping) and "halfstep" in given):
-            stock.load_stock_state_dict(parts.store, given)
+            stateful.load_stock_state_dict(parts.store, given)
         elif parts.store.counters.scales and parts.window.has_gradients():
             raise RuntimeError("load_state_dict would change the loss scale under gradients. Call zero_grad() first.")
         else:

@@ -10,7 +10,7 @@ import pytest
 import torch
 from kernel_cases import operand, random_layout, random_weights
 
-from halfstep._kernels.interface import Adam, Sgd, Weights
+from halfstep._kernels.interface import Adam, Rule, Sgd, Weights
 
 triton = pytest.importorskip("triton")
 
@@ -35,12 +35,12 @@ def call_everything(kernels, seed, lengths, ranks, draw, share):
         (kernels.combine, odd.half(), odd.bfloat16()),
         (kernels.reduce, segments, x, torch.zeros(ranks, size + seed).bfloat16(), squares, bool(seed)),
         (kernels.measure, segments, x, squares),
-        (kernels.adam, segments, split, x, adam, [x, x, x]),
-        (kernels.adam, segments, Weights(x), x, adam, [x, x]),
-        (kernels.sgd, segments, random_weights("fp16-backed", size, slots), x, sgd, [x]),
-        (kernels.sgd, segments, Weights(operand(flat.bfloat16(), slots), draw=draw), x, sgd, []),
-        (kernels.write_masters, segments, Weights(operand(flat.half(), slots), draw=draw), x),
-        (kernels.read_masters, segments, split, x),
+        (kernels.update, Rule.ADAM, segments, split, x, adam, [x, x, x]),
+        (kernels.update, Rule.ADAM, segments, Weights(x), x, adam, [x, x]),
+        (kernels.update, Rule.SGD, segments, random_weights("fp16-backed", size, slots), x, sgd, [x]),
+        (kernels.update, Rule.SGD, segments, Weights(operand(flat.bfloat16(), slots), draw=draw), x, sgd, []),
+        (kernels.update, Rule.WRITE, segments, Weights(operand(flat.half(), slots), draw=draw), x),
+        (kernels.update, Rule.READ, segments, split, x),
     ]
     for method, *args in calls[share]:
         method(*args)

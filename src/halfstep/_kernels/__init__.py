@@ -23,7 +23,7 @@ def select(device: torch.device) -> Kernels:
 
 
 @functools.cache
-def _for_device_type(device_type: str) -> Kernels:
+def _for_device_type(device_type: str) -> Any:
     compiler = _COMPILERS.get(device_type)
     if compiler is None:
         return _fall_back(f"there are no fused kernels for {device_type} devices")
@@ -51,7 +51,7 @@ class _Guarded:
         self.compiler = compiler
 
     def __getattr__(self, name: str) -> Any:
-        if name not in vars(Kernels):
+        if name not in (*vars(Kernels), *Kernels.__annotations__):
             raise AttributeError(name)
         return self.current.description if name == "description" else functools.partial(self._call, name)
 

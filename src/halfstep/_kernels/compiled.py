@@ -1,11 +1,11 @@
-"""What the compiled back ends share: seven methods become three kernels, with their arguments checked.
+"""What the compiled back ends share: their tables, and the checks of their arguments.
 
 A compiled kernel follows raw addresses, so what torch would refuse must be refused here. It finds its work in
 integer tables, in which segments are cut into pieces: the work of one thread or GPU program. Where the cuts fall
 depends only on the segments, so sums taken piece by piece always repeat.
 """
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple, TypeVar
@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .interface import INDEX_DIMS, Adam, Numbering, Operand, Segment, Segments, Sgd, State, Weights
+from .interface import INDEX_DIMS, Adam, Kernels, Numbering, Operand, Rule, Segment, Segments, Sgd, State, Weights
 
 UNBOUNDED = 1 << 62  # the size of a numbering's first dimension
 _T = TypeVar("_T")
@@ -32,15 +32,6 @@ class Format(IntEnum):
     FP16_BACKED = 4
     BF16_STOCHASTIC = 5
     FP16_STOCHASTIC = 6
-
-
-class Rule(IntEnum):
-    """What the update kernel does with each master."""
-
-    READ = 0
-    WRITE = 1
-    ADAM = 2
-    SGD = 3
 
 
 class Column(IntEnum):
@@ -178,9 +169,7 @@ def _format(weights: Weights) -> Format:
     return _WITH_EXTRA[values.dtype, extra.dtype]
 
 
-class CompiledKernels(ABC):
-    """See `Kernels` for what each public method does."""
-
+class CompiledKernels(Kernels):
     required_device: torch.device | None = None  # None: whichever the call's tensors are on
 
     @abstractmethod
@@ -202,7 +191,6 @@ class CompiledKernels(ABC):
             self._run_combine(out, a, b, length)
 
     def reduce(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
-        """With no parts, this only measures."""
         device, owned = self.required_device or squares.device, _reach(segments, "owned")
         if not owned.slot_count:
             return
@@ -215,26 +203,11 @@ class CompiledKernels(ABC):
                 raise ValueError(f"parts of shape {tuple(parts.shape)} must cover the segments' {columns} columns")
         self._run_sum(segments, grad, parts, squares, add)
 
-    def measure(self, segments: Segments, grad: Operand, squares: Tensor) -> None:
-        self.reduce(segments, grad, None, squares, True)
-
-    def adam(self, segments: Segments, weights: Weights, grad: Operand, coefficients: Tensor, state: State) -> None:
-        self._update(Rule.ADAM, segments, weights, grad, coefficients, state)
-
-    def sgd(self, segments: Segments, weights: Weights, grad: Operand, coefficients: Tensor, state: State) -> None:
-        self._update(Rule.SGD, segments, weights, grad, coefficients, state)
-
-    def read_masters(self, segments: Segments, weights: Weights, out: Operand) -> None:
-        self._update(Rule.READ, segments, Weights(weights.values, weights.extra), out, None, ())
-
-    def write_masters(self, segments: Segments, weights: Weights, values: Operand) -> None:
-        if values is weights.extra:
-            weights = Weights(weights.values)  # the masters are in place already
-        self._update(Rule.WRITE, segments, weights, values, None, ())
-
-    def _update(
-        self, rule: Rule, segments: Segments, weights: Weights, lead: Operand, coefficients: Tensor | None, state: State
+    def update(
+        self, rule: Rule, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
     ) -> None:
+        if rule == Rule.WRITE and lead is weights.extra:
+            weights = Weights(weights.values)  # the masters are in place already
         owned = _reach(segments, "owned")
         if not owned.slot_count or lead.device is None:
             return
@@ -246,11 +219,11 @@ class CompiledKernels(ABC):
         _reach(segments, "first").check("weights.values", values, FORMATS, lead, device)
         if extra is not None:
             owned.check("weights.extra", extra, (torch.int16, torch.float32), lead, device)
-        if coefficients is not None:
+        if table is not None:
             columns = len(Adam if rule == Rule.ADAM else Sgd)
-            _check("coefficients", coefficients, _FP32, owned.slot_count * columns, device)
-            if coefficients.shape[-1] != columns:
-                raise ValueError(f"coefficients must have {columns} columns, not {coefficients.shape[-1]}")
+            _check("coefficients", table, _FP32, owned.slot_count * columns, device)
+            if table.shape[-1] != columns:
+                raise ValueError(f"coefficients must have {columns} columns, not {table.shape[-1]}")
         operands = [values, extra or lead, lead, *state] + [lead] * (3 - len(state))
-        update = Update(rule, _format(weights), len(state), (draw or 0) & 0xFFFFFFFF, coefficients, operands)
+        update = Update(rule, _format(weights), len(state), (draw or 0) & 0xFFFFFFFF, table, operands)
         self._run_update(segments, update, device)

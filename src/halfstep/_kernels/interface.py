@@ -5,10 +5,11 @@ tensor is the parameter's own memory. Every other holds only what this rank *own
 All tensors of a call are on one device. Elements outside the segments are never read or written.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
-from typing import Any, Final, NamedTuple, Protocol
+from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
@@ -59,7 +60,7 @@ def _is_dense(tensor: Tensor) -> bool:
 class Operand:
     """A tensor or None for each slot. Each is read in memory order, and must keep its memory while this is in use.
 
-    None in a call's `grad`, `out` or `values` leaves that slot out of the call, so its other operands may lack it too.
+    None in a call's `grad` or `lead` leaves that slot out of the call, so its other operands may lack it too.
     """
 
     def __init__(self, dtype: torch.dtype, tensors: Sequence[Tensor | None]) -> None:
@@ -74,9 +75,6 @@ class Operand:
                     f"an operand's tensors must all be {dtype}, on {self.device} and without gaps or overlaps; one is "
                     f"{tensor.dtype} on {tensor.device} with shape {tuple(tensor.shape)} and strides {tensor.stride()}"
                 )
-
-
-State = Sequence[Operand]
 
 
 class Weights(NamedTuple):
@@ -137,33 +135,36 @@ class Sgd(IntEnum):
     NESTEROV = 7
 
 
-FLOATS = (torch.float32, torch.bfloat16, torch.float16)
+class Rule(IntEnum):
+    """What the update kernel does with each master."""
+
+    READ = 0  # writes it to `lead`
+    WRITE = 1  # sets it from `lead`, which may be `weights.extra` itself
+    ADAM = 2  # the state is m, v and optionally u
+    SGD = 3  # the state is b, or nothing
 
 
-class Kernels(Protocol):
+State = Sequence[Operand]
+
+
+class Kernels(ABC):
     """Arithmetic is fp32, squares are summed in fp64, results repeat, and nothing waits for the device."""
 
-    @property
-    def description(self) -> str:
-        """Which kernels these are and why they were chosen, for `summary()`."""
+    description: str  # which kernels these are and why they were chosen, for `summary()`
 
+    @abstractmethod
     def combine(self, out: Tensor, a: Tensor, b: Tensor | None = None) -> None:
-        """`out = a + b`, or `out = a`: 1-D, in any mix of FLOATS, rounded once. `out` may be `a`."""
+        """`out = a + b`, or `out = a`: 1-D, in any mix of fp32, bf16 and fp16, rounded once. `out` may be `a`."""
 
-    def reduce(self, segments: Segments, grad: Operand, parts: Tensor, squares: Tensor, add: bool) -> None:
-        """Sum the rows of `parts` ([ranks, n] of FLOATS) in order into `grad`, on top if `add`; then `measure`."""
+    @abstractmethod
+    def reduce(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
+        """Sum any rows of `parts` in order into `grad`, on top if `add`. Add its squares to `squares[slot]`."""
 
     def measure(self, segments: Segments, grad: Operand, squares: Tensor) -> None:
-        """Add each segment's sum of squares to `squares[slot]`, which is fp64."""
+        self.reduce(segments, grad, None, squares, True)
 
-    def adam(self, segments: Segments, weights: Weights, grad: Operand, coefficients: Tensor, state: State) -> None:
-        """One step of `Adam`, whose state is m, v and optionally u. An inactive slot is left untouched."""
-
-    def sgd(self, segments: Segments, weights: Weights, grad: Operand, coefficients: Tensor, state: State) -> None:
-        """One step of `Sgd`, whose state is b or nothing. An inactive slot is left untouched."""
-
-    def read_masters(self, segments: Segments, weights: Weights, out: Operand) -> None:
-        """Write the fp32 masters to `out`."""
-
-    def write_masters(self, segments: Segments, weights: Weights, values: Operand) -> None:
-        """Set masters and weights from fp32 `values`, which may be `weights.extra` itself."""
+    @abstractmethod
+    def update(
+        self, rule: Rule, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
+    ) -> None:
+        """`lead` is the gradient, or fp32 masters. `table` has the coefficients. An inactive slot is left untouched."""

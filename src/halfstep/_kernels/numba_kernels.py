@@ -15,8 +15,8 @@ import torch
 from torch import Tensor
 
 from . import Unavailable, numba_loops
-from .compiled import FORMATS, Column, CompiledKernels, Format, Rule, Update, addresses, prepared, tabulate
-from .interface import Adam, Operand, Segments, Sgd
+from .compiled import FORMATS, Column, CompiledKernels, Format, Update, addresses, prepared, tabulate
+from .interface import Adam, Operand, Rule, Segments, Sgd
 from .numba_loops import PIECE_SIZE, Loop
 
 _ELEMENTS_PER_THREAD = 1 << 18  # below this, waking a thread costs more than it saves

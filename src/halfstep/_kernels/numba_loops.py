@@ -13,8 +13,8 @@ from numba import types
 from numba.extending import intrinsic, register_jitable
 from numpy import float32, float64, int16, int32, int64, uint32
 
-from .compiled import Column, Format, Rule
-from .interface import INDEX_DIMS, Adam, Sgd
+from .compiled import Column, Format
+from .interface import INDEX_DIMS, Adam, Rule, Sgd
 
 PIECE_SIZE = 1 << 15  # its fp32 gradient stays in cache while `reduce` makes several passes
 

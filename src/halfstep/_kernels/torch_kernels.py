@@ -3,12 +3,13 @@
 No value is ever read on the host, so a decision that depends on a coefficient is a `torch.where`.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .interface import Adam, Operand, Segment, Segments, Sgd, State, Weights
+from .interface import Adam, Kernels, Operand, Rule, Segment, Segments, Sgd, State, Weights
 
 _LOW32 = 0xFFFFFFFF
 
@@ -102,9 +103,7 @@ def _store(weights: Weights, row: Segment, master: Tensor, active: Tensor | None
     _assign(_run(values, row, row.first), weight, active)
 
 
-class TorchKernels:
-    """See `Kernels` for what each method does."""
-
+class TorchKernels(Kernels):
     def __init__(self, description: str = "plain torch") -> None:
         self.description = description
 
@@ -113,54 +112,48 @@ class TorchKernels:
         out.copy_(a if b is None else a.float() + b)
 
     @torch.no_grad()
-    def reduce(self, segments: Segments, grad: Operand, parts: Tensor, squares: Tensor, add: bool) -> None:
+    def reduce(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
         for row, total in _runs(segments, grad):
-            for rank, part in enumerate(parts.narrow(1, row.column, row.length)):
+            for rank, part in enumerate(() if parts is None else parts.narrow(1, row.column, row.length)):
                 if add or rank:
                     total.add_(part)
                 else:
                     total.copy_(part)
-        self.measure(segments, grad, squares)
-
-    def measure(self, segments: Segments, grad: Operand, squares: Tensor) -> None:
-        for row, g in _runs(segments, grad):
-            squares[row.slot].add_(g.double().square_().sum())
+            squares[row.slot].add_(total.double().square_().sum())
 
     @torch.no_grad()
-    def adam(self, segments: Segments, weights: Weights, grad: Operand, coefficients: Tensor, state: State) -> None:
-        for row, g in _runs(segments, grad):
-            c, w = coefficients[row.slot].unbind(), _load(weights, row)
-            active = c[Adam.ACTIVE] != 0
-            mean, square, *peaks = (_run(operand, row) for operand in state)
-            g = g * c[Adam.FACTOR] + c[Adam.L2] * w
-            m = mean + (g - mean) * c[Adam.REST1]
-            u = v = square * c[Adam.BETA2] + g * g * c[Adam.REST2]
-            if peaks:
-                amsgrad = c[Adam.AMSGRAD] != 0
-                u = torch.where(amsgrad, torch.maximum(peaks[0], v), v)
-                _assign(peaks[0], u, active & amsgrad)
-            w = w * c[Adam.DECAY] - c[Adam.STEP_SIZE] * m / (u.sqrt() / c[Adam.ROOT_BIAS2] + c[Adam.EPS])
-            _assign(mean, m, active)
-            _assign(square, v, active)
-            _store(weights, row, w, active)
+    def update(
+        self, rule: Rule, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
+    ) -> None:
+        for row, values in _runs(segments, lead):
+            if rule == Rule.READ:
+                values.copy_(_load(weights, row))
+            elif rule == Rule.WRITE:
+                _store(weights, row, values)
+            else:  # the first three coefficients are the same for both rules
+                c, w = table[row.slot].unbind(), _load(weights, row)
+                g, active = values * c[Adam.FACTOR] + c[Adam.L2] * w, c[Adam.ACTIVE] != 0
+                formula = _adam if rule == Rule.ADAM else _sgd
+                _store(weights, row, formula(c, active, w, g, *(_run(operand, row) for operand in state)), active)
 
-    @torch.no_grad()
-    def sgd(self, segments: Segments, weights: Weights, grad: Operand, coefficients: Tensor, state: State) -> None:
-        for row, g in _runs(segments, grad):
-            c, w = coefficients[row.slot].unbind(), _load(weights, row)
-            active = c[Sgd.ACTIVE] != 0
-            g = g * c[Sgd.FACTOR] + c[Sgd.L2] * w
-            if state:
-                moving, buffer = c[Sgd.MOMENTUM] != 0, _run(state[0], row)
-                b = torch.where(c[Sgd.FIRST] != 0, g, buffer * c[Sgd.MOMENTUM] + g * c[Sgd.UNDAMPED])
-                _assign(buffer, b, active & moving)
-                g = torch.where(moving, torch.where(c[Sgd.NESTEROV] != 0, g + c[Sgd.MOMENTUM] * b, b), g)
-            _store(weights, row, w - c[Sgd.LR] * g, active)
 
-    def read_masters(self, segments: Segments, weights: Weights, out: Operand) -> None:
-        for row, masters in _runs(segments, out):
-            masters.copy_(_load(weights, row))
+def _adam(c: Sequence[Tensor], active: Tensor, w: Tensor, g: Tensor, *state: Tensor) -> Tensor:
+    mean, square, *peaks = state
+    m = mean + (g - mean) * c[Adam.REST1]
+    u = v = square * c[Adam.BETA2] + g * g * c[Adam.REST2]
+    if peaks:
+        amsgrad = c[Adam.AMSGRAD] != 0
+        u = torch.where(amsgrad, torch.maximum(peaks[0], v), v)
+        _assign(peaks[0], u, active & amsgrad)
+    _assign(mean, m, active)
+    _assign(square, v, active)
+    return w * c[Adam.DECAY] - c[Adam.STEP_SIZE] * m / (u.sqrt() / c[Adam.ROOT_BIAS2] + c[Adam.EPS])
 
-    def write_masters(self, segments: Segments, weights: Weights, values: Operand) -> None:
-        for row, masters in _runs(segments, values):
-            _store(weights, row, masters)
+
+def _sgd(c: Sequence[Tensor], active: Tensor, w: Tensor, g: Tensor, *state: Tensor) -> Tensor:
+    if state:
+        moving = c[Sgd.MOMENTUM] != 0
+        b = torch.where(c[Sgd.FIRST] != 0, g, state[0] * c[Sgd.MOMENTUM] + g * c[Sgd.UNDAMPED])
+        _assign(state[0], b, active & moving)
+        g = torch.where(moving, torch.where(c[Sgd.NESTEROV] != 0, g + c[Sgd.MOMENTUM] * b, b), g)
+    return w - c[Sgd.LR] * g

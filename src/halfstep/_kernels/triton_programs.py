@@ -11,8 +11,8 @@ import triton
 import triton.language as tl
 
 from . import compiled
-from .compiled import Column, Format, Rule
-from .interface import Adam, Sgd
+from .compiled import Column, Format
+from .interface import Adam, Rule, Sgd
 
 PIECE_SIZE = 4096
 UPDATE_PIECE_SIZE = 1024  # an update holds several values for each element, and would run out of registers

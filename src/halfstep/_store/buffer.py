@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._kernels.interface import Operand, Segment
 from .._plan.arena import Arena, Form, Param, runs
-from .._torch.boxes import Boxed, Source
+from .._torch.boxes import Boxed
 
 
 class Buffer:
@@ -46,7 +46,7 @@ class Owned(NamedTuple):
         return Boxed(self.param.role.shape, self.dtype, boxes)
 
 
-def fill(param: Param, run: Segment, values: Tensor, source: Source) -> Tensor:
+def fill(param: Param, run: Segment, values: Tensor, source: Boxed) -> Tensor:
     """Read a run from a whole tensor into `values`."""
     for box in param.boxes(run, values):
         source.read_into(box)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .._kernels.interface import Operand
 from .._plan.arena import Arena, Form, Param, runs
 from .._plan.optimizers import fused_state_keys
-from .._torch.boxes import Box, Boxed, Source
+from .._torch.boxes import Box, Boxed
 from .._torch.tensors import HALVES, copied, is_dense
 from .buffer import Buffer, Owned, fill
 
@@ -30,7 +30,7 @@ class State(Protocol):
         """As the stock optimizer would have it, with whatever has a value for each element as `Owned`."""
 
     def write(self, param: Param, state: Mapping[str, Any]) -> None:
-        """Replace it. What has a value for each element is a `Source`, or a tensor of the parameter's local shape."""
+        """Replace it. What has a value for each element is a `Boxed`, or a tensor of the parameter's local shape."""
 
     def expected(self, options: dict[str, Any]) -> dict[str, torch.dtype]:
         """The element-wise state that a group with these options will create."""
@@ -65,7 +65,7 @@ class FlatState:
     def write(self, param: Param, state: Mapping[str, Any]) -> None:
         state = {key: value for key, value in _as_sources(param, state).items() if value is not None}
         for key, value in state.items():
-            if isinstance(value, Source):
+            if isinstance(value, Boxed):
                 _fill_owned(param, self._buffer(key).parts[param.slot], value)
         for key in self._buffers.keys() - state.keys():
             self._buffers[key].parts[param.slot].zero_()
@@ -133,7 +133,7 @@ class StockState:
         """The value at full precision, and on the device where torch.optim would keep it."""
         if isinstance(value, list | tuple):
             return type(value)(self._own_copy(key, item, param) for item in value)
-        if not isinstance(value, Tensor | Source):
+        if not isinstance(value, Tensor | Boxed):
             return value
         dtype = torch.float32 if value.dtype in HALVES else value.dtype
         if isinstance(value, Tensor):
@@ -161,7 +161,7 @@ def _as_sources(param: Param, state: Mapping[str, Any]) -> dict[str, Any]:
     }
 
 
-def _fill_owned(param: Param, owned: Tensor, source: Source) -> Tensor:
+def _fill_owned(param: Param, owned: Tensor, source: Boxed) -> Tensor:
     for run in runs(param.segments):
         fill(param, run, owned.narrow(0, run.owned, run.length), source)
     return owned

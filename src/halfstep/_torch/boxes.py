@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,16 +17,6 @@ RUN_LENGTH = 2**22
 class Box(NamedTuple):
     offset: Shape  # in the whole tensor
     values: Tensor
-
-
-@runtime_checkable
-class Source(Protocol):
-    """A whole tensor, in memory or on disk, that can fill any box that it has."""
-
-    shape: Shape
-    dtype: torch.dtype
-
-    def read_into(self, wanted: Box) -> None: ...
 
 
 @dataclass

@@ -20,6 +20,7 @@ hollow_tensor = Tensor._make_wrapper_subclass  # an instance of a subclass, with
 edit_count: Callable[[Tensor], int] = attrgetter("_version")
 running_backward = torch._C._current_graph_task_id  # a number that no other backward has
 after_this_backward = torch.autograd.Variable._execution_engine.queue_callback
+default_store = dist.distributed_c10d._get_default_store
 leaves, map_leaves = pytree.tree_leaves, pytree.tree_map_only  # of nested containers
 
 
@@ -179,10 +180,6 @@ def step_hooks(optimizer: Any, but: int) -> Iterator[None]:
         optimizer._optimizer_step_pre_hooks, optimizer._optimizer_step_post_hooks = before, after
     for hook in list(after.values()):
         hook(optimizer, (optimizer,), {})
-
-
-def default_store() -> dist.Store:
-    return dist.distributed_c10d._get_default_store()
 
 
 def run_state_dict_hooks(optimizer: Any, which: str, *state_dict: Any) -> Any:

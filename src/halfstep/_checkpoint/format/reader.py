@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch.boxes import Box, Shape, overlap
+from ..._torch.boxes import Box, Boxed, Shape, overlap
 from ..._torch.tensors import as_bytes
 from . import values
 from .index import OWN_FILE, Key, crc32, damaged, is_whole, read_index
@@ -22,11 +22,9 @@ _MOST_OPEN = 128  # files: one rank may load what thousands wrote, and a process
 
 
 @dataclass
-class Stored:
-    """A whole tensor on disk."""
+class Stored(Boxed):
+    """A whole tensor whose boxes are on disk."""
 
-    shape: Shape
-    dtype: torch.dtype
     records: list[dict[str, Any]]
     checkpoint: "Checkpoint"
 
@@ -112,9 +110,8 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
             if isinstance(found, Tensor):
                 yield name, found.to_dense()
                 continue
-            whole = torch.empty(found.shape, dtype=found.dtype, device="cpu")
-            found.read_into(Box((0,) * whole.ndim, whole))
-            yield name, whole
+            found.read_into(whole := found.whole("cpu"))
+            yield name, whole.values
 
     def groups(self) -> list[dict[str, Any]]:
         return [self.get(key) for key in self.entries if key[:2] == ("optimizer", "param_groups")]
@@ -123,7 +120,7 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
         """A value, or a `Stored` tensor."""
         entry = self.entries[key]
         if "dtype" in entry:
-            return Stored(tuple(entry["shape"]), getattr(torch, entry["dtype"]), entry["records"], self)
+            return Stored(tuple(entry["shape"]), getattr(torch, entry["dtype"]), (), entry["records"], self)
         (record,) = entry["records"]
         self.read_bytes(record["file"], record["start"], data := bytearray(record["length"]))
         try:
