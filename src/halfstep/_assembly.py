@@ -16,8 +16,7 @@ from ._plan.plan import Plan
 from ._step import Step
 from ._store.store import Store
 from ._torch.collectives import Teams
-from ._update.gather import Gather
-from ._update.updater import Updater
+from ._update.updater import Gather, Updater
 
 
 class Parts:

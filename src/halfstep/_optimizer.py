@@ -333,8 +333,7 @@ class Optimizer(torch.optim.Optimizer):
         from ._hooks import pipelining  # slow to import
 
         parts = self._parts
-        attachment = pipelining.Attachment(parts.plan, parts.window, parts.linears.count > 0, weight_fn)
-        pipelining.attach(schedule, attachment, parts.store.teams.host, parts.undo)
+        pipelining.attach(schedule, weight_fn, parts.store, parts.window, parts.linears.count > 0, parts.undo)
 
     def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
         raise RuntimeError(

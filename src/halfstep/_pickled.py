@@ -7,7 +7,6 @@ from typing import Any
 
 from ._hooks import autocast
 from ._plan import settings
-from ._update import gather
 
 
 def _ordinary_forward(ordinary: Callable[..., Any], module: Any, stored_in_out: bool, /, *args: Any, **kw: Any) -> Any:
@@ -22,4 +21,4 @@ _modules: Any = sys.modules
 _modules["halfstep._precision"], _modules["halfstep._loss_scale"] = autocast, settings
 _modules["halfstep._gradients.linear"] = SimpleNamespace(_forward=_ordinary_forward)
 _modules["halfstep._update.masters"] = SimpleNamespace(_before_load=_idle_hook, _after_load=_idle_hook)
-vars(gather)["_before_forward"] = _idle_hook
+_modules["halfstep._update.gather"] = SimpleNamespace(_before_forward=_idle_hook)

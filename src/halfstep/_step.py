@@ -90,8 +90,7 @@ class Step:
             overflow = ~totals.squares.sum().isfinite()
             counts = torch.full_like(overflow, bool(totals.used.any()))
             if totals.weight_per_rank is not None:
-                counts &= (totals.weight_per_rank > 0) & ~counters.underflowed(totals.weight_per_rank)
-                counters.follow_weights(totals.weight_per_rank)
+                counts &= counters.follow_weights(totals.weight_per_rank)
             skip = overflow | ~counts
             stuck = counters.advance(overflow, counts)
             factors = self._norms.factors(totals, self._plan.settings.max_grad_norm, self._window.clip_factor)

@@ -57,7 +57,7 @@ class Ledger:
     def stage(self, index: int) -> bool:
         """More goes into the send buffer. Returns whether it adds to what is there, rather than overwriting it."""
         before = self.held.item(index)
-        self.held[index] = _AFTER[before][0]
+        self.held[index] = _AFTER[before][0]  # type: ignore[assignment]  # NumPy refuses a settled one's None
         return before in IN_SEND_BUFFER
 
     def accumulate(self, index: int) -> bool:

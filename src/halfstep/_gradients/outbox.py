@@ -5,7 +5,7 @@ from itertools import groupby
 from torch import Tensor
 
 from .._plan.arena import Bucket, Param
-from .._store.pool import Loan
+from .._store.buffer import Loan
 from .._store.store import Store
 from .ledger import IN_ACCUMULATOR, IN_SEND_BUFFER, Held, Ledger
 

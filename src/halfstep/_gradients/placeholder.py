@@ -62,8 +62,8 @@ class Placeholders:
         self._all = [Placeholder(param.tensor) for param in params]
         self.shown: list[Placeholder | None] = [None] * len(params)  # what p.grad is unless the user changed it
 
-    def count(self) -> int:
-        return sum(shown is not None for shown in self.shown)
+    def visible(self) -> list[Param]:
+        return [param for param, shown in zip(self._params, self.shown) if shown is not None]
 
     def show(self, param: Param) -> None:
         if self.shown[param.index] is None:
@@ -73,9 +73,6 @@ class Placeholders:
         for param in params:
             param.tensor.grad = self.shown[param.index] = None
             self._all[param.index].zeroed[0] = False
-
-    def withdraw(self) -> None:
-        self.hide([param for param, shown in zip(self._params, self.shown) if shown is not None])
 
     def has_changed(self, param: Param) -> bool:
         return param.tensor.grad is not self.shown[param.index] or self._all[param.index].zeroed[0]
@@ -93,7 +90,7 @@ class Placeholders:
     @contextmanager
     def out_of_sight(self) -> Iterator[list[tuple[Param, Tensor]]]:
         """Within, `p.grad` starts as None. Afterwards, the list has what was assigned to it."""
-        hidden = [param for param, shown in zip(self._params, self.shown) if shown is not None]
+        hidden = self.visible()
         self.hide(hidden)
         assigned: list[tuple[Param, Tensor]] = []
         try:

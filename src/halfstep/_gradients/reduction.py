@@ -1,4 +1,4 @@
-"""How ranks that went different ways arrive at one gradient.
+"""How ranks that went different ways arrive at one gradient, and when a backward begins or ends a round.
 
 A rank that begins a round announces it, without waiting. A rank that needs the gradient exchanges facts, and sends
 a round for each announcement that it meets, until it meets none. What is still unsent then goes in a tail round.
@@ -9,8 +9,9 @@ from collections.abc import Iterable
 import numpy as np
 
 from .._plan.arena import Param
+from .._plan.plan import Plan
 from .._store.store import Store
-from .._torch.private import phase
+from .._torch.private import after_whole_backward, phase
 from .agreement import Agreement, Facts, Flag, Local, Row
 from .ledger import NEVER, Ledger
 from .outbox import Outbox
@@ -113,3 +114,45 @@ class Reduction:
             for outbox in self.rounds.outboxes:
                 if not outbox.measured or len(outbox.bucket.arena.family.summed) > 1:
                     outbox.sums.measure(outbox.bucket)
+
+
+class Schedule:
+    """At ZeRO stages 0 and 1 one round overlaps the first synced backward. At stage 2 every backward has its own."""
+
+    def __init__(self, plan: Plan, reduction: Reduction) -> None:
+        self._reduction, self._rounds = reduction, reduction.rounds
+        self._alone, self._every_backward = len(plan.hosts) == 1, plan.optimizers.stage == 2
+        self._overlaps = plan.topology.overlaps_backward
+        self.synced = True  # False within no_sync
+        self.begun = False  # the one overlapped round
+
+    @property
+    def sends(self) -> bool:
+        return self.synced or self._every_backward
+
+    def enter_own_backward(self) -> None:
+        self.leave_own_backward()  # a failed one may have left its round open
+        if self._every_backward or (self.synced and not self.begun):
+            self._begin()
+
+    def leave_own_backward(self) -> None:
+        if self._every_backward:
+            self._rounds.end()
+
+    def meet_plain_backward(self) -> None:
+        if not self._every_backward and self.synced and not self.begun:
+            self._begin()
+        elif self._every_backward and self._overlaps and self._begin():
+            after_whole_backward(self._rounds.end)  # a peer's hooks may be waiting for this round
+
+    def arrive(self, param: Param) -> None:
+        """At stages 0 and 1 this never waits for a peer."""
+        if not self._alone and self.sends and self._rounds.arrive(param) and self._overlaps:
+            self._rounds.pump(may_wait=self._every_backward)
+
+    def _begin(self) -> bool:
+        if self._alone or self._rounds.running:
+            return False
+        self.begun = True
+        self._reduction.begin_round()
+        return True

@@ -9,10 +9,9 @@ from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
-from torch import Tensor
 
-from .._plan.arena import Bucket, Param, Parcel
-from .._store.pool import IN_FLIGHT
+from .._plan.arena import Param
+from .._store.buffer import IN_FLIGHT
 from .._store.store import Store
 from .._torch.private import phase
 from .ledger import Ledger
@@ -44,9 +43,6 @@ class Rounds:
     def reorder(self, arrival: np.ndarray) -> None:
         """Send next time in the order in which buckets became ready, unused ones last."""
         self.outboxes.sort(key=lambda outbox: (arrival[outbox.job_indices].max(), -outbox.job_indices.min()))
-
-    def forward_order(self) -> list[Bucket]:
-        return [outbox.bucket for outbox in reversed(self.outboxes)]
 
     def begin(self, outboxes: Iterable[Outbox]) -> None:
         self.number += 1
@@ -80,7 +76,7 @@ class Rounds:
         while self._parcels or (self._queue and not self._queue[0].open):
             while may_wait and len(self._wire.flying) >= IN_FLIGHT:
                 self._wait_for_oldest()
-            if self._wire.must_queue():
+            if len(self._wire.flying) >= self._wire.capacity:
                 return
             if not self._parcels:
                 self._unpack(self._queue.popleft())
@@ -118,12 +114,7 @@ class Rounds:
         buffer, _, give_back = outbox.hand_over()
         for parcel in bucket.parcels:
             data = buffer[parcel.bounds[0] - bucket.start : parcel.bounds[-1] - bucket.start]
-            add_up = partial(_add_up, outbox, parcel, outbox.received)
+            add_up = partial(outbox.sums.receive, bucket, parcel, outbox.received)
             sent = give_back if parcel is bucket.parcels[-1] else lambda: None
             self._parcels.append(Shipment(team, parcel.bounds, data, add_up, outbox.sums.memory, sent))
         outbox.received = outbox.measured = True
-
-
-def _add_up(outbox: Outbox, parcel: Parcel, add: bool, terms: Tensor) -> None:
-    with phase("halfstep.sum"):
-        outbox.sums.receive(outbox.bucket, parcel, terms, add)

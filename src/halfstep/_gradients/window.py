@@ -14,8 +14,7 @@ from .agreement import Corrupted, Facts, Local
 from .capture import Capture, plain_gradient
 from .losses import Losses, refuse_mixtures
 from .placeholder import Placeholders
-from .reduction import Reduction
-from .schedule import Schedule
+from .reduction import Reduction, Schedule
 
 _NO_GRADIENT = (None,)
 
@@ -46,17 +45,17 @@ class Window:
 
     def has_gradients(self) -> bool:
         self.review()
-        return bool(self.losses.values or self._placeholders.count())
+        return bool(self.losses.values or self._placeholders.visible())
 
     def forward_order(self) -> list[Bucket]:
-        return self._rounds.forward_order()
+        return [outbox.bucket for outbox in reversed(self._rounds.outboxes)]
 
     def watch(self) -> None:
         self.capture.attach(self._on_gradient)
 
     def release(self) -> None:
         self.capture.detach()
-        self._placeholders.withdraw()
+        self._placeholders.hide(self._placeholders.visible())
 
     # What the user calls
 
@@ -119,7 +118,7 @@ class Window:
         cleared, assigned = self._placeholders.changes()
         if any(self._placeholders.shown[param.index] is not None for param, _ in assigned):
             self.losses.note_replaced_gradient()
-        if cleared and len(cleared) == self._placeholders.count() and not (assigned or self._inside):
+        if cleared and len(cleared) == len(self._placeholders.visible()) and not (assigned or self._inside):
             self.discard()
         elif cleared:
             self._drop(cleared)

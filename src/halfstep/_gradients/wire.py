@@ -1,5 +1,6 @@
 """Parcels in flight."""
 
+import math
 from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._store.pool import IN_FLIGHT, Pool
+from .._store.buffer import IN_FLIGHT, Pool
 from .._torch.collectives import Team
 
 
@@ -35,10 +36,8 @@ class PolledWire:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
+        self.capacity = IN_FLIGHT  # parcels in flight, beyond which the next must queue
         self.flying: deque[tuple[Any, Callable[[], None]]] = deque()
-
-    def must_queue(self) -> bool:
-        return len(self.flying) >= IN_FLIGHT
 
     def send(self, shipment: Shipment) -> None:
         rows, count = shipment.terms_shape
@@ -70,6 +69,7 @@ class StreamWire:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
+        self.capacity = math.inf
         self._stream = torch.cuda.Stream(device, priority=-1)
         self.flying: deque[tuple[Any, tuple[Tensor, ...], Callable[[], None]]] = deque()
 
@@ -78,9 +78,6 @@ class StreamWire:
         for _, in_use, _ in self.flying:
             for tensor in in_use:
                 tensor.record_stream(self._stream)
-
-    def must_queue(self) -> bool:
-        return False
 
     def send(self, shipment: Shipment) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self._device))

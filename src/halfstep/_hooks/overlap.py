@@ -19,7 +19,7 @@ from .._torch.private import (
     was_traced,
     without_torch_function,
 )
-from .._update.gather import Gather
+from .._update.updater import Gather
 from .undo import Link, Undo
 
 _METADATA = ("grad", "requires_grad", "shape", "dtype", "device", "ndim", "is_leaf", "is_cpu", "is_cuda", "layout")

@@ -7,7 +7,7 @@ of its stages are replaced. This file holds every use of the schedules' private 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -17,7 +17,8 @@ from torch.distributed.pipelining.schedules import PipelineScheduleMulti, Pipeli
 
 from .._gradients.window import Window
 from .._plan.plan import Plan
-from .._torch.collectives import Team, together
+from .._store.store import Store
+from .._torch.collectives import together
 from .._torch.private import local_part, phase
 from .autocast import cast_tensors
 from .undo import Link, Undo, strip_patches
@@ -25,18 +26,12 @@ from .undo import Link, Undo, strip_patches
 WeightFn = Callable[[Any], float | Tensor] | None
 
 
-class Attachment(NamedTuple):
-    plan: Plan
-    window: Window
-    fuses_linears: bool
-    weight_fn: WeightFn
-
-
-def attach(schedule: Any, attachment: Attachment, host: Team, undo: Undo) -> None:
-    if len(set(together(host, lambda: _check(attachment.plan, schedule, attachment.weight_fn)))) > 1:
+def attach(schedule: Any, weight_fn: WeightFn, store: Store, window: Window, fuses_linears: bool, undo: Undo) -> None:
+    if len(set(together(store.teams.host, lambda: _check(store.plan, schedule, weight_fn)))) > 1:
         raise ValueError("Ranks disagree about the schedule's scale_grads. Pass the same value on every rank.")
     strip_patches(schedule, ["step"])  # a later attach takes an earlier one's place
-    undo.patch(schedule, "step", _step, schedule, undo.link(attachment))
+    start_run = partial(_Run, store.plan, window, fuses_linears, weight_fn)
+    undo.patch(schedule, "step", _step, schedule, undo.link(start_run))
 
 
 def _stages(schedule: Any) -> list[Any]:
@@ -75,10 +70,10 @@ def _check(plan: Plan, schedule: Any, weight_fn: WeightFn) -> bool:
     return bool(schedule.scale_grads)
 
 
-def _step(stock: Any, schedule: Any, link: Link[Attachment], /, *args: Any, **kwargs: Any) -> Any:
+def _step(stock: Any, schedule: Any, link: Link[Callable[[Any], "_Run"]], /, *args: Any, **kwargs: Any) -> Any:
     if link.target is None:
         return stock(*args, **kwargs)
-    run = _Run(link.target, schedule)
+    run = link.target(schedule)
     undo = Undo()
     try:
         if schedule._loss_fn is not None:
@@ -86,7 +81,7 @@ def _step(stock: Any, schedule: Any, link: Link[Attachment], /, *args: Any, **kw
         for stage in _stages(schedule):
             undo.set(stage, "scale_grads", lambda *_: None)  # the losses are divided instead
         if schedule._has_backward:
-            link.target.window.prepare()
+            run.window.prepare()
             for stage in _stages(schedule):
                 undo.patch(stage, "backward_one_chunk", run.backward, stage)
                 undo.patch(stage, "backward_weight_one_chunk", run.backward_weight, stage)
@@ -98,13 +93,13 @@ def _step(stock: Any, schedule: Any, link: Link[Attachment], /, *args: Any, **kw
 class _Run:
     """One `schedule.step`. A loss is scaled only as its backward starts, so the schedule never sees the scale."""
 
-    def __init__(self, attachment: Attachment, schedule: Any) -> None:
-        self._window, self._schedule, self._weight_fn = attachment.window, schedule, attachment.weight_fn
-        self._settings = attachment.plan.settings
+    def __init__(self, plan: Plan, window: Window, fuses_linears: bool, weight_fn: WeightFn, schedule: Any) -> None:
+        self.window, self._schedule, self._weight_fn = window, schedule, weight_fn
+        self._settings = plan.settings
         self._targets: dict[int, Any] = {}  # by micro-batch, as are the last stage's gates
         self._gates: dict[int, Tensor | None] = {}
         # In older releases, the node of a Python Function lives only while a later node refers to it.
-        self._keeps_graphs = attachment.fuses_linears and torch.__version__ < "2.13"
+        self._keeps_graphs = fuses_linears and torch.__version__ < "2.13"
         self._graphs: dict[tuple[int, int], list[Any]] = {}
 
     def cast(self, output: Any) -> Any:
@@ -141,7 +136,7 @@ class _Run:
 
     def backward_weight(self, stock: Any, stage: Any, chunk: int, last_backward: bool = False) -> None:
         """The other half. It adds to `p.grad` past autograd's hooks, so it must find no placeholder there."""
-        with self._accumulating(stage, chunk, last_backward), self._window.taking_assigned():
+        with self._accumulating(stage, chunk, last_backward), self.window.taking_assigned():
             stock(chunk, last_backward=last_backward)
         self._graphs.pop((stage.stage_index, chunk), None)
 
@@ -156,7 +151,7 @@ class _Run:
             self._graphs[stage.stage_index, chunk] = [end.view_as(end).grad_fn for end in ends]
 
     def _weigh(self, chunk: int, loss: Any) -> Tensor:
-        schedule, losses = self._schedule, self._window.losses
+        schedule, losses = self._schedule, self.window.losses
         if self._weight_fn is not None:
             weight = self._weight_fn(self._targets[chunk])
             if weight is None:
@@ -172,8 +167,8 @@ class _Run:
 
     @contextmanager
     def _accumulating(self, stage: Any, chunk: int, sync: bool) -> Iterator[None]:
-        with phase("halfstep.backward"), self._window.backward(sync):
-            self._window.losses.gate = self._gates[chunk] if stage.is_last else None
+        with phase("halfstep.backward"), self.window.backward(sync):
+            self.window.losses.gate = self._gates[chunk] if stage.is_last else None
             yield
 
 

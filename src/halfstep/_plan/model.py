@@ -1,15 +1,18 @@
-"""The user's model by name: its modules, parameters and buffers. Reads, and changes nothing."""
+"""The user's model by name: its modules, parameters and buffers, and their types. Reads, and changes nothing."""
 
 import sys
-from collections.abc import Container, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from itertools import pairwise
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
-from .._torch.private import is_persistent, local_part, uncompiled
+from .._torch.private import NormWithStatistics, is_persistent, local_part, uncompiled
+from .settings import DTYPE_NAMES, Settings
 from .topology import Kind
 
 # Name parts that torch.compile and torch's checkpoint_wrapper add.
@@ -145,3 +148,47 @@ def _check_separate_memory(params: dict[str, Tensor]) -> None:
                 f"{name!r} and {other!r} are separate parameters on the same memory, which wrapping would "
                 "untie. Assign one Parameter to both modules instead, as in head.weight = embed.weight."
             )
+
+
+class Precision:
+    """Which weights are cast to 16 bits, and which stay fp32."""
+
+    def __init__(self, model: Model, tensors: dict[str, Named], settings: Settings) -> None:
+        self._settings = settings
+        self.given_dtypes = {id(named.tensor): named.tensor.dtype for named in tensors.values()}
+        self.matched: set[str] = set()
+        self.fp32_modules: dict[int, nn.Module] = {}
+        self._fp32_params = {id(named.tensor) for named in tensors.values() if self._is_named(named.names)}
+        for name, module in model.modules():
+            for kept in [module] * self._is_named([name]) + list(_kept_by_the_model(module, module.named_modules)):
+                self.fp32_modules[id(kept)] = kept
+                self._fp32_params.update(map(id, kept.parameters()))
+            self._fp32_params.update(map(id, _mixed_with_buffers(module)))
+
+    def _is_named(self, names: list[str]) -> bool:
+        matched = {p for p in self._settings.keep_fp32 for name in names if name and fnmatchcase(name, p)}
+        self.matched |= matched
+        return bool(matched)
+
+    def dtype_of(self, param: Tensor) -> torch.dtype:
+        if param.dtype not in DTYPE_NAMES:  # quantised, complex or double, and so not trained here
+            return param.dtype
+        return torch.float32 if id(param) in self._fp32_params else self._settings.weight_dtype
+
+
+def _kept_by_the_model(module: nn.Module, named: Callable[[], Iterable[tuple[str, Any]]]) -> Iterator[Any]:
+    """Those of its `named` submodules or parameters that a Hugging Face model wants in fp32."""
+    for attribute in ("_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"):
+        for wanted in getattr(module, attribute, None) or ():
+            yield from (item for name, item in named() if f".{name}".endswith(f".{wanted}"))
+
+
+def _mixed_with_buffers(module: nn.Module) -> Iterator[Tensor]:
+    """Parameters that stay fp32 because they meet fp32 buffers, or are named by a Hugging Face model."""
+    buffers = [name for name, _ in module.named_buffers(recurse=False)]
+    is_spectral = any(name.endswith("_u") and hasattr(module, f"{name[:-2]}_orig") for name in buffers)
+    if isinstance(module, NormWithStatistics) or is_spectral:
+        yield from module.parameters(recurse=False)
+    if parametrize.is_parametrized(module):
+        yield from module.get_submodule("parametrizations").parameters()
+    yield from _kept_by_the_model(module, module.named_parameters)

@@ -12,9 +12,8 @@ from torch import Tensor
 from .._torch.private import is_dtensor, local_part
 from .arena import Arena, Code, Family, Form, Forms, Member, Param
 from .mesh import tensor_parallel_dim
-from .model import Model, Named, dense_strides
+from .model import Model, Named, Precision, dense_strides
 from .optimizers import Optimizers
-from .precision import Precision
 from .settings import Settings
 from .topology import Topology
 

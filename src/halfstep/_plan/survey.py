@@ -15,10 +15,9 @@ from .._torch.private import local_part
 from .._torch.tensors import checksum
 from .arena import logical_runs
 from .mesh import place
-from .model import Model, Named, memory_order
+from .model import Model, Named, Precision, memory_order
 from .optimizers import ELEMENTWISE, Optimizers, warn_about_unknown
 from .plan import Plan
-from .precision import Precision
 from .settings import DTYPE_NAMES, Settings, group_limit
 from .topology import Held, list_ranks, plan_topology
 
@@ -39,24 +38,14 @@ class _Description(NamedTuple):
 
 def make_plan(arguments: dict[str, Any], teams: Teams) -> Plan:
     """Whatever one rank refuses, every rank refuses."""
-    survey = _Survey(arguments, teams)
-    everyone: list[_Description] = together(teams.host, survey.look)
+    survey = _Survey()
+    everyone: list[_Description] = together(teams.host, lambda: survey.look(arguments, teams))
     settings, optimizers = survey.settings, survey.optimizers
     _check_descriptions(everyone, settings)
     held = [rank.held for rank in everyone]
-    plan = Plan(
-        settings=settings,
-        model=survey.model,
-        tensors=survey.tensors,
-        optimizers=optimizers,
-        precision=survey.precision,
-        topology=plan_topology(settings.meshes, held, settings.tied, teams.rank, optimizers.stage > 0),
-        device=survey.device,
-        nccl=survey.nccl,
-        rank=teams.rank,
-        hosts=[rank.host for rank in everyone],
-        seed=everyone[0].seed,
-    )
+    topology = plan_topology(settings.meshes, held, settings.tied, teams.rank, optimizers.stage > 0)
+    hosts = [rank.host for rank in everyone]
+    plan = Plan(**vars(survey), topology=topology, rank=teams.rank, hosts=hosts, seed=everyone[0].seed)
     together(teams.host, lambda: _check_roles(plan))
     _check_copies(together(teams.host, lambda: _checksums(plan)))
     _warn(plan)
@@ -65,13 +54,9 @@ def make_plan(arguments: dict[str, Any], teams: Teams) -> Plan:
 
 
 class _Survey:
-    """This rank's own look at the arguments and the model."""
+    """This rank's own look at the arguments and the model. Its attributes become the plan's."""
 
-    def __init__(self, arguments: dict[str, Any], teams: Teams) -> None:
-        self._arguments, self._teams = arguments, teams
-
-    def look(self) -> _Description:
-        arguments, teams = self._arguments, self._teams
+    def look(self, arguments: dict[str, Any], teams: Teams) -> _Description:
         self.settings = settings = Settings(arguments, len(teams.everyone))
         self.model = Model(arguments["model"], settings.pipelined)
         self.optimizers = Optimizers(arguments["optimizer"], arguments["update_scope"], settings.zero_stage)
@@ -82,14 +67,14 @@ class _Survey:
         self.nccl = teams.uses_nccl(self.device)
         self.precision = Precision(self.model, self.tensors, settings)
         self._check_groups()
-        self._rules = {where: self._describe_rule(where) for where in set(self.optimizers.places.values())}
+        rules = {where: self._describe_rule(where) for where in set(self.optimizers.places.values())}
         matched = {("keep_fp32", pattern) for pattern in self.precision.matched}
         held = []
         for name, named in self.tensors.items():
             placed, patterns = place(named.names, named.tensor, settings.meshes, settings.placements, teams.rank)
             matched |= {("placements", pattern) for pattern in patterns}
-            held.append(self._describe(name, named)._replace(**placed._asdict()))
-        limits = {where: limit for where in self._rules if (limit := group_limit(self._options(where)))}
+            held.append(self._describe(name, named, rules)._replace(**placed._asdict()))
+        limits = {where: limit for where in rules if (limit := group_limit(self._options(where)))}
         agreed = {name: repr(value) for name, value in vars(settings).items()}
         agreed |= {"zero_stage": repr(self.optimizers.stage), "the device": self.device.type}
         return _Description(agreed, tuple(held), matched, limits, socket.gethostname(), torch.initial_seed())
@@ -127,7 +112,7 @@ class _Survey:
         optimizer, scope = self.optimizers.stock[where[0]], self.optimizers.scopes[where[0]]
         return f"{type(optimizer).__name__}({sorted(options.items())}) on {scope}s"
 
-    def _describe(self, name: str, named: Named) -> Held:
+    def _describe(self, name: str, named: Named, rules: dict[tuple[int, int], str]) -> Held:
         local, kind = local_part(named.tensor), named.kind
         order = memory_order(local) if kind == "trained" else ()
         dtype = str(local.dtype)
@@ -144,7 +129,7 @@ class _Survey:
                     f"{tuple(named.tensor.shape)}. Load this model's state, or delete that entry of optimizer.state."
                 )
         state = {key: (value.ndim, value.dtype) for key, value in kept.items()}
-        return held._replace(rule=self._rules[where] + (f" with state {state}" if state else ""), group=where)
+        return held._replace(rule=rules[where] + (f" with state {state}" if state else ""), group=where)
 
 
 def _refuse_claimed(optimizers: Sequence[torch.optim.Optimizer], tensors: dict[str, Named]) -> None:

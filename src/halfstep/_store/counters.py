@@ -51,15 +51,14 @@ class Counters:
         if self._fp16:
             (self.reference,) = upload([run["reference"]], self.scale.device)
 
-    def underflowed(self, weight_per_rank: Tensor) -> Tensor:
+    def follow_weights(self, weight_per_rank: Tensor) -> Tensor:
+        """Move the reference. Returns whether the step has enough weight to count."""
+        counts = weight_per_rank > 0
         if not self._fp16:
-            return torch.zeros_like(weight_per_rank, dtype=torch.bool)
-        return weight_per_rank < self.reference * _UNDERFLOW
-
-    def follow_weights(self, weight_per_rank: Tensor) -> None:
-        if self._fp16:
-            nearest = weight_per_rank.log2().round().exp2()
-            self.reference = torch.where(weight_per_rank > 0, nearest, self.reference)
+            return counts
+        underflowed = weight_per_rank < self.reference * _UNDERFLOW
+        self.reference = torch.where(counts, weight_per_rank.log2().round().exp2(), self.reference)
+        return counts & ~underflowed
 
     def advance(self, overflow: Tensor, counts: Tensor) -> Tensor:
         """Move the scale after a step, if that step `counts`. Returns whether it is stuck at its minimum."""

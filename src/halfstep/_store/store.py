@@ -15,10 +15,9 @@ from .._torch.boxes import Box, Boxed
 from .._torch.collectives import Ranks, Teams
 from .._torch.private import local_part, point_at
 from .._torch.tensors import bytes_in, copied
-from .buffer import Owned
+from .buffer import Owned, Pool
 from .counters import Counters
 from .masters import Masters
-from .pool import Pool
 from .state import FlatState, State, StockState
 from .sums import Sums
 

@@ -6,9 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Kernels, Operand
+from .._kernels.interface import Kernels
 from .._plan.arena import Arena, Bucket, Param, Parcel
 from .._torch.collectives import Teams
+from .._torch.private import phase
 from .buffer import Buffer, Owned
 
 
@@ -23,18 +24,12 @@ class Sums:
         self._accumulated = None if arena.travels else self._reduced
         self._views: dict[Param, Tensor] = {}
         self.squares = torch.zeros(len(arena.params), dtype=torch.float64, device=arena.forms.gradients.place)
+        self.operand = self._reduced.operand
+        self.memory = self._reduced.flat, self.squares  # all that `receive` writes
 
     def footprint(self) -> dict[str, int]:
         apart = self._accumulated.flat.nbytes if self._accumulated and self._arena.travels else 0
         return {"gradients": self._reduced.flat.nbytes, "accumulator": apart}
-
-    @property
-    def memory(self) -> tuple[Tensor, ...]:
-        """All that `receive` writes."""
-        return self._reduced.flat, self.squares
-
-    def operand(self) -> Operand:
-        return self._reduced.operand
 
     def read(self, param: Param) -> Owned:
         return Owned.of(param, self._reduced.parts[param.slot])
@@ -79,11 +74,12 @@ class Sums:
         fits = len(idle) == needed or (len(idle) > needed and len(bucket.parcels) == 1)
         return idle[:needed] if fits else None
 
-    def receive(self, bucket: Bucket, parcel: Parcel, terms: Tensor, add: bool) -> None:
+    def receive(self, bucket: Bucket, parcel: Parcel, add: bool, terms: Tensor) -> None:
         """Sum the ranks' terms for this rank's part of a parcel, and take the squares in the same pass."""
-        if parcel is bucket.parcels[0]:
-            self.squares[bucket.slots].zero_()
-        self._kernels.reduce(parcel.reduced, self._reduced.operand, terms, self.squares, add)
+        with phase("halfstep.sum"):
+            if parcel is bucket.parcels[0]:
+                self.squares[bucket.slots].zero_()
+            self._kernels.reduce(parcel.reduced, self._reduced.operand, terms, self.squares, add)
 
     def measure(self, bucket: Bucket) -> None:
         self.squares[bucket.slots].zero_()
