@@ -11,7 +11,7 @@ from collections.abc import Callable
 import torch
 
 from halfstep import _kernels
-from halfstep._kernels.interface import Adam, Numbering, Operand, Rule, Segment, Segments, Sgd, Weights
+from halfstep._kernels.interface import Action, Adam, Numbering, Operand, Segment, Segments, Sgd, Weights
 
 TENSORS, TENSOR_SIZE = 32, 1 << 20
 ELEMENTS = TENSORS * TENSOR_SIZE
@@ -83,7 +83,7 @@ def against_torch(device: torch.device) -> None:
     def our_step() -> None:
         kernels.measure(segments, grad, squares.zero_())
         table[:, Adam.FACTOR] = (MAX_NORM / (squares.sum().sqrt() + 1e-6)).clamp(max=1)
-        kernels.update(Rule.ADAM, segments, weights, grad, table, state)
+        kernels.update(Action.ADAM, segments, weights, grad, table, state)
 
     ours, theirs, (low, middle, high) = race(our_step, torch_step, device)
     print(f"torch's clip, fused AdamW and cast {theirs * 1e3:8.2f} ms")
@@ -105,7 +105,7 @@ def cases(device: torch.device) -> dict[str, tuple[int, Work]]:
     plain, backed = Weights(operand(grad.clone())), Weights(operand(fp16), operand(grad.clone()))
 
     def adam_on(weights: Weights) -> Work:
-        return lambda: k.update(Rule.ADAM, rows, weights, grads, adam, state)
+        return lambda: k.update(Action.ADAM, rows, weights, grads, adam, state)
 
     return {
         "combine, fp32 = bf16": (6, lambda: k.combine(total, parts[0])),
@@ -120,9 +120,9 @@ def cases(device: torch.device) -> dict[str, tuple[int, Work]]:
         "adam, fp16 with masters": (30, adam_on(backed)),
         "adam, bf16 stochastic": (24, adam_on(Weights(operand(bf16), draw=1))),
         "adam, fp16 stochastic": (24, adam_on(Weights(operand(fp16), draw=1))),
-        "sgd, bf16 with masters": (20, lambda: k.update(Rule.SGD, rows, split, grads, sgd, state[:1])),
-        "read_masters, bf16": (8, lambda: k.update(Rule.READ, rows, split, totals)),
-        "write_masters, bf16": (8, lambda: k.update(Rule.WRITE, rows, split, grads)),
+        "sgd, bf16 with masters": (20, lambda: k.update(Action.SGD, rows, split, grads, sgd, state[:1])),
+        "read_masters, bf16": (8, lambda: k.update(Action.READ, rows, split, totals)),
+        "write_masters, bf16": (8, lambda: k.update(Action.WRITE, rows, split, grads)),
     }
 
 

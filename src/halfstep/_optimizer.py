@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from . import _inspect
 from ._assembly import Parts
-from ._checkpoint import export, load, plain, save, stateful
+from ._checkpoint import load, plain, save, stateful
 from ._hooks.autocast import autocast_of
 from ._hooks.guard import STATE_IS_ELSEWHERE, NoState
 from ._plan.settings import DTYPE_NAMES, LossScale, one_of, read_limit
@@ -87,7 +87,7 @@ class Optimizer(torch.optim.Optimizer):
             teams.close()
             raise
         self._live: Parts | None = Parts(plan, teams)
-        weakref.finalize(self, self._parts.undo.let_go).atexit = False
+        weakref.finalize(self, self._parts.undo.run, lasting_too=False).atexit = False
         plain.carry_on(self._parts.store)
         first, *others = plan.optimizers.stock
         # Not __init__, which would copy the groups: these are the stock optimizer's own, and stay live.
@@ -176,8 +176,8 @@ class Optimizer(torch.optim.Optimizer):
 
     def minimize(self, loss: Tensor, *, weight: float | Tensor | None = None) -> StepReport:
         """`backward`, then `step`. Returns `last_step`. Collective."""
-        if not self._parts.plan.optimizers.by_closure:  # which step refuses
-            self.backward(loss, weight=weight)
+        self._parts.step.require(closure=None)
+        self.backward(loss, weight=weight)
         self.step()
         assert self.last_step is not None
         return self.last_step
@@ -296,12 +296,12 @@ class Optimizer(torch.optim.Optimizer):
         With `clean_names=False`, keys keep what `torch.compile` and other wrappers add to them.
         `optimizer_state=True` gives this wrapper's state dict instead, whole, for `load_state_dict` on any layout.
         """
-        options = export.Export(dtype, trainable_only, rank0_only, clean_names, optimizer_state)
+        options = plain.Export(dtype, trainable_only, rank0_only, clean_names, optimizer_state)
         checks = [options.check, self._parts.edits.follow]
         if optimizer_state is True:
             checks.insert(1, partial(run_state_dict_hooks, self, "state_dict_pre"))
         self._parts.window.catch_up(repr(options).replace("Export", "export"), *checks)
-        whole = export.export(self._parts.store, options)
+        whole = plain.export(self._parts.store, options)
         return run_state_dict_hooks(self, "state_dict_post", whole) if optimizer_state and whole else whole
 
     def unwrap(self, *, keep_state: bool = True, widen_frozen: bool = True) -> tuple[Any, Any]:
@@ -320,7 +320,7 @@ class Optimizer(torch.optim.Optimizer):
         parts.window.catch_up(f"unwrap(keep_state={keep_state}, widen_frozen={widen_frozen})", check)
         taken = plain.Plain(parts.store, keep_state)  # running out of memory here loses nothing
         parts.store.teams.close()
-        parts.undo.everything()
+        parts.undo.run(lasting_too=True)
         self._live = None
         taken.hand_over(widen_frozen)
         return parts.plan.model.given, parts.plan.optimizers.given

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ._gradients.norms import Totals
-from ._torch.device import Download
+from ._torch.tensors import Download
 
 
 class _Head(NamedTuple):

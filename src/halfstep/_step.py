@@ -32,6 +32,7 @@ class Step:
         self.totals: Totals | None = None  # as of the last reduction
 
     def take(self, closure: Callable[[], Any] | None, groups: Groups) -> Any:
+        self.require(closure)
         self.reports.deliver()
         self._frozen_edits.note_step()
         with self._guard.users_hooks():
@@ -55,6 +56,11 @@ class Step:
         return loss, report
 
     # The host's part
+
+    def require(self, closure: Callable[[], Any] | None) -> None:
+        if self._updater.search and closure is None:
+            name = type(self._plan.optimizers.stock[0]).__name__
+            raise TypeError(f"{name} re-evaluates the loss: call step(closure), with a closure that runs backward.")
 
     def check(self, groups: Groups) -> None:
         """Follow edits to the weights, and refuse changes that the plan cannot follow."""
@@ -115,11 +121,8 @@ class Step:
         for rule in (rule for rule in rules if mode in rule.modes):
             self._updater.publish(rule.modes[mode]())
 
-    def _search(self, closure: Callable[[], Any] | None, groups: Groups) -> tuple[Any, StepReport]:
+    def _search(self, closure: Any, groups: Groups) -> tuple[Any, StepReport]:
         """LBFGS and its like: every evaluation is reduced and clipped, and one overflow undoes the step."""
-        if closure is None:
-            name = type(self._plan.optimizers.stock[0]).__name__
-            raise TypeError(f"{name} re-evaluates the loss: call step(closure), with a closure that runs backward.")
         results, reports = [], []
 
         def evaluate() -> tuple[Tensor, Orders]:

@@ -10,7 +10,7 @@ from halfstep._gradients.ledger import NEVER, Held, Ledger
 BOTH = slice(0, 2)
 
 
-@pytest.mark.parametrize("writes", itertools.product(("stage", "accumulate"), repeat=3), ids="-".join)
+@pytest.mark.parametrize("writes", list(itertools.product(("stage", "accumulate"), repeat=3)), ids="-".join)
 def test_only_the_first_write_to_each_place_overwrites(writes):
     ledger = Ledger([True, True])
     assert [getattr(ledger, write)(0) for write in writes] == [write in writes[:at] for at, write in enumerate(writes)]

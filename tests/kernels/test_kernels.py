@@ -20,7 +20,7 @@ from kernel_cases import (
     random_weights,
 )
 
-from halfstep._kernels.interface import Adam, Numbering, Operand, Rule, Segment, Segments, Sgd, Weights
+from halfstep._kernels.interface import Action, Adam, Numbering, Operand, Segment, Segments, Sgd, Weights
 from halfstep._kernels.torch_kernels import random_bits, round_stochastically
 
 ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton-cuda", "torch-cuda")]
@@ -155,7 +155,7 @@ def test_adam(check, storage, amsgrad):
         segments, size = random_layout(seed)
         table = random_coefficients(Adam, (Adam.L2, Adam.EPS, Adam.AMSGRAD), segments)
         state = [operand(awkward(size)), *(operand(awkward(size).abs()) for _ in range(1 + amsgrad))]
-        check("update", Rule.ADAM, segments, random_weights(storage, size), operand(awkward(size)), table, state)
+        check("update", Action.ADAM, segments, random_weights(storage, size), operand(awkward(size)), table, state)
 
 
 @pytest.mark.parametrize(("storage", "momentum"), [("fp32", False), ("bf16-split", True), ("fp16-nearest", True)])
@@ -164,18 +164,18 @@ def test_sgd(check, storage, momentum):
         segments, size = random_layout(seed)
         table = random_coefficients(Sgd, (Sgd.MOMENTUM, Sgd.FIRST, Sgd.NESTEROV), segments)
         state = [operand(awkward(size))] if momentum else []
-        check("update", Rule.SGD, segments, random_weights(storage, size), operand(awkward(size)), table, state)
+        check("update", Action.SGD, segments, random_weights(storage, size), operand(awkward(size)), table, state)
 
 
 @pytest.mark.parametrize("storage", STORAGES)
 def test_masters_are_read_and_written(check, storage):
     segments, size = random_layout(3, FEW_LENGTHS)
     weights = random_weights(storage, size)
-    check("update", Rule.READ, segments, weights, operand(awkward(size)))
-    check("update", Rule.WRITE, segments, weights, operand(awkward(size)))
+    check("update", Action.READ, segments, weights, operand(awkward(size)))
+    check("update", Action.WRITE, segments, weights, operand(awkward(size)))
     if storage == "fp16-backed":
         weights.extra.tensors[0].copy_(awkward(size))
-        check("update", Rule.WRITE, segments, weights, weights.extra)
+        check("update", Action.WRITE, segments, weights, weights.extra)
 
 
 def test_a_segment_of_very_many_pieces_is_summed_whole(check):
@@ -192,7 +192,7 @@ def test_no_elements_mean_no_work(check):
     empty = operand(torch.zeros(0))
     for segments in (Segments([]), Segments([Segment(0, 0, 0, 0)])):
         check("measure", segments, empty, torch.ones(1, dtype=torch.float64))
-        check("update", Rule.SGD, segments, Weights(empty), empty, torch.ones(1, len(Sgd)), [])
+        check("update", Action.SGD, segments, Weights(empty), empty, torch.ones(1, len(Sgd)), [])
 
 
 class Scattered:
@@ -241,13 +241,13 @@ def test_operands_may_lie_anywhere_and_leave_slots_out(back_end, storage, holes)
         kernels.reduce(segments, grad, parts.to(squares.device), squares, True)
         kernels.measure(segments, grad, squares)
         yield
-        kernels.update(Rule.ADAM, segments, weights, grad, adam.to(squares.device), state)
+        kernels.update(Action.ADAM, segments, weights, grad, adam.to(squares.device), state)
         if storage == "bf16-split":
-            kernels.update(Rule.SGD, segments, weights, grad, sgd.to(squares.device), state[:1])
+            kernels.update(Action.SGD, segments, weights, grad, sgd.to(squares.device), state[:1])
         yield
-        kernels.update(Rule.WRITE, segments, weights, grad)
+        kernels.update(Action.WRITE, segments, weights, grad)
         yield
-        kernels.update(Rule.READ, segments, weights, out)
+        kernels.update(Action.READ, segments, weights, out)
         yield
 
     flat = call_all(SPEC, kept, weights, grad, out, state, squares)
@@ -259,7 +259,7 @@ def test_operands_may_lie_anywhere_and_leave_slots_out(back_end, storage, holes)
 def test_an_operand_of_nothing_but_none_means_no_work(check):
     segments, nothing = Segments([Segment(0, 0, 0, 4)]), Operand(torch.float32, [None])
     check("measure", segments, nothing, torch.ones(1, dtype=torch.float64))
-    check("update", Rule.SGD, segments, Weights(operand(torch.ones(4))), nothing, torch.ones(1, len(Sgd)), [])
+    check("update", Action.SGD, segments, Weights(operand(torch.ones(4))), nothing, torch.ones(1, len(Sgd)), [])
 
 
 def test_a_run_may_start_beyond_32_bits(back_end, tmp_path):
@@ -270,5 +270,5 @@ def test_a_run_may_start_beyond_32_bits(back_end, tmp_path):
         weight = torch.empty(first + 999, dtype=torch.bfloat16, device="cuda")
     row, values = Segment(0, first, 0, 999, numbering=numbering), awkward(999)
     masters = operand(values.to(back_end.device))
-    back_end.kernels.update(Rule.WRITE, Segments([row]), Weights(operand(weight), draw=3), masters)
+    back_end.kernels.update(Action.WRITE, Segments([row]), Weights(operand(weight), draw=3), masters)
     assert_same(weight[first:].cpu(), round_stochastically(values, weight.dtype, random_bits(row, 3, values.device)))

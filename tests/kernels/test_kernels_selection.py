@@ -16,7 +16,7 @@ from kernel_cases import SPEC, assert_same, operand, random_layout
 import halfstep
 from halfstep import _kernels
 from halfstep._kernels import numba_kernels, numba_loops
-from halfstep._kernels.interface import Adam, Operand, Rule, Segment, Segments, Sgd, Weights
+from halfstep._kernels.interface import Action, Adam, Operand, Segment, Segments, Sgd, Weights
 
 CPU = torch.device("cpu")
 FOUR = Segments([Segment(0, 0, 0, 4)])
@@ -82,15 +82,18 @@ MISTAKES = {
     "short-grad": ("3 elements", lambda k, x, o: k.reduce(FOUR, operand(x[:3]), torch.ones(2, 4), SQUARES, False)),
     "fp16-grad": ("float16", lambda k, x, o: k.measure(FOUR, operand(x.half()), SQUARES)),
     "grad-elsewhere": ("share a device", lambda k, x, o: k.measure(FOUR, operand(x.to("meta")), SQUARES)),
-    "too-few-slots": ("1 slots", lambda k, x, o: k.update(Rule.WRITE, FOUR, Weights(operand(x, 0)), ONES)),
-    "short-weights": ("weights.values", lambda k, x, o: k.update(Rule.WRITE, FOUR, Weights(operand(x[:3])), ONES)),
-    "late-first": ("too few", lambda k, x, o: k.update(Rule.WRITE, Segments([Segment(0, 1, 0, 4)]), Weights(o), ONES)),
-    "wrong-extra": ("cannot keep", lambda k, x, o: k.update(Rule.READ, FOUR, Weights(o, operand(x.short())), o)),
-    "missing-state": ("0 elements", lambda k, x, o: k.update(Rule.SGD, FOUR, Weights(o), ONES, SGD, [NOTHING])),
-    "two-buffers": ("states", lambda k, x, o: k.update(Rule.SGD, FOUR, Weights(o), ONES, SGD, [o, o])),
+    "too-few-slots": ("1 slots", lambda k, x, o: k.update(Action.WRITE, FOUR, Weights(operand(x, 0)), ONES)),
+    "short-weights": ("weights.values", lambda k, x, o: k.update(Action.WRITE, FOUR, Weights(operand(x[:3])), ONES)),
+    "late-first": (
+        "too few",
+        lambda k, x, o: k.update(Action.WRITE, Segments([Segment(0, 1, 0, 4)]), Weights(o), ONES),
+    ),
+    "wrong-extra": ("cannot keep", lambda k, x, o: k.update(Action.READ, FOUR, Weights(o, operand(x.short())), o)),
+    "missing-state": ("0 elements", lambda k, x, o: k.update(Action.SGD, FOUR, Weights(o), ONES, SGD, [NOTHING])),
+    "two-buffers": ("states", lambda k, x, o: k.update(Action.SGD, FOUR, Weights(o), ONES, SGD, [o, o])),
     "wrong-columns": (
         "8 columns",
-        lambda k, x, o: k.update(Rule.SGD, FOUR, Weights(o), o, torch.ones(1, len(Adam)), []),
+        lambda k, x, o: k.update(Action.SGD, FOUR, Weights(o), o, torch.ones(1, len(Adam)), []),
     ),
     "operand-with-gaps": ("gaps", lambda k, x, o: operand(x[::2])),
     "expanded-operand": ("overlaps", lambda k, x, o: operand(x.expand(2, 4))),
@@ -111,15 +114,15 @@ def test_arguments_that_would_corrupt_memory_are_refused(select, mistake):
 def test_a_slot_that_was_left_out_is_checked_once_it_has_a_gradient(select):
     kernels, weights = select(CPU), Weights(Operand(torch.float32, [torch.ones(4), None]))
     segments, table = Segments([Segment(0, 0, 0, 4), Segment(1, 0, 0, 4)]), SGD.repeat(2, 1)
-    kernels.update(Rule.SGD, segments, weights, Operand(torch.float32, [torch.ones(4), None]), table, [])
+    kernels.update(Action.SGD, segments, weights, Operand(torch.float32, [torch.ones(4), None]), table, [])
     with pytest.raises(ValueError, match="slot 1"):
-        kernels.update(Rule.SGD, segments, weights, ONES, table, [])
+        kernels.update(Action.SGD, segments, weights, ONES, table, [])
 
 
 def test_a_used_gradient_is_not_kept_alive(select):
     grad = torch.ones(4)
     alive = weakref.ref(grad)
-    select(CPU).update(Rule.SGD, FOUR, Weights(operand(torch.ones(4))), operand(grad), SGD, [])
+    select(CPU).update(Action.SGD, FOUR, Weights(operand(torch.ones(4))), operand(grad), SGD, [])
     del grad
     assert alive() is None
 
@@ -140,7 +143,7 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
         kernels.combine(grad, grad, parts[1])
         kernels.reduce(segments, operand(grad), parts, squares, True)
         kernels.update(
-            Rule.ADAM,
+            Action.ADAM,
             segments,
             Weights(operand(weight), draw=1),
             operand(grad),

@@ -6,7 +6,7 @@ import pytest
 import torch
 from kernel_cases import INF, NAN, SPEC, any_bits, assert_same, awkward, operand
 
-from halfstep._kernels.interface import Adam, Numbering, Rule, Segment, Segments, Sgd, Weights
+from halfstep._kernels.interface import Action, Adam, Numbering, Segment, Segments, Sgd, Weights
 from halfstep._kernels.torch_kernels import random_bits
 
 HALVES = [torch.bfloat16, torch.float16]
@@ -27,7 +27,7 @@ def one_row(columns, **values):
 
 def rounded(values, dtype, draw=0, segments=None):
     flat = torch.zeros_like(values, dtype=dtype)
-    SPEC.update(Rule.WRITE, segments or whole(len(values)), Weights(operand(flat), draw=draw), operand(values))
+    SPEC.update(Action.WRITE, segments or whole(len(values)), Weights(operand(flat), draw=draw), operand(values))
     return flat
 
 
@@ -36,7 +36,7 @@ def follow_stock(make_optimizer, our_step):
     torch.manual_seed(0)
     start, masters = torch.randn(500), torch.empty(500)
     weights = split_weights(500)
-    SPEC.update(Rule.WRITE, whole(500), weights, operand(start))
+    SPEC.update(Action.WRITE, whole(500), weights, operand(start))
     reference = start.double().requires_grad_()
     stock = make_optimizer([reference])
     for step in range(1, 9):
@@ -44,7 +44,7 @@ def follow_stock(make_optimizer, our_step):
         reference.grad = grad.double() * 0.25
         stock.step()
         our_step(weights, operand(grad), step)
-    SPEC.update(Rule.READ, whole(500), weights, operand(masters))
+    SPEC.update(Action.READ, whole(500), weights, operand(masters))
     # Weights are below 4: two roundings a step add at most 2 * 2^-23, and the update gets as much again.
     torch.testing.assert_close(masters.double(), reference.detach(), rtol=0, atol=8 * 4 * 2**-23)
 
@@ -58,7 +58,7 @@ def test_adam_is_the_stock_rule(stock, amsgrad):
     def step(weights, grad, t):
         bias = {"STEP_SIZE": 0.01 / (1 - 0.8**t), "ROOT_BIAS2": math.sqrt(1 - 0.9**t)}
         rest = {"FACTOR": 0.25, "REST1": 0.2, "BETA2": 0.9, "REST2": 0.1, "EPS": 1e-3, "AMSGRAD": amsgrad}
-        SPEC.update(Rule.ADAM, whole(500), weights, grad, one_row(Adam, **decay, **bias, **rest), state)
+        SPEC.update(Action.ADAM, whole(500), weights, grad, one_row(Adam, **decay, **bias, **rest), state)
 
     follow_stock(lambda params: stock(params, 0.01, (0.8, 0.9), 1e-3, 0.1, amsgrad), step)
 
@@ -70,7 +70,7 @@ def test_sgd_is_the_stock_rule(momentum, dampening, nesterov):
     def step(weights, grad, t):
         options = {"MOMENTUM": momentum, "UNDAMPED": 1 - dampening, "FIRST": t == 1, "NESTEROV": nesterov}
         SPEC.update(
-            Rule.SGD,
+            Action.SGD,
             whole(500),
             weights,
             grad,
@@ -86,8 +86,8 @@ def test_an_inactive_slot_keeps_every_bit():
     tensors = [any_bits(999, dtype=dtype) for dtype in (torch.bfloat16, torch.int16, *[torch.float32] * 3)]
     before = [tensor.view(torch.uint8).clone() for tensor in tensors]
     weights, state = Weights(*map(operand, tensors[:2])), list(map(operand, tensors[2:]))
-    SPEC.update(Rule.ADAM, whole(999), weights, operand(awkward(999)), one_row(Adam, ACTIVE=0, AMSGRAD=1), state)
-    SPEC.update(Rule.SGD, whole(999), weights, operand(awkward(999)), one_row(Sgd, ACTIVE=0, MOMENTUM=1), state[:1])
+    SPEC.update(Action.ADAM, whole(999), weights, operand(awkward(999)), one_row(Adam, ACTIVE=0, AMSGRAD=1), state)
+    SPEC.update(Action.SGD, whole(999), weights, operand(awkward(999)), one_row(Sgd, ACTIVE=0, MOMENTUM=1), state[:1])
     assert all(torch.equal(tensor.view(torch.uint8), old) for tensor, old in zip(tensors, before))
 
 
@@ -110,8 +110,8 @@ def test_split_masters_round_trip_beside_the_nearest_weight():
     values = torch.cat([edges, any_bits(100_000)])
     weights = split_weights(len(values))
     masters = torch.empty_like(values)
-    SPEC.update(Rule.WRITE, whole(len(values)), weights, operand(values))
-    SPEC.update(Rule.READ, whole(len(values)), weights, operand(masters))
+    SPEC.update(Action.WRITE, whole(len(values)), weights, operand(values))
+    SPEC.update(Action.READ, whole(len(values)), weights, operand(masters))
     assert_same(masters, values)
     tie = (values.view(torch.int32) & 0xFFFF) == 0x8000
     assert_same(weights.values.tensors[0], torch.where(tie, values.nextafter(values * INF), values).bfloat16())
@@ -120,7 +120,7 @@ def test_split_masters_round_trip_beside_the_nearest_weight():
 def test_a_weight_edited_to_zero_reads_as_zero():
     weights = Weights(operand(torch.tensor([0.0, -0.0]).bfloat16()), operand(torch.tensor([-1, -32768]).short()))
     masters = torch.ones(2)
-    SPEC.update(Rule.READ, whole(2), weights, operand(masters))
+    SPEC.update(Action.READ, whole(2), weights, operand(masters))
     assert masters.tolist() == [0, 0]
 
 
@@ -177,8 +177,8 @@ def test_updates_too_small_for_the_weights_add_up(dtype, spacing):
     grad = operand(torch.full((count,), -spacing * chance))
     stochastic, nearest = torch.ones(count, dtype=dtype), torch.ones(count, dtype=dtype)
     for step in range(steps):
-        SPEC.update(Rule.SGD, segments, Weights(operand(stochastic), draw=step), grad, table, [])
-        SPEC.update(Rule.SGD, segments, Weights(operand(nearest)), grad, table, [])
+        SPEC.update(Action.SGD, segments, Weights(operand(stochastic), draw=step), grad, table, [])
+        SPEC.update(Action.SGD, segments, Weights(operand(nearest)), grad, table, [])
     assert (nearest == 1).all()
 
     # Within [1, 2) each step moves a weight one spacing with probability `chance`, so its number of moves is

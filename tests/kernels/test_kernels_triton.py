@@ -10,7 +10,7 @@ import pytest
 import torch
 from kernel_cases import operand, random_layout, random_weights
 
-from halfstep._kernels.interface import Adam, Rule, Sgd, Weights
+from halfstep._kernels.interface import Action, Adam, Sgd, Weights
 
 triton = pytest.importorskip("triton")
 
@@ -35,12 +35,12 @@ def call_everything(kernels, seed, lengths, ranks, draw, share):
         (kernels.combine, odd.half(), odd.bfloat16()),
         (kernels.reduce, segments, x, torch.zeros(ranks, size + seed).bfloat16(), squares, bool(seed)),
         (kernels.measure, segments, x, squares),
-        (kernels.update, Rule.ADAM, segments, split, x, adam, [x, x, x]),
-        (kernels.update, Rule.ADAM, segments, Weights(x), x, adam, [x, x]),
-        (kernels.update, Rule.SGD, segments, random_weights("fp16-backed", size, slots), x, sgd, [x]),
-        (kernels.update, Rule.SGD, segments, Weights(operand(flat.bfloat16(), slots), draw=draw), x, sgd, []),
-        (kernels.update, Rule.WRITE, segments, Weights(operand(flat.half(), slots), draw=draw), x),
-        (kernels.update, Rule.READ, segments, split, x),
+        (kernels.update, Action.ADAM, segments, split, x, adam, [x, x, x]),
+        (kernels.update, Action.ADAM, segments, Weights(x), x, adam, [x, x]),
+        (kernels.update, Action.SGD, segments, random_weights("fp16-backed", size, slots), x, sgd, [x]),
+        (kernels.update, Action.SGD, segments, Weights(operand(flat.bfloat16(), slots), draw=draw), x, sgd, []),
+        (kernels.update, Action.WRITE, segments, Weights(operand(flat.half(), slots), draw=draw), x),
+        (kernels.update, Action.READ, segments, split, x),
     ]
     for method, *args in calls[share]:
         method(*args)

@@ -82,11 +82,6 @@ def no_frozen_state(t):
     return not any(optimizer.state.get(p) for optimizer in t.oracle.optimizers for p in frozen)
 
 
-def not_zeroed_in_place(t):
-    """Steers around a known fault: see `test_accumulation_after_zeroing_in_place_and_loading`."""
-    return not t.oracle.window.zeroed
-
-
 # Gradients
 
 
@@ -134,7 +129,6 @@ def zero_grad(t):
     for owner in owners[t.choose("on", owners)]:
         owner.zero_grad(set_to_none=set_to_none)
     t.oracle.discard()
-    t.oracle.window.zeroed = not set_to_none
 
 
 @action(3, has_gradients, nothing_shared)
@@ -250,7 +244,7 @@ def save(t):
     t.saved = t.oracle.snapshot()
 
 
-@action(2, has_checkpoint, same_parameters_trained, no_frozen_state, not_zeroed_in_place)
+@action(2, has_checkpoint, same_parameters_trained, no_frozen_state)
 def load(t):
     assert t.opt.load(t.directory) == t.rank
     t.oracle.restore(t.saved)

@@ -17,7 +17,6 @@ class Window:
     plain: bool = False  # some loss went through Tensor.backward
     shared: bool = False  # gradients may have left their ranks
     uneven: bool = False  # some ranks made a synced backward that others did not
-    zeroed: bool = False  # it began with zero_grad(set_to_none=False)
 
     @property
     def weighted(self):

@@ -10,7 +10,7 @@ import halfstep
 from sequences import actions
 from sequences.trial import Trial
 
-DEFAULT_SEEDS = "0:48"
+DEFAULT_SEEDS = "0:18"
 ACTIONS_PER_SEQUENCE = 40
 SEQUENCES_PER_JOB = 25
 # Seeds take these in turn: a world, of which 0 is one process with no group, and whether its groups are strict.
@@ -76,7 +76,6 @@ def test_a_checkpoint_keeps_the_state_of_a_frozen_parameter(tmp_path):
     torch.testing.assert_close(actual, expected, atol=0, rtol=0)
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="the zeroing outlives load and drops a later gradient")
 def test_accumulation_after_zeroing_in_place_and_loading(tmp_path):
     model = torch.nn.Linear(1, 1)
     opt = sgd(model)

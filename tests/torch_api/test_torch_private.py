@@ -257,19 +257,19 @@ def test_a_phase_is_a_range_only_under_a_profiler():
     assert not isinstance(private.phase("unseen"), torch.profiler.record_function)
 
 
-def test_a_backwards_owner_is_seen_in_its_hooks_and_on_no_other_thread():
-    seen, owner, x = [], object(), torch.ones(1, requires_grad=True)
+def test_a_backwards_mark_is_seen_in_its_hooks_and_on_no_other_thread():
+    seen, x = [], torch.ones(1, requires_grad=True)
 
     def look(_):
-        seen.append(private.backward_owner())
-        thread = threading.Thread(target=lambda: seen.append(private.backward_owner()))
+        seen.append(private.is_marked_backward())
+        thread = threading.Thread(target=lambda: seen.append(private.is_marked_backward()))
         thread.start()
         thread.join()
 
     x.register_hook(look)
-    with private.marking_backward(owner):
+    with private.marking_backward():
         checkpoint(torch.sin, x, use_reentrant=True).sum().backward()
-    assert [*seen, private.backward_owner()] == [owner, None, None]
+    assert [*seen, private.is_marked_backward()] == [True, False, False]
 
 
 def test_leaves_of_nested_containers():

@@ -1,19 +1,26 @@
-"""`unwrap`: weights and state as plain PyTorch has them."""
+"""The ways out to plain PyTorch: `unwrap`, and `export`, which gives whole tensors on the CPU."""
 
-from typing import Any
+from collections import ChainMap
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._plan.arena import Param
+from .._plan.settings import DTYPE_NAMES, one_of
 from .._store.buffer import Owned
 from .._store.state import step_device
 from .._store.store import Store
 from .._torch.boxes import Boxed
-from .._torch.collectives import together
+from .._torch.collectives import Team, together
 from .._torch.private import like_parameter, local_part, point_at
-from .._torch.tensors import HALVES, copied
+from .._torch.tensors import HALVES, copied, overflowed
 from . import background
+from .contents import Held, given_master, given_model, given_optimizer, model_contents, state_dict_items
+from .format.index import Key
+from .groups import describe_groups
+from .stateful import frame
 
 # The numbers that a later wrapper of the same optimizer continues from: the loss scale and the seed.
 _RUN = "_halfstep_run"
@@ -82,3 +89,104 @@ def carry_on(store: Store) -> None:
     for optimizer in store.plan.optimizers.stock:
         if run := vars(optimizer).pop(_RUN, None):
             store.counters.restore(run)
+
+
+class Export(NamedTuple):
+    dtype: torch.dtype  # of parameters; buffers keep theirs
+    trainable_only: bool
+    rank0_only: bool  # other ranks get an empty dict
+    clean_names: bool
+    optimizer_state: bool
+
+    def check(self) -> None:
+        if not (isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point):
+            raise TypeError(f"export's dtype must be a floating-point torch dtype, not {self.dtype!r}.")
+        for flag in ("trainable_only", "rank0_only", "clean_names", "optimizer_state"):
+            one_of(flag, getattr(self, flag), (True, False))
+        for name, default in (("dtype", torch.float32), ("trainable_only", False), ("clean_names", True)):
+            if self.optimizer_state and getattr(self, name) != default:
+                raise ValueError(f"export's {name} is for the model's weights. Leave it out with optimizer_state=True.")
+
+
+@torch.no_grad()
+def export(store: Store, options: Export) -> dict[str, Any]:
+    """The caller has checked the options."""
+    keeps = store.plan.rank == 0 or not options.rank0_only
+    return _optimizer_state(store, keeps) if options.optimizer_state else _weights(store, options, keeps)
+
+
+def _weights(store: Store, options: Export, keeps: bool) -> dict[str, Any]:
+    plan, host, dtype = store.plan, store.teams.host, options.dtype
+    contents: dict[str, Held] = {}
+
+    def look() -> tuple[Any, ...]:
+        """The name of what each key holds, the values that have none, and the kind of all that this rank holds."""
+        contents.update(model_contents(plan))
+        names = {id(held.item): name for name, held in contents.items()}
+        keys = {
+            key: (names.get(id(value)), value)
+            for key, value in state_dict_items(plan, options.clean_names)
+            if not options.trainable_only or id(value) in plan.trained
+        }
+        loose = {key: copied(value, "cpu") for key, (name, value) in keys.items() if name is None}
+        for key, value in loose.items():
+            if isinstance(value, Tensor) and value.dtype in DTYPE_NAMES and not key.endswith("_extra_state"):
+                loose[key] = value.to(dtype)
+        return {key: name for key, (name, _) in keys.items()}, loose, {n: held.kind for n, held in contents.items()}
+
+    names_by_rank, loose_by_rank, kinds_by_rank = zip(*together(host, look))
+    names = {key: name for theirs in names_by_rank for key, name in theirs.items()}
+    kinds, exported, wholes = ChainMap(*kinds_by_rank), set(names.values()), {}
+    wanted = {name: held for name, held in contents.items() if name in exported}
+    for (_, name), whole, assembled in _put_together(host, lambda: given_model(store, wanted, kinds_by_rank)):
+        cast = whole.to(dtype) if assembled and kinds[name] != "buffer" and whole.dtype in DTYPE_NAMES else whole
+        if overflowed(whole, cast):
+            raise ValueError(f"{name!r} has values too large for {dtype}. Export a wider dtype.")
+        if keeps:
+            wholes[name] = cast
+    loose = ChainMap(*loose_by_rank)
+    return {key: wholes[name] if name else loose[key] for key, name in names.items()} if keeps else {}
+
+
+def _optimizer_state(store: Store, keeps: bool) -> dict[str, Any]:
+    """What `save` would write of the trained parameters, in the form of `state_dict`."""
+    plan, host = store.plan, store.teams.host
+    groups_by_rank = together(host, lambda: copied(describe_groups(plan), "cpu"))
+
+    def give() -> dict[Key, Any]:
+        masters = {("model", param.role.name): given_master(store, param) for param in plan.trained.values()}
+        return given_optimizer(store, groups_by_rank) | masters
+
+    wholes = {key: (whole, assembled) for key, whole, assembled in _put_together(host, give) if keeps}
+    if not keeps:
+        return {}
+    groups = [group for key, (group, _) in wholes.items() if key[:2] == ("optimizer", "param_groups")]
+    run, _ = wholes["run",]
+    result = frame(run, run.pop("loose_state"), groups, plan.topology.trained)
+    for name in plan.topology.trained:
+        result["masters"][name], _ = wholes["model", name]
+        result["state"][name] = {"rest": ((), {})}
+    for key, (whole, assembled) in wholes.items():
+        if key[:2] == ("optimizer", "state"):
+            state = result["state"][key[2]]
+            by_element, rest = state["rest"]
+            if assembled:
+                state[key[3]], state["rest"] = whole, ((*by_element, key[3]), rest)
+            else:
+                rest[key[3]] = whole
+    return result
+
+
+def _put_together(host: Team, give: Callable[[], dict[Key, Any]]) -> Iterator[tuple[Key, Any, bool]]:
+    """All that the ranks give, one at a time, and whether it was assembled from boxes. Every rank goes through it."""
+    parts: dict[Key, Any] = {}
+
+    def offer() -> dict[Key, Any]:
+        parts.update(give())
+        return {k: Boxed(v.shape, v.dtype, []) if isinstance(v, Boxed) else copied(v, "cpu") for k, v in parts.items()}
+
+    for key, found in {key: found for theirs in together(host, offer) for key, found in theirs.items()}.items():
+        if isinstance(found, Boxed):
+            yield key, host.assemble(parts.get(key, found), found.whole("cpu")), True
+        else:
+            yield key, found, False

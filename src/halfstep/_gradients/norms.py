@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._plan.settings import group_limit
 from .._store.store import Store
-from .._torch.device import upload
+from .._torch.tensors import upload
 from .agreement import Facts, Flag
 from .losses import Losses
 

@@ -1,7 +1,6 @@
 """What `p.grad` is between backward and step."""
 
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -86,18 +85,3 @@ class Placeholders:
         ]
         assigned = [(param, grad) for param, shown, grad in changed if grad is not None and grad is not shown]
         return [param for param, shown, _ in changed if shown is not None], assigned
-
-    @contextmanager
-    def out_of_sight(self) -> Iterator[list[tuple[Param, Tensor]]]:
-        """Within, `p.grad` starts as None. Afterwards, the list has what was assigned to it."""
-        hidden = self.visible()
-        self.hide(hidden)
-        assigned: list[tuple[Param, Tensor]] = []
-        try:
-            yield assigned
-        finally:
-            assigned += self.changes()[1]
-            for param, _ in assigned:
-                param.tensor.grad = self.shown[param.index]
-            for param in hidden:
-                self.show(param)

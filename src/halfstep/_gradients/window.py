@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._plan.arena import Bucket, Param
 from .._store.store import Store
-from .._torch.private import after_this_backward, backward_owner, marking_backward, running_backward
+from .._torch.private import after_this_backward, is_marked_backward, marking_backward, running_backward
 from .agreement import Corrupted, Facts, Local
 from .capture import Capture, plain_gradient
 from .losses import Losses, refuse_mixtures
@@ -79,7 +79,7 @@ class Window:
         """Around a backward of losses from `losses.weigh`. Other wrappers' parameters receive nothing from it."""
         self._inside = True
         try:
-            with self.no_sync(sync), marking_backward(self):
+            with self.no_sync(sync), marking_backward():
                 self._schedule.enter_own_backward()
                 yield
                 if all(param.tensor.grad is None for param in self._params):
@@ -92,8 +92,15 @@ class Window:
     @contextmanager
     def taking_assigned(self) -> Iterator[None]:
         """Within `backward`, around code that adds to `p.grad` itself: that counts as autograd's work."""
-        with self._placeholders.out_of_sight() as assigned:
+        self._placeholders.hide(hidden := self._placeholders.visible())
+        try:
             yield
+        finally:
+            _, assigned = self._placeholders.changes()
+            for param, _ in assigned:
+                param.tensor.grad = self._placeholders.shown[param.index]
+            for param in hidden:
+                self._placeholders.show(param)
         for param, grad in assigned:
             self._on_gradient(param, (grad,))
 
@@ -160,7 +167,7 @@ class Window:
     # What autograd calls
 
     def is_bystander(self) -> bool:
-        return not self._inside and backward_owner() is not None
+        return not self._inside and is_marked_backward()
 
     def destination(self, param: Param) -> tuple[Tensor, bool]:
         """Where backward puts more of a gradient, and whether it adds rather than overwrites."""

@@ -12,9 +12,8 @@ from .._gradients.window import Window
 from .._plan.arena import Param
 from .._plan.plan import Plan
 from .._store.store import Store
-from .._torch.device import has_instructions_for
 from .._torch.private import arrived_part, has_tensor_hooks, is_dtensor, local_part, under_transform, will_accumulate
-from .._torch.tensors import HALVES
+from .._torch.tensors import HALVES, has_instructions_for
 from .undo import Link, Undo
 
 # Below this many elements, a Function written in Python costs more than the pass that it saves.

@@ -1,7 +1,7 @@
 """`overlap_gather`: a step ends while weights still travel, and the first use of one waits for its bucket."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -42,12 +42,12 @@ class Overlap:
         self._gather, self._undo, self._link = gather, undo, undo.link(self)
         asked = plan.settings.overlap_gather and any(arena.family.sharded for arena in plan.arenas)
         self.why_off = None if asked else "no weights travel"
-        self.arriving: dict[int, Bucket] = {}  # by id, the parameters whose new values are in flight
+        self._arriving: dict[int, Bucket] = {}  # by id, the parameters whose new values are in flight
         self._modules = plan.model.distinct_modules() if asked else []
-        self._watching = cache(partial(_watching, self))
+        self._watching = cache(partial(_watching, self._link, self._arriving))
         self._may_have_traced = True
         if asked:
-            gather.on_arrival = self._on_arrival
+            undo.set(gather, "on_arrival", self._on_arrival)
             undo.push(before_compiling(self._on_compile))
             for module in self._modules:
                 if next(module.parameters(recurse=False), None) is not None:
@@ -65,14 +65,14 @@ class Overlap:
             recheck_parameters(module)
         for bucket in self._gather.pending:
             for param in bucket.params:
-                if id(param.tensor) not in self.arriving:
-                    self.arriving[id(param.tensor)] = bucket
+                if id(param.tensor) not in self._arriving:
+                    self._arriving[id(param.tensor)] = bucket
                     param.tensor.__class__ = self._watching(param.tensor.__class__)
 
     def wait_for(self, tensors: Iterable[Any]) -> None:
-        for tensor in tensors if self.arriving else ():
-            if id(tensor) in self.arriving:
-                self._gather.wait_for(self.arriving[id(tensor)])
+        for tensor in tensors if self._arriving else ():
+            if id(tensor) in self._arriving:
+                self._gather.wait_for(self._arriving[id(tensor)])
 
     def before_forward(self, module: nn.Module, _: Any) -> None:
         """For `torch.tensor`, `torch.as_tensor` and extensions in C++, which read without a torch function."""
@@ -80,7 +80,7 @@ class Overlap:
 
     def _on_arrival(self, bucket: Bucket) -> None:
         for param in bucket.params:
-            if self.arriving.pop(id(param.tensor), None):
+            if self._arriving.pop(id(param.tensor), None):
                 param.tensor.__class__ = param.tensor.ordinary_class
 
     def _on_compile(self, _: Any) -> None:
@@ -121,18 +121,18 @@ class _Gate:
         return self._call(*args, **kwargs)
 
 
-def _watching(overlap: Overlap, ordinary: type) -> type:
+def _watching(link: Link[Overlap], arriving: Container[int], ordinary: type) -> type:
     def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        late = [leaf for leaf in leaves((args, kwargs)) if id(leaf) in overlap.arriving]
-        if late and func not in _READS_NO_VALUES:
-            overlap.wait_for(late)
+        late = [leaf for leaf in leaves((args, kwargs)) if id(leaf) in arriving]
+        if late and link.target and func not in _READS_NO_VALUES:
+            link.target.wait_for(late)
             return func(*args, **(kwargs or {}))  # afresh, so that other subclasses among the arguments see it
         with without_torch_function():
             return func(*args, **(kwargs or {}))
 
     def after_waiting(name: str) -> Callable[..., Any]:
         def method(self: Any, *args: Any) -> Any:
-            overlap.wait_for([self])
+            link.call("wait_for", [self])
             return getattr(ordinary, name)(self, *args)
 
         return method
@@ -141,10 +141,5 @@ def _watching(overlap: Overlap, ordinary: type) -> type:
     return type(
         ordinary.__name__,
         (ordinary,),
-        {
-            "__torch_function__": classmethod(torch_function),
-            "ordinary_class": ordinary,
-            "__slots__": (),
-            **members,
-        },
+        {"__torch_function__": classmethod(torch_function), "ordinary_class": ordinary, "__slots__": (), **members},
     )

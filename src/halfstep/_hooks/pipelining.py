@@ -87,7 +87,7 @@ def _step(stock: Any, schedule: Any, link: Link[Callable[[Any], "_Run"]], /, *ar
                 undo.patch(stage, "backward_weight_one_chunk", run.backward_weight, stage)
         return run.cast(stock(*args, **kwargs))
     finally:
-        undo.everything()
+        undo.run(lasting_too=True)
 
 
 class _Run:

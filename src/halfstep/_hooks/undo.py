@@ -28,7 +28,7 @@ class Link(Generic[T]):
 
 
 class Undo:
-    """Dropping the wrapper runs `let_go`, which leaves what is `lasting`. `unwrap` runs `everything`."""
+    """Dropping the wrapper undoes all but what is `lasting`, and `unwrap` undoes that too."""
 
     def __init__(self) -> None:
         self._stack: list[tuple[Callable[[], Any], bool]] = []
@@ -58,13 +58,11 @@ class Undo:
         patched.halfstep_replaced_own = method in vars(owner)  # type: ignore[attr-defined]
         self.set(owner, method, patched, lasting)
 
-    def everything(self) -> None:
+    def run(self, lasting_too: bool) -> None:
         while self._stack:
-            self._stack.pop()[0]()
-
-    def let_go(self) -> None:
-        self._stack = [(action, lasting) for action, lasting in self._stack if not lasting]
-        self.everything()
+            action, lasting = self._stack.pop()
+            if lasting_too or not lasting:
+                action()
 
 
 def _restore(attributes: dict[str, Any], name: str, value: Any, before: Any) -> None:

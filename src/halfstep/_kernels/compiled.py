@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .interface import INDEX_DIMS, Adam, Kernels, Numbering, Operand, Rule, Segment, Segments, Sgd, State, Weights
+from .interface import INDEX_DIMS, Action, Adam, Kernels, Numbering, Operand, Segment, Segments, Sgd, State, Weights
 
 UNBOUNDED = 1 << 62  # the size of a numbering's first dimension
 _T = TypeVar("_T")
@@ -51,7 +51,7 @@ class Column(IntEnum):
 class Update(NamedTuple):
     """The arguments of the update kernel."""
 
-    rule: Rule
+    action: Action
     format: Format
     states: int
     draw: int  # 32 bits
@@ -62,13 +62,10 @@ class Update(NamedTuple):
 
 
 FORMATS = {torch.float32: Format.FP32, torch.bfloat16: Format.BF16, torch.float16: Format.FP16}
-_WITH_EXTRA = {
-    (torch.bfloat16, torch.int16): Format.BF16_SPLIT,
-    (torch.float16, torch.float32): Format.FP16_BACKED,
-}
+_WITH_EXTRA = {(torch.bfloat16, torch.int16): Format.BF16_SPLIT, (torch.float16, torch.float32): Format.FP16_BACKED}
 _STOCHASTIC = FORMATS | {torch.bfloat16: Format.BF16_STOCHASTIC, torch.float16: Format.FP16_STOCHASTIC}
 _FP32, _FP64 = (torch.float32,), (torch.float64,)
-_STATES = {Rule.READ: (0,), Rule.WRITE: (0,), Rule.ADAM: (2, 3), Rule.SGD: (0, 1)}
+_STATES = {Action.READ: (0,), Action.WRITE: (0,), Action.ADAM: (2, 3), Action.SGD: (0, 1)}
 
 
 def prepared(build: Callable[..., _T]) -> Callable[..., _T]:
@@ -204,26 +201,26 @@ class CompiledKernels(Kernels):
         self._run_sum(segments, grad, parts, squares, add)
 
     def update(
-        self, rule: Rule, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
+        self, action: Action, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
     ) -> None:
-        if rule == Rule.WRITE and lead is weights.extra:
+        if action == Action.WRITE and lead is weights.extra:
             weights = Weights(weights.values)  # the masters are in place already
         owned = _reach(segments, "owned")
         if not owned.slot_count or lead.device is None:
             return
         device, (values, extra, draw) = self.required_device or lead.device, weights
-        if len(state) not in _STATES[rule]:
-            raise ValueError(f"the number of {rule.name}'s states must be in {_STATES[rule]}, not {len(state)}")
+        if len(state) not in _STATES[action]:
+            raise ValueError(f"the number of {action.name}'s states must be in {_STATES[action]}, not {len(state)}")
         for operand in (lead, *state):
             owned.check("a gradient, master or state", operand, _FP32, lead, device)
         _reach(segments, "first").check("weights.values", values, FORMATS, lead, device)
         if extra is not None:
             owned.check("weights.extra", extra, (torch.int16, torch.float32), lead, device)
         if table is not None:
-            columns = len(Adam if rule == Rule.ADAM else Sgd)
+            columns = len(Adam if action == Action.ADAM else Sgd)
             _check("coefficients", table, _FP32, owned.slot_count * columns, device)
             if table.shape[-1] != columns:
                 raise ValueError(f"coefficients must have {columns} columns, not {table.shape[-1]}")
         operands = [values, extra or lead, lead, *state] + [lead] * (3 - len(state))
-        update = Update(rule, _format(weights), len(state), (draw or 0) & 0xFFFFFFFF, table, operands)
+        update = Update(action, _format(weights), len(state), (draw or 0) & 0xFFFFFFFF, table, operands)
         self._run_update(segments, update, device)

@@ -50,11 +50,7 @@ class Segments:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    if tensor.is_contiguous():
-        return True
-    dimensions = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape) if size != 1)
-    strides = [stride for stride, _ in dimensions]
-    return strides == [1, *(stride * size for stride, size in dimensions[:-1])]
+    return tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
 
 
 class Operand:
@@ -135,7 +131,7 @@ class Sgd(IntEnum):
     NESTEROV = 7
 
 
-class Rule(IntEnum):
+class Action(IntEnum):
     """What the update kernel does with each master."""
 
     READ = 0  # writes it to `lead`
@@ -165,6 +161,6 @@ class Kernels(ABC):
 
     @abstractmethod
     def update(
-        self, rule: Rule, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
+        self, action: Action, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
     ) -> None:
         """`lead` is the gradient, or fp32 masters. `table` has the coefficients. An inactive slot is left untouched."""

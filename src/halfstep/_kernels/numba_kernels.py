@@ -16,12 +16,12 @@ from torch import Tensor
 
 from . import Unavailable, numba_loops
 from .compiled import FORMATS, Column, CompiledKernels, Format, Update, addresses, prepared, tabulate
-from .interface import Adam, Operand, Rule, Segments, Sgd
+from .interface import Action, Adam, Operand, Segments, Sgd
 from .numba_loops import PIECE_SIZE, Loop
 
 _ELEMENTS_PER_THREAD = 1 << 18  # below this, waking a thread costs more than it saves
 # Compiled into the loops from other files, so a change must rename the cache.
-_CONSTANTS = zlib.crc32(repr([list(kind) for kind in (Adam, Sgd, Column, Format, Rule)]).encode())
+_CONSTANTS = zlib.crc32(repr([list(kind) for kind in (Adam, Sgd, Column, Format, Action)]).encode())
 
 
 @functools.cache
@@ -139,6 +139,6 @@ class NumbaKernels(CompiledKernels):
         finish(0, len(plan.starts), *map(_address, (plan.table, plan.piece_rows, partials, squares)))
 
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None:
-        loop = _compile(numba_loops.update, update.rule, update.format, update.states)
+        loop = _compile(numba_loops.update, update.action, update.format, update.states)
         operands = tuple(map(_table_address, update.operands))
         _plan(segments).run(loop, update.draw, _address(update.coefficients), operands)

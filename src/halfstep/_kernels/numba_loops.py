@@ -14,7 +14,7 @@ from numba.extending import intrinsic, register_jitable
 from numpy import float32, float64, int16, int32, int64, uint32
 
 from .compiled import Column, Format
-from .interface import INDEX_DIMS, Adam, Rule, Sgd
+from .interface import INDEX_DIMS, Action, Adam, Sgd
 
 PIECE_SIZE = 1 << 15  # its fp32 gradient stays in cache while `reduce` makes several passes
 
@@ -248,8 +248,8 @@ def add_partials() -> Loop:
     return loop
 
 
-def update(rule: int, format: int, states: int) -> Loop:
-    is_adam, is_sgd, is_read = rule == Rule.ADAM, rule == Rule.SGD, rule == Rule.READ
+def update(action: int, format: int, states: int) -> Loop:
+    is_adam, is_sgd, is_read = action == Action.ADAM, action == Action.SGD, action == Action.READ
     columns = len(Adam if is_adam else Sgd)
     stochastic = format in (Format.BF16_STOCHASTIC, Format.FP16_STOCHASTIC)
     weight_width = 4 if format == Format.FP32 else 2

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .interface import Adam, Kernels, Operand, Rule, Segment, Segments, Sgd, State, Weights
+from .interface import Action, Adam, Kernels, Operand, Segment, Segments, Sgd, State, Weights
 
 _LOW32 = 0xFFFFFFFF
 
@@ -123,17 +123,17 @@ class TorchKernels(Kernels):
 
     @torch.no_grad()
     def update(
-        self, rule: Rule, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
+        self, action: Action, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
     ) -> None:
         for row, values in _runs(segments, lead):
-            if rule == Rule.READ:
+            if action == Action.READ:
                 values.copy_(_load(weights, row))
-            elif rule == Rule.WRITE:
+            elif action == Action.WRITE:
                 _store(weights, row, values)
             else:  # the first three coefficients are the same for both rules
                 c, w = table[row.slot].unbind(), _load(weights, row)
                 g, active = values * c[Adam.FACTOR] + c[Adam.L2] * w, c[Adam.ACTIVE] != 0
-                formula = _adam if rule == Rule.ADAM else _sgd
+                formula = _adam if action == Action.ADAM else _sgd
                 _store(weights, row, formula(c, active, w, g, *(_run(operand, row) for operand in state)), active)
 
 

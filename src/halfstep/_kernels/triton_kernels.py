@@ -7,7 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
-from .._torch.device import upload
+from .._torch.tensors import upload
 from . import Unavailable, triton_programs
 from .compiled import CompiledKernels, Update, addresses, prepared, tabulate
 from .interface import Operand, Segments
@@ -71,6 +71,6 @@ class TritonKernels(CompiledKernels):
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None:
         plan = _plan(segments, UPDATE_PIECE_SIZE, device)
         tables = [_table(operand, device) for operand in update.operands]
-        variant = (int(update.rule), int(update.format), update.states)
+        variant = (int(update.action), int(update.format), update.states)
         args = (plan.table, plan.piece_rows, update.draw, update.coefficients, *tables, *variant)
         _launch(triton_programs.update, len(plan.piece_rows), device, *args)

@@ -12,7 +12,7 @@ import triton.language as tl
 
 from . import compiled
 from .compiled import Column, Format
-from .interface import Adam, Rule, Sgd
+from .interface import Action, Adam, Sgd
 
 PIECE_SIZE = 4096
 UPDATE_PIECE_SIZE = 1024  # an update holds several values for each element, and would run out of registers
@@ -28,7 +28,7 @@ UNBOUNDED, ADAM_COLUMNS, SGD_COLUMNS = _constants(compiled.UNBOUNDED, len(Adam),
 SLOT, FIRST, OWNED, LENGTH, PARTS_COLUMN, FIRST_PIECE, KEY, BASE, SIZES, STRIDES, COUNT = _constants(*Column)
 ACTIVE, FACTOR, L2, DECAY, REST1, BETA2, REST2, STEP_SIZE, ROOT_BIAS2, EPS, AMSGRAD = _constants(*Adam)
 LR, MOMENTUM, UNDAMPED, FIRST_STEP, NESTEROV = _constants(*list(Sgd)[Sgd.LR :])  # the rest are as Adam's
-READ, WRITE, ADAM, SGD = _constants(*Rule)
+READ, WRITE, ADAM, SGD = _constants(*Action)
 BF16_SPLIT, FP16_BACKED, BF16_STOCHASTIC, FP16_STOCHASTIC = _constants(
     Format.BF16_SPLIT, Format.FP16_BACKED, Format.BF16_STOCHASTIC, Format.FP16_STOCHASTIC
 )
@@ -249,7 +249,7 @@ def _store_master(weight, extra, mask, master, row, begin, draw, FORMAT: tl.cons
 @triton.jit(do_not_specialize=["draw"])
 def update(
     table, piece_rows, draw: tl.int64, coefficients, weights, extra, lead, state0, state1, state2,
-    RULE: tl.constexpr, FORMAT: tl.constexpr, STATES: tl.constexpr,
+    ACTION: tl.constexpr, FORMAT: tl.constexpr, STATES: tl.constexpr,
 ):  # fmt: skip
     row, begin, count = _locate(table, piece_rows, UPDATE_PIECE)
     slot, owned = tl.load(row + SLOT), tl.load(row + OWNED) + begin
@@ -258,7 +258,7 @@ def update(
     at_state1, at_state2 = _address(state1, slot, owned), _address(state2, slot, owned)
     active = at_lead != 0
     if coefficients is not None:
-        coefficients += slot * (ADAM_COLUMNS if RULE == ADAM else SGD_COLUMNS)
+        coefficients += slot * (ADAM_COLUMNS if ACTION == ADAM else SGD_COLUMNS)
         active &= tl.load(coefficients + ACTIVE) != 0
     aligned = ((at_weights | at_extra | at_lead | at_state0 | at_state1 | at_state2) % 16 == 0) & (count % 8 == 0)
     for ALIGNED in tl.static_range(2):
@@ -268,14 +268,14 @@ def update(
             rest = _pointers(extra, at_extra, UPDATE_PIECE, ALIGNED)
             values = _pointers(lead, at_lead, UPDATE_PIECE, ALIGNED)
             moment = _pointers(state0, at_state0, UPDATE_PIECE, ALIGNED)
-            master = _load(values, mask) if RULE == WRITE else _load_master(weight, rest, mask, FORMAT)
-            if RULE == ADAM:
+            master = _load(values, mask) if ACTION == WRITE else _load_master(weight, rest, mask, FORMAT)
+            if ACTION == ADAM:
                 square = _pointers(state1, at_state1, UPDATE_PIECE, ALIGNED)
                 peak = _pointers(state2, at_state2, UPDATE_PIECE, ALIGNED)
                 master = _adam(coefficients, master, values, moment, square, peak, mask, STATES)
-            if RULE == SGD:
+            if ACTION == SGD:
                 master = _sgd(coefficients, master, values, moment, mask, STATES)
-            if RULE == READ:
+            if ACTION == READ:
                 tl.store(values, master, mask=mask)
             else:
                 _store_master(weight, rest, mask, master, row, begin, draw, FORMAT)

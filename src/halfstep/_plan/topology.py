@@ -71,7 +71,6 @@ class Topology(NamedTuple):
     roles: dict[str, Role]  # for this rank's tensors, in an order that all ranks share
     trained: list[str]  # the job's trained parameters, by index
     tensors: dict[str, tuple[Kind, tuple[int, ...]]]  # kind and whole shape of each tensor in the job
-    aliases: dict[str, str]  # other names of those
     group_count: int
     data_ranks: int
     counts_loss: bool
@@ -129,7 +128,6 @@ def plan_topology(
         roles,
         by_kind["trained"],
         tensors,
-        aliases,
         group_count=len(groups),
         data_ranks=meshes[0].size(*DATA_DIMS),
         counts_loss=not any(geometry.position(0, rank, ("tp",))),

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._plan.plan import Plan
 from .._plan.settings import LossScale, bounds_of
-from .._torch.device import upload
+from .._torch.tensors import upload
 
 # Under fp16, weights this far below their reference have flushed the gradient towards zero.
 _UNDERFLOW = 2.0**-12

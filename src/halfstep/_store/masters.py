@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Kernels, Operand, Rule, Segment, Segments, Weights
+from .._kernels.interface import Action, Kernels, Operand, Segment, Segments, Weights
 from .._plan.arena import Arena, Code, Form, Param, Parcel, runs
 from .._torch.boxes import Boxed
 from .._torch.tensors import bytes_in
@@ -32,7 +32,7 @@ class Masters:
     def read(self, param: Param) -> Owned:
         def read_run(run: Segment) -> Tensor:
             out = torch.empty(run.length, dtype=torch.float32, device=self._device)
-            self._kernels.update(Rule.READ, *self._alone(param, run), _only(out))
+            self._kernels.update(Action.READ, *self._alone(param, run), _only(out))
             return out
 
         return Owned(param, torch.float32, read_run)
@@ -41,7 +41,7 @@ class Masters:
         """Set the masters and weights that this rank updates. Their owners must then send the others."""
         for run in runs(param.segments):
             values = fill(param, run, torch.empty(run.length, dtype=torch.float32, device=self._device), source)
-            self._kernels.update(Rule.WRITE, *self._alone(param, run), _only(values))
+            self._kernels.update(Action.WRITE, *self._alone(param, run), _only(values))
 
     def assign(self, param: Param, values: Tensor) -> None:
         """Set the master and the weight from values for this rank's whole part."""
@@ -54,7 +54,7 @@ class Masters:
             extra = self._extra.flat.new_empty(param.size)
             weights = Weights(_only(self.weights.parts[param.slot]), _only(extra))
             flat = param.flattened(values, torch.float32, self._device)
-            self._kernels.update(Rule.WRITE, Segments([Segment(0, 0, 0, param.size)]), weights, _only(flat))
+            self._kernels.update(Action.WRITE, Segments([Segment(0, 0, 0, param.size)]), weights, _only(flat))
             self._extra.parts[param.slot].copy_(param.owned_part(extra))
         if param in self._before_edit:
             self._before_edit[param] = self._owned_weights(param)
@@ -93,12 +93,12 @@ class Masters:
         lent = Buffer.in_owned_space(self._arena, plain)
         for bucket in self._arena.buckets:
             for parcel in bucket.parcels:
-                self._kernels.update(Rule.READ, parcel.updated, self.operands(), lent.operand)
+                self._kernels.update(Action.READ, parcel.updated, self.operands(), lent.operand)
         return lent
 
     def take_back(self, lent: Buffer, draw: int, parcel: Parcel) -> None:
         if lent is not self.weights:
-            self._kernels.update(Rule.WRITE, parcel.updated, self.operands(draw), lent.operand)
+            self._kernels.update(Action.WRITE, parcel.updated, self.operands(draw), lent.operand)
 
     def _own_view(self, param: Param) -> Tensor:
         """A storage of its own on the same memory, so that saving one weight does not save them all."""

@@ -21,6 +21,8 @@ edit_count: Callable[[Tensor], int] = attrgetter("_version")
 running_backward = torch._C._current_graph_task_id  # a number that no other backward has
 after_this_backward = torch.autograd.Variable._execution_engine.queue_callback
 default_store = dist.distributed_c10d._get_default_store
+# Autograd hands the set of excluded keys to its threads, and no tensor has this key.
+_UNUSED_KEY = torch._C._dispatch_key_parse("TESTING_ONLY_GenericWrapper")
 leaves, map_leaves = pytree.tree_leaves, pytree.tree_map_only  # of nested containers
 
 
@@ -83,21 +85,13 @@ def after_whole_backward(callback: Callable[[], None]) -> None:
     after_this_backward(finished)
 
 
-@contextmanager
-def marking_backward(owner: object) -> Iterator[None]:
-    """Within, `backward_owner` gives `owner`: on this thread, and on those that autograd runs its backward on."""
-    outer = backward_owner()
-    torch._C._stash_obj_in_tls("halfstep", owner)
-    try:
-        yield
-    finally:
-        torch._C._stash_obj_in_tls("halfstep", outer)
-        if outer is None and hasattr(torch._C, "_remove_obj_from_tls"):
-            torch._C._remove_obj_from_tls("halfstep")
+def marking_backward() -> AbstractContextManager[Any]:
+    """Within, `is_marked_backward` is true: on this thread, and on those that autograd runs its backward on."""
+    return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(_UNUSED_KEY))
 
 
-def backward_owner() -> object:
-    return torch._C._get_obj_in_tls("halfstep") if torch._C._is_key_in_tls("halfstep") else None
+def is_marked_backward() -> bool:
+    return torch._C._dispatch_tls_is_dispatch_key_excluded(_UNUSED_KEY)
 
 
 def under_transform() -> bool:

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Adam, Rule, Sgd
+from .._kernels.interface import Action, Adam, Sgd
 from .._plan.arena import Arena, Parcel
 from .._store.store import Store
-from .._torch.device import upload
+from .._torch.tensors import upload
 from .rule import Orders, Writers
 
 
@@ -37,7 +37,7 @@ class FusedRule:
         return writers
 
     def _write(self, arguments: tuple[Any, ...], parcel: Parcel) -> None:
-        self._store.kernels.update(self._formula.kernel, parcel.updated, *arguments)
+        self._store.kernels.update(self._formula.action, parcel.updated, *arguments)
 
 
 def _table(rows: Sequence[Sequence[Any]], device: torch.device) -> Tensor:
@@ -56,7 +56,7 @@ def _table(rows: Sequence[Sequence[Any]], device: torch.device) -> Tensor:
 
 
 class _Formula(NamedTuple):
-    kernel: Rule
+    action: Action
     read: Callable[[dict[str, Any]], Sequence[Any]]  # a group's options
     coefficients: Callable[..., dict[Any, Tensor]]  # from those, by slot. It also counts the step
 
@@ -97,5 +97,5 @@ def _sgd(counts: Tensor, active: Tensor, factors: Tensor, *options: Tensor) -> d
 
 _ADAM_OPTIONS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
 _SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
-_ADAM = _Formula(Rule.ADAM, lambda group: [*group["betas"], *(group[key] for key in _ADAM_OPTIONS)], _adam)
-_SGD = _Formula(Rule.SGD, lambda group: [group[key] for key in _SGD_OPTIONS], _sgd)
+_ADAM = _Formula(Action.ADAM, lambda group: [*group["betas"], *(group[key] for key in _ADAM_OPTIONS)], _adam)
+_SGD = _Formula(Action.SGD, lambda group: [group[key] for key in _SGD_OPTIONS], _sgd)
