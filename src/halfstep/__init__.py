@@ -3,6 +3,6 @@
 from . import _pickled  # noqa: F401
 from ._optimizer import Optimizer
 from ._plan.settings import LossScale
-from ._torch.start import init
+from ._torch.collectives import init
 
 __all__ = ["LossScale", "Optimizer", "init"]

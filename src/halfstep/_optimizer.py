@@ -301,7 +301,8 @@ class Optimizer(torch.optim.Optimizer):
         if optimizer_state is True:
             checks.insert(1, partial(run_state_dict_hooks, self, "state_dict_pre"))
         self._parts.window.catch_up(repr(options).replace("Export", "export"), *checks)
-        whole = plain.export(self._parts.store, options)
+        store, keeps = self._parts.store, self._parts.plan.rank == 0 or not rank0_only
+        whole = plain.export_state(store, keeps) if optimizer_state else plain.export_weights(store, options, keeps)
         return run_state_dict_hooks(self, "state_dict_post", whole) if optimizer_state and whole else whole
 
     def unwrap(self, *, keep_state: bool = True, widen_frozen: bool = True) -> tuple[Any, Any]:

@@ -59,7 +59,7 @@ class Plain:
             store.state(param).write(param, {})
             point_at(param.tensor, self._weights[param])
             if self._states[param]:
-                plan.optimizers.optimizer_of(param.tensor).state[param.tensor] = self._states[param]
+                plan.optimizers.stock[param.arena.family.optimizer].state[param.tensor] = self._states[param]
         for tensor in plan.frozen.values():
             given = plan.precision.given_dtypes[id(tensor)]
             if tensor.dtype in HALVES or given in HALVES:
@@ -109,13 +109,7 @@ class Export(NamedTuple):
 
 
 @torch.no_grad()
-def export(store: Store, options: Export) -> dict[str, Any]:
-    """The caller has checked the options."""
-    keeps = store.plan.rank == 0 or not options.rank0_only
-    return _optimizer_state(store, keeps) if options.optimizer_state else _weights(store, options, keeps)
-
-
-def _weights(store: Store, options: Export, keeps: bool) -> dict[str, Any]:
+def export_weights(store: Store, options: Export, keeps: bool) -> dict[str, Any]:
     plan, host, dtype = store.plan, store.teams.host, options.dtype
     contents: dict[str, Held] = {}
 
@@ -148,7 +142,8 @@ def _weights(store: Store, options: Export, keeps: bool) -> dict[str, Any]:
     return {key: wholes[name] if name else loose[key] for key, name in names.items()} if keeps else {}
 
 
-def _optimizer_state(store: Store, keeps: bool) -> dict[str, Any]:
+@torch.no_grad()
+def export_state(store: Store, keeps: bool) -> dict[str, Any]:
     """What `save` would write of the trained parameters, in the form of `state_dict`."""
     plan, host = store.plan, store.teams.host
     groups_by_rank = together(host, lambda: copied(describe_groups(plan), "cpu"))

@@ -13,6 +13,8 @@ from .._torch.collectives import Team, raise_together
 from .._torch.private import phase
 from .ledger import NEVER, Ledger
 
+Rules = Mapping[int, int]  # by id of a parameter group, a number that its other holders must have too
+
 
 class Flag(IntEnum):
     """Facts about a rank's step."""
@@ -39,13 +41,6 @@ class Row(IntEnum):
     MINUS_FIRST_DROP = 5
     MINUS_FIRST_SENT = 6
     MINUS_RULE = 7
-
-
-class Local(NamedTuple):
-    """What a rank knows of its step, besides where its gradients are."""
-
-    flags: set[Flag]
-    rules: Mapping[int, int]  # by id of a parameter group, a number that its other holders must have too
 
 
 class Facts(NamedTuple):
@@ -78,15 +73,13 @@ class Agreement:
             facts.flags[Flag.ANNOUNCES] = 1
             self._announcements.append(self._host.start_max(values))
 
-    def exchange(self, call: str, failed: bool, mine: Local | None) -> Facts:
+    def exchange(self, call: str, flags: set[Flag], rules: Rules) -> Facts:
         with phase("halfstep.agree"):
             values, facts = self._blank()
             call_sum = zlib.crc32(call.encode()) % NEVER
-            facts.flags[[Flag.FAILED, Flag.CALL, Flag.MINUS_CALL]] = failed, call_sum, -call_sum
-            if mine is not None:
-                facts.flags[list(mine.flags)] = 1
-                self._describe(facts.rows, mine.rules)
-            self._host.max(torch.from_numpy(values))
+            facts.flags[list(flags)], facts.flags[[Flag.CALL, Flag.MINUS_CALL]] = 1, (call_sum, -call_sum)
+            self._describe(facts.rows, rules)
+            self._host.max(values)
             while self._announcements:
                 self._announcements.pop().wait()
             return facts
@@ -122,14 +115,14 @@ class Agreement:
             )
         return void[self.job_indices]
 
-    def _blank(self) -> tuple[np.ndarray, Facts]:
+    def _blank(self) -> tuple[torch.Tensor, Facts]:
         """The array that travels, and views of it."""
         values = np.zeros(len(Flag) + len(Row) * len(self._names), dtype=np.int32)
         facts = Facts(values[: len(Flag)], values[len(Flag) :].reshape(len(Row), -1))
         facts.flags[Flag.MINUS_CALL] = facts.rows[Row.MINUS_FIRST_DROP :] = -NEVER
-        return values, facts
+        return torch.from_numpy(values), facts
 
-    def _describe(self, rows: np.ndarray, rules: Mapping[int, int]) -> None:
+    def _describe(self, rows: np.ndarray, rules: Rules) -> None:
         held, ledger = self.job_indices, self._ledger
         rows[Row.USED, held], rows[Row.UNSENT, held] = ledger.used, ledger.unsent
         rows[Row.ARRIVAL, held], rows[Row.MINUS_FIRST_SENT, held] = ledger.arrival, -ledger.first_sent_in

@@ -17,14 +17,6 @@ class Held(IntEnum):
     SETTLED = 4  # in an accumulator that no round carries, and part of the agreed gradient
 
 
-# By state: the next one once more is staged, and once more is accumulated. A settled gradient has no send buffer.
-_AFTER: dict[int, tuple[Held | None, Held]] = {
-    Held.NOWHERE: (Held.STAGED, Held.ACCUMULATED),
-    Held.STAGED: (Held.STAGED, Held.BOTH),
-    Held.ACCUMULATED: (Held.BOTH, Held.ACCUMULATED),
-    Held.BOTH: (Held.BOTH, Held.BOTH),
-    Held.SETTLED: (None, Held.ACCUMULATED),
-}
 IN_SEND_BUFFER = frozenset({Held.STAGED, Held.BOTH})
 IN_ACCUMULATOR = frozenset({Held.ACCUMULATED, Held.BOTH, Held.SETTLED})
 
@@ -57,13 +49,13 @@ class Ledger:
     def stage(self, index: int) -> bool:
         """More goes into the send buffer. Returns whether it adds to what is there, rather than overwriting it."""
         before = self.held.item(index)
-        self.held[index] = _AFTER[before][0]  # type: ignore[assignment]  # NumPy refuses a settled one's None
+        self.held[index] = Held.BOTH if before in IN_ACCUMULATOR else Held.STAGED
         return before in IN_SEND_BUFFER
 
     def accumulate(self, index: int) -> bool:
         """The same for the accumulator."""
         before = self.held.item(index)
-        self.held[index] = _AFTER[before][1]
+        self.held[index] = Held.BOTH if before in IN_SEND_BUFFER else Held.ACCUMULATED
         return before in IN_ACCUMULATOR
 
     def expect(self, bucket: slice) -> None:

@@ -12,7 +12,7 @@ from .._plan.arena import Param
 from .._plan.plan import Plan
 from .._store.store import Store
 from .._torch.private import after_whole_backward, phase
-from .agreement import Agreement, Facts, Flag, Local, Row
+from .agreement import Agreement, Facts, Flag, Row, Rules
 from .ledger import NEVER, Ledger
 from .outbox import Outbox
 from .rounds import Rounds
@@ -23,17 +23,13 @@ class Reduction:
         self._params, self._sums = store.plan.params, store.sums
         self.ledger = Ledger([param.arena.travels for param in self._params])
         self.rounds = Rounds(store, self.ledger)
-        self._agreement = Agreement(store.plan, store.teams.host, self.ledger)
+        self.agreement = Agreement(store.plan, store.teams.host, self.ledger)
         self._dropped: set[Param] = set()  # whose share of past rounds the owners must still forget
         self._completed_after = 0  # the round after which `_complete` last ran
         self._copies_summed = False
 
-    @property
-    def idle(self) -> bool:
-        return self.rounds.idle and self._agreement.idle
-
     def begin_round(self) -> None:
-        self._agreement.announce()
+        self.agreement.announce()
         self._begin(self.rounds.outboxes)
 
     def discard(self, params: list[Param]) -> None:
@@ -50,21 +46,22 @@ class Reduction:
             for sums in self._sums.values():
                 sums.keep_one_copy()
 
-    def catch_up(self, call: str, error: Exception | None = None, mine: Local | None = None) -> Facts:
+    def catch_up(self, call: str, error: Exception | None, flags: set[Flag], rules: Rules) -> Facts:
         """Finish every round that any rank began. Only then may anything else use the wrapper's groups."""
         self.rounds.end()
-        while (facts := self._agreement.exchange(call, error is not None, mine)).flags[Flag.ANNOUNCES]:
+        flags = flags | {Flag.FAILED} if error else flags
+        while (facts := self.agreement.exchange(call, flags, rules)).flags[Flag.ANNOUNCES]:
             self._begin(self.rounds.outboxes)
             self.rounds.end()
         self.rounds.drain()
-        self._agreement.check(facts, call, error)
+        self.agreement.check(facts, call, error)
         return facts
 
-    def settle(self, call: str, error: Exception | None, mine: Local) -> tuple[Facts, list[Param]]:
+    def settle(self, call: str, error: Exception | None, flags: set[Flag], rules: Rules) -> tuple[Facts, list[Param]]:
         """Leave the whole gradient, and its squares, with its owners. Also returns what has just joined it."""
-        facts = self.catch_up(call, error, mine)
+        facts = self.catch_up(call, error, flags, rules)
         if any_dropped := facts.rows[Row.LAST_DROP].any():
-            self._erase(self._chosen(self._agreement.void(facts, self.rounds.number)))
+            self._erase(self._chosen(self.agreement.void(facts, self.rounds.number)))
             self.ledger.forget_drops()
         if (facts.rows[Row.ARRIVAL] < NEVER).any():
             self.rounds.reorder(facts.rows[Row.ARRIVAL])
@@ -73,7 +70,7 @@ class Reduction:
             self.rounds.drain()
         if not (facts.used.any() and (any_dropped or self._completed_after != self.rounds.number)):
             return facts, []
-        self._complete(used := facts.used[self._agreement.job_indices])
+        self._complete(used := facts.used[self.agreement.job_indices])
         return facts, self._chosen(used)
 
     def reset(self) -> None:

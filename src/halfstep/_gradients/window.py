@@ -10,10 +10,9 @@ from torch import Tensor
 from .._plan.arena import Bucket, Param
 from .._store.store import Store
 from .._torch.private import after_this_backward, is_marked_backward, marking_backward, running_backward
-from .agreement import Corrupted, Facts, Local
-from .capture import Capture, plain_gradient
+from .agreement import Corrupted, Facts
+from .capture import Capture, Placeholders, plain_gradient
 from .losses import Losses, refuse_mixtures
-from .placeholder import Placeholders
 from .reduction import Reduction, Schedule
 
 _NO_GRADIENT = (None,)
@@ -41,7 +40,7 @@ class Window:
     @property
     def idle(self) -> bool:
         """Whether nothing is on its way to or from another rank."""
-        return self._reduction.idle
+        return self._rounds.idle and self._reduction.agreement.idle
 
     def has_gradients(self) -> bool:
         self.review()
@@ -136,7 +135,7 @@ class Window:
 
     def catch_up(self, call: str, *checks: Callable[[], Any]) -> None:
         """Meet the other ranks, with no round in flight. An error from any rank's `checks` is raised on all."""
-        self._reduction.catch_up(call, _first_error(*checks))
+        self._reduction.catch_up(call, _first_error(*checks), set(), {})
 
     def drain(self) -> None:
         """Finish this rank's own rounds."""
@@ -147,7 +146,7 @@ class Window:
         error = _first_error(check, self.review)
         self._schedule.begun = False
         try:
-            facts, joined = self._reduction.settle(call, error, Local(self.losses.flags, rules))
+            facts, joined = self._reduction.settle(call, error, self.losses.flags, rules)
             refuse_mixtures(facts)
         except Corrupted as corrupted:
             self.close()

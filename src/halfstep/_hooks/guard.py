@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from threading import Event
 from typing import Any, NoReturn
 
 from .._plan.plan import Plan
@@ -41,7 +40,7 @@ class Guard:
     """It outlasts a dropped wrapper, with which the state went."""
 
     def __init__(self, plan: Plan, undo: Undo) -> None:
-        self._plan, self._stepping = plan, Event()
+        self._plan, self._lifted = plan, False
         self._members = [list(group["params"]) for group in plan.optimizers.groups]
         self._frozen = {name: tensor for name, tensor in plan.frozen.items() if id(tensor) in plan.optimizers.places}
         self._no_states: list[tuple[Any, NoState]] = []
@@ -55,7 +54,7 @@ class Guard:
                 undo.push(partial(_give_state_back, optimizer, no_state), lasting=True)
                 vars(optimizer)["state"] = no_state
             hooks = [
-                optimizer.register_step_pre_hook(partial(_before_step, self._stepping)),
+                optimizer.register_step_pre_hook(self._before_step),
                 optimizer.register_state_dict_pre_hook(partial(_refuse, "state_dict"), prepend=True),
                 optimizer.register_load_state_dict_pre_hook(partial(_refuse, "load_state_dict"), prepend=True),
             ]
@@ -95,11 +94,15 @@ class Guard:
 
     @contextmanager
     def lifted(self) -> Iterator[None]:
-        self._stepping.set()
+        self._lifted = True
         try:
             yield
         finally:
-            self._stepping.clear()
+            self._lifted = False
+
+    def _before_step(self, *_: Any) -> None:
+        if not self._lifted:
+            _refuse("step")
 
 
 def _same(one: list, other: list) -> bool:
@@ -108,11 +111,6 @@ def _same(one: list, other: list) -> bool:
 
 def _give_state_back(optimizer: Any, no_state: NoState) -> None:
     optimizer.state = defaultdict(dict, no_state)
-
-
-def _before_step(stepping: Event, *_: Any) -> None:
-    if not stepping.is_set():
-        _refuse("step")
 
 
 def _refuse(method: str, *_: Any) -> NoReturn:

@@ -10,15 +10,7 @@ from torch import Tensor, nn
 
 from .._plan.arena import Bucket
 from .._plan.plan import Plan
-from .._torch.private import (
-    before_compiling,
-    compiled_call,
-    leaves,
-    recheck_parameters,
-    replace_compiled_call,
-    was_traced,
-    without_torch_function,
-)
+from .._torch import private
 from .._update.updater import Gather
 from .undo import Link, Undo
 
@@ -48,7 +40,7 @@ class Overlap:
         self._may_have_traced = True
         if asked:
             undo.set(gather, "on_arrival", self._on_arrival)
-            undo.push(before_compiling(self._on_compile))
+            undo.push(private.before_compiling(self._on_compile))
             for module in self._modules:
                 if next(module.parameters(recurse=False), None) is not None:
                     undo.push(module.register_forward_pre_hook(partial(self._link.call, "before_forward")).remove)
@@ -60,9 +52,9 @@ class Overlap:
         if self.why_off:
             self._gather.wait()
             return
-        before_compiling(self._on_compile)  # again, in case torch.compiler.reset() has dropped it
+        private.before_compiling(self._on_compile)  # again, in case torch.compiler.reset() has dropped it
         for module in self._modules:
-            recheck_parameters(module)
+            private.recheck_parameters(module)
         for bucket in self._gather.pending:
             for param in bucket.params:
                 if id(param.tensor) not in self._arriving:
@@ -91,15 +83,15 @@ class Overlap:
         self._may_have_traced = False
         gated: set[int] = set()
         for module in dict.fromkeys(each for parent in self._modules for each in (parent, *parent.children())):
-            call = compiled_call(module)
+            call = private.compiled_call(module)
             if call is None or (isinstance(call, _Gate) and not call.ran):  # compiled code around it skips a gate
                 continue
             gated.update(map(id, module.parameters()))
             if not isinstance(call, _Gate):
-                replace_compiled_call(module, _Gate(self._link, module, call))
-                self._undo.push(partial(replace_compiled_call, module, call))
+                private.replace_compiled_call(module, _Gate(self._link, module, call))
+                self._undo.push(partial(private.replace_compiled_call, module, call))
         params = (param for module in self._modules for param in module.parameters(recurse=False))
-        if any(was_traced(param) and id(param) not in gated for param in params):
+        if any(private.was_traced(param) and id(param) not in gated for param in params):
             self.why_off = "torch.compile is in use"
             warnings.warn(
                 "Compiled code reads weights where halfstep cannot see it, so each step now waits for the new "
@@ -123,11 +115,11 @@ class _Gate:
 
 def _watching(link: Link[Overlap], arriving: Container[int], ordinary: type) -> type:
     def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        late = [leaf for leaf in leaves((args, kwargs)) if id(leaf) in arriving]
+        late = [leaf for leaf in private.leaves((args, kwargs)) if id(leaf) in arriving]
         if late and link.target and func not in _READS_NO_VALUES:
             link.target.wait_for(late)
             return func(*args, **(kwargs or {}))  # afresh, so that other subclasses among the arguments see it
-        with without_torch_function():
+        with private.without_torch_function():
             return func(*args, **(kwargs or {}))
 
     def after_waiting(name: str) -> Callable[..., Any]:

@@ -42,15 +42,12 @@ class Optimizers:
     def groups_now(self) -> list[dict[str, Any]]:
         return [group for optimizer in self.stock for group in optimizer.param_groups]
 
-    def optimizer_of(self, param: Tensor) -> optim.Optimizer:
-        return self.stock[self.places[id(param)][0]]
-
-    def group_of(self, param: Tensor) -> dict[str, Any]:
-        return self.optimizer_of(param).param_groups[self.places[id(param)][1]]
+    def group_at(self, place: tuple[int, int]) -> dict[str, Any]:
+        return self.stock[place[0]].param_groups[place[1]]
 
     def state_of(self, param: Tensor) -> dict[str, Tensor]:
         """The tensors that its optimizer kept for a parameter before wrapping."""
-        state = self.optimizer_of(param).state.get(param, {})
+        state = self.stock[self.places[id(param)][0]].state.get(param, {})
         return {key: state[key] for key in sorted(state, key=str) if isinstance(state[key], Tensor)}
 
     def is_fused(self, position: int) -> bool:

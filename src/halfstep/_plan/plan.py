@@ -44,7 +44,7 @@ class Plan:
             if self.tensors[name].kind == "trained":
                 tensor = self.tensors[name].tensor
                 tp_dim = tensor_parallel_dim(tensor, self.settings.meshes, self.rank) if is_dtensor(tensor) else None
-                local, options = local_part(tensor), self.optimizers.group_of(tensor)
+                local, options = local_part(tensor), self.optimizers.group_at(self.optimizers.places[id(tensor)])
                 member = Member(
                     name, tensor, role, options, tp_dim, tuple(local.shape), dense_strides(local), local.numel()
                 )

@@ -74,13 +74,10 @@ class _Survey:
             placed, patterns = place(named.names, named.tensor, settings.meshes, settings.placements, teams.rank)
             matched |= {("placements", pattern) for pattern in patterns}
             held.append(self._describe(name, named, rules)._replace(**placed._asdict()))
-        limits = {where: limit for where in rules if (limit := group_limit(self._options(where)))}
+        limits = {where: limit for where in rules if (limit := group_limit(self.optimizers.group_at(where)))}
         agreed = {name: repr(value) for name, value in vars(settings).items()}
         agreed |= {"zero_stage": repr(self.optimizers.stage), "the device": self.device.type}
         return _Description(agreed, tuple(held), matched, limits, socket.gethostname(), torch.initial_seed())
-
-    def _options(self, where: tuple[int, int]) -> dict[str, Any]:
-        return self.optimizers.stock[where[0]].param_groups[where[1]]
 
     def _check_groups(self) -> None:
         names = {id(named.tensor): name for name, named in self.tensors.items() if named.is_parameter}
@@ -106,7 +103,7 @@ class _Survey:
     def _describe_rule(self, where: tuple[int, int]) -> str:
         options = {
             key: value.tolist() if isinstance(value, Tensor) else value
-            for key, value in self._options(where).items()
+            for key, value in self.optimizers.group_at(where).items()
             if key not in ("params", "param_names", "name") and _is_plain(value)
         }
         optimizer, scope = self.optimizers.stock[where[0]], self.optimizers.scopes[where[0]]

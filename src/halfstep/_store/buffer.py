@@ -50,11 +50,11 @@ class Owned(NamedTuple):
         return Boxed(self.param.role.shape, self.dtype, boxes)
 
 
-def fill(param: Param, run: Segment, values: Tensor, source: Boxed) -> Tensor:
-    """Read a run from a whole tensor into `values`."""
-    for box in param.boxes(run, values):
+def fill(param: Param, segments: Iterable[Segment], owned: Tensor, source: Boxed) -> Tensor:
+    """Read these segments of a whole tensor into their places in `owned`."""
+    for box in Owned.of(param, owned).boxed(segments).boxes:
         source.read_into(box)
-    return values
+    return owned
 
 
 class Loan(NamedTuple):

@@ -1,10 +1,12 @@
 """An arena's weights, and whatever makes fp32 masters of them."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from .._kernels.interface import Action, Kernels, Operand, Segment, Segments, Weights
-from .._plan.arena import Arena, Code, Form, Param, Parcel, runs
+from .._plan.arena import Arena, Code, Form, Param, runs
 from .._torch.boxes import Boxed
 from .._torch.tensors import bytes_in
 from .buffer import Buffer, Owned, fill
@@ -30,18 +32,12 @@ class Masters:
         return Weights(self.weights.operand, self._extra.operand if self._extra else None, draw if stochastic else None)
 
     def read(self, param: Param) -> Owned:
-        def read_run(run: Segment) -> Tensor:
-            out = torch.empty(run.length, dtype=torch.float32, device=self._device)
-            self._kernels.update(Action.READ, *self._alone(param, run), _only(out))
-            return out
-
-        return Owned(param, torch.float32, read_run)
+        return Owned(param, torch.float32, partial(self._convert, param))
 
     def write(self, param: Param, source: Boxed) -> None:
         """Set the masters and weights that this rank updates. Their owners must then send the others."""
         for run in runs(param.segments):
-            values = fill(param, run, torch.empty(run.length, dtype=torch.float32, device=self._device), source)
-            self._kernels.update(Action.WRITE, *self._alone(param, run), _only(values))
+            self._convert(param, run, source)
 
     def assign(self, param: Param, values: Tensor) -> None:
         """Set the master and the weight from values for this rank's whole part."""
@@ -96,9 +92,9 @@ class Masters:
                 self._kernels.update(Action.READ, parcel.updated, self.operands(), lent.operand)
         return lent
 
-    def take_back(self, lent: Buffer, draw: int, parcel: Parcel) -> None:
+    def take_back(self, lent: Buffer, draw: int, segments: Segments) -> None:
         if lent is not self.weights:
-            self._kernels.update(Action.WRITE, parcel.updated, self.operands(draw), lent.operand)
+            self._kernels.update(Action.WRITE, segments, self.operands(draw), lent.operand)
 
     def _own_view(self, param: Param) -> Tensor:
         """A storage of its own on the same memory, so that saving one weight does not save them all."""
@@ -109,10 +105,15 @@ class Masters:
     def _owned_weights(self, param: Param) -> Tensor:
         return param.owned_part(self.weights.parts[param.slot])
 
-    def _alone(self, param: Param, run: Segment) -> tuple[Segments, Weights]:
-        """A kernel's arguments for an owned space that holds only this run, with rounding to nearest."""
+    def _convert(self, param: Param, run: Segment, source: Boxed | None = None) -> Tensor:
+        """One run's masters in fp32: read or, with a `source`, written, rounding to nearest."""
+        alone, values = run._replace(slot=0, owned=0), torch.empty(run.length, dtype=torch.float32, device=self._device)
+        if source is not None:
+            fill(param, [alone], values, source)
         extra = _only(self._extra.parts[param.slot].narrow(0, run.owned, run.length)) if self._extra else None
-        return Segments([run._replace(slot=0, owned=0)]), Weights(_only(self.weights.parts[param.slot]), extra)
+        weights = Weights(_only(self.weights.parts[param.slot]), extra)
+        self._kernels.update(Action.READ if source is None else Action.WRITE, Segments([alone]), weights, _only(values))
+        return values
 
 
 def _only(tensor: Tensor) -> Operand:

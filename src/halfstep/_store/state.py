@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from .._kernels.interface import Operand
-from .._plan.arena import Arena, Form, Param, runs
+from .._plan.arena import Arena, Form, Param
 from .._plan.optimizers import fused_state_keys
 from .._torch.boxes import Box, Boxed
 from .._torch.tensors import HALVES, copied, is_dense
@@ -66,7 +66,7 @@ class FlatState:
         state = {key: value for key, value in _as_sources(param, state).items() if value is not None}
         for key, value in state.items():
             if isinstance(value, Boxed):
-                _fill_owned(param, self._buffer(key).parts[param.slot], value)
+                fill(param, param.segments, self._buffer(key).parts[param.slot], value)
         for key in self._buffers.keys() - state.keys():
             self._buffers[key].parts[param.slot].zero_()
         count = state.get("step", "momentum_buffer" in state)  # the stock SGD counts nothing
@@ -138,7 +138,7 @@ class StockState:
         dtype = torch.float32 if value.dtype in HALVES else value.dtype
         if isinstance(value, Tensor):
             return value.detach().to(step_device(param) if key == "step" else self._device, dtype, copy=True)
-        owned = _fill_owned(param, torch.empty(param.owned_size, dtype=dtype, device=self._device), value)
+        owned = fill(param, param.segments, torch.empty(param.owned_size, dtype=dtype, device=self._device), value)
         return owned if self.by_element else param.shaped(owned)
 
 
@@ -159,9 +159,3 @@ def _as_sources(param: Param, state: Mapping[str, Any]) -> dict[str, Any]:
         else value
         for key, value in state.items()
     }
-
-
-def _fill_owned(param: Param, owned: Tensor, source: Boxed) -> Tensor:
-    for run in runs(param.segments):
-        fill(param, run, owned.narrow(0, run.owned, run.length), source)
-    return owned

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Action, Adam, Sgd
-from .._plan.arena import Arena, Parcel
+from .._plan.arena import Arena
 from .._store.store import Store
 from .._torch.tensors import upload
 from .rule import Orders, Writers
@@ -26,6 +26,7 @@ class FusedRule:
 
     def prepare(self, orders: Orders) -> Writers:
         store, writers = self._store, Writers()
+        update = partial(store.kernels.update, self._formula.action)
         for arena, group_of in self._group_of.items():
             state, order = store.flat_states[arena], orders[arena]
             options = _table([self._formula.read(group) for group in state.groups], store.plan.device)
@@ -33,11 +34,8 @@ class FusedRule:
             columns = self._formula.coefficients(state.counts, active, order.factors, *options[group_of].unbind(1))
             coefficients = torch.stack([columns[column] for column in sorted(columns)], dim=1).float()
             weights, grad = store.masters[arena].operands(store.counters.draw), store.sums[arena].operand
-            writers[arena] = partial(self._write, (weights, grad, coefficients, state.operands()))
+            writers[arena] = partial(update, weights=weights, lead=grad, table=coefficients, state=state.operands())
         return writers
-
-    def _write(self, arguments: tuple[Any, ...], parcel: Parcel) -> None:
-        self._store.kernels.update(self._formula.action, parcel.updated, *arguments)
 
 
 def _table(rows: Sequence[Sequence[Any]], device: torch.device) -> Tensor:

@@ -5,7 +5,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from .._plan.arena import Arena, Parcel
+from .._kernels.interface import Segments
+from .._plan.arena import Arena
 
 
 class Order(NamedTuple):
@@ -17,7 +18,7 @@ class Order(NamedTuple):
 
 
 Orders = Mapping[Arena, Order]
-Writers = dict[Arena, Callable[[Parcel], None]]  # each writes the new weights of this rank's part of a parcel
+Writers = dict[Arena, Callable[[Segments], None]]  # each writes the new weights of those segments
 
 
 class Rule(Protocol):

@@ -70,12 +70,12 @@ class Updater:
         self._gather.wait()
         for bucket in (bucket for arena in writers for bucket in arena.buckets) if buckets is None else buckets:
             for parcel in bucket.parcels if bucket.arena in writers else ():
-                writers[bucket.arena](parcel)
+                writers[bucket.arena](parcel.updated)
                 self._gather.send(bucket, parcel)
         for follow in self._after_writing:
             follow()
 
     def publish_all(self) -> None:
         """After each rank has written the masters that it owns."""
-        self.publish({arena: lambda parcel: None for arena in self._arenas})
+        self.publish({arena: lambda segments: None for arena in self._arenas})
         self._gather.wait()
