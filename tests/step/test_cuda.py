@@ -224,7 +224,7 @@ def kernel_calls(tensors, bucket_mb):
 
 def calls_follow_buckets():
     few = kernel_calls(2, None)
-    assert few["sgd"] == 1 and kernel_calls(12, None) == few
+    assert few["update"] == 1 and kernel_calls(12, None) == few
     assert kernel_calls(12, 128 / 2**20) == {name: 3 * count for name, count in few.items()}
 
 
