@@ -103,6 +103,7 @@ def cases(device: torch.device) -> dict[str, tuple[int, Work]]:
     grads, totals, state = operand(grad), operand(total), [operand(mean), operand(square)]
     split = Weights(operand(bf16), operand(torch.zeros_like(grad, dtype=torch.int16)))
     plain, backed = Weights(operand(grad.clone())), Weights(operand(fp16), operand(grad.clone()))
+    printed = split._replace(prints=torch.zeros(TENSORS, dtype=torch.int32, device=device))
 
     def adam_on(weights: Weights) -> Work:
         return lambda: k.update(Action.ADAM, rows, weights, grads, adam, state)
@@ -117,10 +118,12 @@ def cases(device: torch.device) -> dict[str, tuple[int, Work]]:
         "measure": (4, lambda: k.measure(rows, grads, squares)),
         "adam, fp32": (28, adam_on(plain)),
         "adam, bf16 with masters": (28, adam_on(split)),
+        "adam, bf16 with checksums": (28, adam_on(printed)),
         "adam, fp16 with masters": (30, adam_on(backed)),
         "adam, bf16 stochastic": (24, adam_on(Weights(operand(bf16), draw=1))),
         "adam, fp16 stochastic": (24, adam_on(Weights(operand(fp16), draw=1))),
         "sgd, bf16 with masters": (20, lambda: k.update(Action.SGD, rows, split, grads, sgd, state[:1])),
+        "checksum, bf16": (2, lambda: k.update(Action.CHECKSUM, rows, printed, printed.values)),
         "read_masters, bf16": (8, lambda: k.update(Action.READ, rows, split, totals)),
         "write_masters, bf16": (8, lambda: k.update(Action.WRITE, rows, split, grads)),
     }

@@ -13,6 +13,7 @@ from kernel_cases import (
     LENGTHS,
     SPEC,
     STORAGES,
+    any_bits,
     assert_same,
     awkward,
     operand,
@@ -176,6 +177,31 @@ def test_masters_are_read_and_written(check, storage):
     if storage == "fp16-backed":
         weights.extra.tensors[0].copy_(awkward(size))
         check("update", Action.WRITE, segments, weights, weights.extra)
+
+
+def random_prints(segments):
+    return any_bits(len(segments.rows) + 2, dtype=torch.int32)
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_checksum(check, dtype):
+    layout, size = random_layout(2, FEW_LENGTHS)
+    segments = Segments([row._replace(owned=size) for row in layout.rows])  # weights are not in owned space
+    weight, left_out = awkward(size, dtype=dtype), next(row.slot for row in layout.rows if row.length == 33)
+    values = Operand(dtype, [None if slot == left_out else weight for slot in range(len(layout.rows) + 2)])
+    check("update", Action.CHECKSUM, segments, Weights(values, prints=random_prints(segments)), values)
+
+
+@pytest.mark.parametrize(("action", "columns", "states"), [(Action.ADAM, Adam, 2), (Action.SGD, Sgd, 1)])
+def test_an_update_adds_the_checksum_of_what_it_writes(check, action, columns, states):
+    segments, size = random_layout(4, FEW_LENGTHS)
+    weights = random_weights("bf16-split", size)._replace(prints=random_prints(segments))
+    table, state = random_coefficients(columns, (), segments), [operand(torch.rand(size)) for _ in range(states)]
+    expected = weights.prints.clone()
+    check("update", action, segments, weights, operand(awkward(size)), table, state)
+    active = Segments([row for row in segments.rows if table[row.slot, columns.ACTIVE]])
+    SPEC.update(Action.CHECKSUM, active, Weights(weights.values, prints=expected), weights.values)
+    assert torch.equal(weights.prints, expected)
 
 
 def test_a_segment_of_very_many_pieces_is_summed_whole(check):

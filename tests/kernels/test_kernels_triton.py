@@ -30,6 +30,7 @@ def call_everything(kernels, seed, lengths, ranks, draw, share):
     flat, squares = torch.zeros(size), torch.zeros(slots, dtype=torch.float64)
     adam, sgd = (torch.zeros(slots, len(columns)) for columns in (Adam, Sgd))
     x, split, odd = operand(flat, slots), random_weights("bf16-split", size, slots), flat[: lengths[0]]
+    printed = split._replace(prints=torch.zeros(slots, dtype=torch.int32))
     calls = [
         (kernels.combine, odd.bfloat16(), odd, odd.half()),
         (kernels.combine, odd.half(), odd.bfloat16()),
@@ -41,6 +42,8 @@ def call_everything(kernels, seed, lengths, ranks, draw, share):
         (kernels.update, Action.SGD, segments, Weights(operand(flat.bfloat16(), slots), draw=draw), x, sgd, []),
         (kernels.update, Action.WRITE, segments, Weights(operand(flat.half(), slots), draw=draw), x),
         (kernels.update, Action.READ, segments, split, x),
+        (kernels.update, Action.CHECKSUM, segments, printed, printed.values),
+        (kernels.update, Action.ADAM, segments, printed, x, adam, [x, x]),
     ]
     for method, *args in calls[share]:
         method(*args)
@@ -60,7 +63,12 @@ def test_each_call_is_one_program_that_compiles_once_and_moves_vectors(capabilit
     )
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     compiled = []
-    for program in (triton_programs.combine, triton_programs.sum_pieces, triton_programs.update):
+    for program in (
+        triton_programs.combine,
+        triton_programs.sum_pieces,
+        triton_programs.update,
+        triton_programs.checksum,
+    ):
 
         def compile_only(*args, warmup, run=program.run, **options):
             compiled.append(run(*args, warmup=True, **options))
@@ -68,7 +76,7 @@ def test_each_call_is_one_program_that_compiles_once_and_moves_vectors(capabilit
         monkeypatch.setattr(program, "run", compile_only)
 
     kernels = triton_kernels.TritonKernels()
-    share = slice(int(capability == 90), None, 2)  # each card gets all three programs
+    share = slice(int(capability == 90), None, 2)
     calls = call_everything(kernels, 0, [64], ranks=2, draw=1, share=share)
     assert len(compiled) == calls
     for program in compiled:

@@ -56,6 +56,7 @@ class Update(NamedTuple):
     states: int
     draw: int  # 32 bits
     coefficients: Tensor | None
+    prints: Tensor | None
     # Weights, extra, the lead (the gradient, or the masters to read or write) and three states.
     # The lead stands in for any that is absent, so that a kernel can look up all six.
     operands: list[Operand]
@@ -158,7 +159,7 @@ def _check(name: str, tensor: Tensor, dtypes: Collection, size: int, device: tor
 
 
 def _format(weights: Weights) -> Format:
-    values, extra, draw = weights
+    values, extra, draw, _ = weights
     if extra is None:
         return (FORMATS if draw is None else _STOCHASTIC)[values.dtype]
     if (values.dtype, extra.dtype) not in _WITH_EXTRA:
@@ -177,6 +178,9 @@ class CompiledKernels(Kernels):
 
     @abstractmethod
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None: ...
+
+    @abstractmethod
+    def _run_checksum(self, segments: Segments, weights: Operand, prints: Tensor) -> None: ...
 
     def combine(self, out: Tensor, a: Tensor, b: Tensor | None = None) -> None:
         device, length = self.required_device or out.device, out.numel()
@@ -208,7 +212,17 @@ class CompiledKernels(Kernels):
         owned = _reach(segments, "owned")
         if not owned.slot_count or lead.device is None:
             return
-        device, (values, extra, draw) = self.required_device or lead.device, weights
+        device, (values, extra, draw, prints) = self.required_device or lead.device, weights
+        if action in (Action.READ, Action.WRITE):
+            prints = None
+        if prints is not None:
+            _check("weights.prints", prints, (torch.int32,), owned.slot_count, device)
+        if action == Action.CHECKSUM:
+            if prints is None or lead is not values:
+                raise ValueError("CHECKSUM needs `weights.prints`, and `weights.values` as its lead")
+            _reach(segments, "first").check("weights.values", values, FORMATS, lead, device)
+            self._run_checksum(segments, values, prints)
+            return
         if len(state) not in _STATES[action]:
             raise ValueError(f"the number of {action.name}'s states must be in {_STATES[action]}, not {len(state)}")
         for operand in (lead, *state):
@@ -222,5 +236,7 @@ class CompiledKernels(Kernels):
             if table.shape[-1] != columns:
                 raise ValueError(f"coefficients must have {columns} columns, not {table.shape[-1]}")
         operands = [values, extra or lead, lead, *state] + [lead] * (3 - len(state))
-        update = Update(action, _format(weights), len(state), (draw or 0) & 0xFFFFFFFF, table, operands)
+        update = Update(action, _format(weights), len(state), (draw or 0) & 0xFFFFFFFF, table, prints, operands)
+        if prints is not None and update.format != Format.BF16_SPLIT:
+            raise ValueError(f"{action.name} takes checksums only of bf16 weights with an int16 extra")
         self._run_update(segments, update, device)

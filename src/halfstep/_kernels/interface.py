@@ -84,11 +84,16 @@ class Weights(NamedTuple):
     | bf16, fp16 | None    | the weight                         | stochastically, or to nearest even |
 
     A negative `extra` beside a bf16 weight of zero counts as 0: an edit must not turn into NaN.
+
+    ADAM and SGD (on bf16 with int16 only) add to `prints[slot]` the checksum of the weights that they write, and
+    CHECKSUM that of the weights that are there. It is a sum, modulo 2**32, of a hash of each weight's bits and its
+    position in the parameter's memory, so it is the same however the work is cut. READ and WRITE ignore `prints`.
     """
 
     values: Operand
     extra: Operand | None = None
     draw: int | None = None  # the step that stochastic rounding draws for; None rounds to nearest
+    prints: Tensor | None = None  # int32, by slot
 
 
 class Adam(IntEnum):
@@ -138,6 +143,7 @@ class Action(IntEnum):
     WRITE = 1  # sets it from `lead`, which may be `weights.extra` itself
     ADAM = 2  # the state is m, v and optionally u
     SGD = 3  # the state is b, or nothing
+    CHECKSUM = 4  # only reads the weights, whose own operand is `lead`
 
 
 State = Sequence[Operand]

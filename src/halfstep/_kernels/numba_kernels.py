@@ -139,6 +139,10 @@ class NumbaKernels(CompiledKernels):
         finish(0, len(plan.starts), *map(_address, (plan.table, plan.piece_rows, partials, squares)))
 
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None:
-        loop = _compile(numba_loops.update, update.action, update.format, update.states)
+        loop = _compile(numba_loops.update, update.action, update.format, update.states, update.prints is not None)
         operands = tuple(map(_table_address, update.operands))
-        _plan(segments).run(loop, update.draw, _address(update.coefficients), operands)
+        _plan(segments).run(loop, update.draw, _address(update.coefficients), _address(update.prints), operands)
+
+    def _run_checksum(self, segments: Segments, weights: Operand, prints: Tensor) -> None:
+        loop = _compile(numba_loops.checksum, weights.dtype.itemsize)
+        _plan(segments).run(loop, _table_address(weights), prints.data_ptr())

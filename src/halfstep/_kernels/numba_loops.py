@@ -52,6 +52,27 @@ def _add_in_any_order(_context: Any, total: Any, term: Any) -> Any:
 
 
 @_intrinsic
+def _add_atomically(_context: Any, address: Any, term: Any) -> Any:
+    """Threads share a slot's checksum. Integers add up alike in any order."""
+
+    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        builder.atomic_rmw("add", builder.inttoptr(args[0], ir.IntType(32).as_pointer()), args[1], "monotonic")
+        return context.get_dummy_value()
+
+    return types.none(types.int64, types.uint32), generate
+
+
+@_intrinsic
+def _add32(_context: Any, a: Any, b: Any) -> Any:
+    """Numba would widen the sum to 64 bits, which LLVM cannot undo for a value that a loop carries along."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        return builder.add(*args)
+
+    return types.uint32(types.uint32, types.uint32), generate
+
+
+@_intrinsic
 def _widen_loops(_context: Any) -> Any:
     """Ask LLVM for 32 lanes in the loops that follow. With 8, an AVX2 core waits for each square root in turn."""
 
@@ -154,6 +175,15 @@ def _scramble(x: Any) -> Any:
     return uint32(x ^ (x >> 15))
 
 
+_PLACE_STEP = 0x61C88647  # a weight's place in a checksum is its position times this
+
+
+@_inline
+def _add_print(total: Any, place: Any, bits: Any) -> tuple[Any, Any]:
+    """The checksum with one more weight in it, and the next weight's place."""
+    return _add32(total, _scramble(_add32(place, bits))), _add32(place, _PLACE_STEP)
+
+
 @_inline
 def _locate(table: int, piece_rows: int, piece: int) -> tuple[Any, int, int]:
     """The piece's row of the table, and its range within that segment."""
@@ -248,14 +278,33 @@ def add_partials() -> Loop:
     return loop
 
 
-def update(action: int, format: int, states: int) -> Loop:
+def checksum(width: int) -> Loop:
+    def loop(first: int, last: int, table: int, piece_rows: int, weights: int, prints: int) -> None:
+        _widen_loops()
+        for piece in range(first, last):
+            row, begin, end = _locate(table, piece_rows, piece)
+            slot, position = row[Column.SLOT.value], row[Column.FIRST.value] + begin
+            start = _address(weights, slot, width * position)
+            if start == 0:
+                continue
+            total, place = uint32(0), uint32(position * _PLACE_STEP)
+            for i in range(end - begin):
+                total, place = _add_print(total, place, uint32(_i32(start)[i] if width == 4 else _u16(start)[i]))
+            _add_atomically(prints + 4 * slot, total)
+
+    return loop
+
+
+def update(action: int, format: int, states: int, printing: bool) -> Loop:
     is_adam, is_sgd, is_read = action == Action.ADAM, action == Action.SGD, action == Action.READ
     columns = len(Adam if is_adam else Sgd)
     stochastic = format in (Format.BF16_STOCHASTIC, Format.FP16_STOCHASTIC)
     weight_width = 4 if format == Format.FP32 else 2
     extra_width = 4 if format == Format.FP16_BACKED else 2
 
-    def loop(first: int, last: int, table: int, piece_rows: int, draw: int, coefficients: int, tables: _Tables) -> None:
+    def loop(
+        first: int, last: int, table: int, piece_rows: int, draw: int, coefficients: int, prints: int, tables: _Tables
+    ) -> None:
         weights, extra, lead, state0, state1, state2 = tables
         _widen_loops()
         for piece in range(first, last):
@@ -284,6 +333,7 @@ def update(action: int, format: int, states: int) -> Loop:
                 fresh, nesterov = c[Sgd.FIRST.value] != 0, c[Sgd.NESTEROV.value] != 0
                 moving, buffer = states == 1 and momentum != 0, _f32(_address(state0, slot, 4 * owned))
 
+            total, place = uint32(0), uint32((row[Column.FIRST.value] + begin) * _PLACE_STEP)
             while begin < end:
                 stop, noise = end, uint32(0)
                 if stochastic:
@@ -318,6 +368,10 @@ def update(action: int, format: int, states: int) -> Loop:
                         noise = _scramble(uint32(_scramble(uint32(index ^ stream)) + stream + (index >> 32)))
                         index += stride
                     _store(format, weight, rest, i, w, noise)
+                    if printing:
+                        total, place = _add_print(total, place, _u16(weight)[i])
                 begin = stop
+            if printing:
+                _add_atomically(prints + 4 * slot, total)
 
     return loop

@@ -35,6 +35,13 @@ def random_bits(row: Segment, draw: int, device: torch.device) -> Tensor:
     return scramble((scramble((index & _LOW32) ^ stream) + stream + (index >> 32)) & _LOW32)
 
 
+def checksum(weights: Tensor, first: int) -> Tensor:
+    """The int32 checksum of a flat run of weights that starts at position `first` of its parameter."""
+    bits = weights.view(torch.int32).long() if weights.itemsize == 4 else weights.view(torch.int16).long() & 0xFFFF
+    position = torch.arange(first, first + len(weights), device=weights.device) & _LOW32
+    return scramble((bits + position * 0x61C88647) & _LOW32).sum().to(torch.int32)
+
+
 def round_stochastically(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     """Add random bits below the last kept bit, then truncate: up with probability equal to the remainder."""
     bits = values.view(torch.int32)
@@ -73,9 +80,15 @@ def _run(operand: Operand, row: Segment, start: int | None = None) -> Tensor:
     return memory.narrow(0, row.owned if start is None else start, row.length)
 
 
-def _runs(segments: Segments, lead: Operand) -> Iterator[tuple[Segment, Tensor]]:
-    """Each row that has elements and is not left out, with those elements of `lead`."""
-    return ((row, _run(lead, row)) for row in segments.rows if row.length and lead.tensors[row.slot] is not None)
+def _rows(segments: Segments, lead: Operand) -> Iterator[Segment]:
+    """Each row that has elements and is not left out."""
+    return (row for row in segments.rows if row.length and lead.tensors[row.slot] is not None)
+
+
+def _add_checksum(weights: Weights, row: Segment, active: Tensor | None = None) -> None:
+    if weights.prints is not None:
+        total = checksum(_run(weights.values, row, row.first), row.first)
+        weights.prints[row.slot].add_(total if active is None else total * active)
 
 
 def _assign(target: Tensor, values: Tensor, condition: Tensor | None) -> None:
@@ -91,7 +104,7 @@ def _load(weights: Weights, row: Segment) -> Tensor:
 
 
 def _store(weights: Weights, row: Segment, master: Tensor, active: Tensor | None = None) -> None:
-    values, extra, draw = weights
+    values, extra, draw, _ = weights
     if extra is not None:
         split = extra.dtype == torch.int16
         weight, rest = split_master(master) if split else (master.to(values.dtype), master)
@@ -113,7 +126,8 @@ class TorchKernels(Kernels):
 
     @torch.no_grad()
     def reduce(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
-        for row, total in _runs(segments, grad):
+        for row in _rows(segments, grad):
+            total = _run(grad, row)
             for rank, part in enumerate(() if parts is None else parts.narrow(1, row.column, row.length)):
                 if add or rank:
                     total.add_(part)
@@ -125,16 +139,19 @@ class TorchKernels(Kernels):
     def update(
         self, action: Action, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
     ) -> None:
-        for row, values in _runs(segments, lead):
-            if action == Action.READ:
-                values.copy_(_load(weights, row))
+        for row in _rows(segments, lead):
+            if action == Action.CHECKSUM:
+                _add_checksum(weights, row)
+            elif action == Action.READ:
+                _run(lead, row).copy_(_load(weights, row))
             elif action == Action.WRITE:
-                _store(weights, row, values)
+                _store(weights, row, _run(lead, row))
             else:  # the first three coefficients are the same for both rules
                 c, w = table[row.slot].unbind(), _load(weights, row)
-                g, active = values * c[Adam.FACTOR] + c[Adam.L2] * w, c[Adam.ACTIVE] != 0
+                g, active = _run(lead, row) * c[Adam.FACTOR] + c[Adam.L2] * w, c[Adam.ACTIVE] != 0
                 formula = _adam if action == Action.ADAM else _sgd
                 _store(weights, row, formula(c, active, w, g, *(_run(operand, row) for operand in state)), active)
+                _add_checksum(weights, row, active)
 
 
 def _adam(c: Sequence[Tensor], active: Tensor, w: Tensor, g: Tensor, *state: Tensor) -> Tensor:

@@ -72,5 +72,10 @@ class TritonKernels(CompiledKernels):
         plan = _plan(segments, UPDATE_PIECE_SIZE, device)
         tables = [_table(operand, device) for operand in update.operands]
         variant = (int(update.action), int(update.format), update.states)
-        args = (plan.table, plan.piece_rows, update.draw, update.coefficients, *tables, *variant)
+        args = (plan.table, plan.piece_rows, update.draw, update.coefficients, update.prints, *tables, *variant)
         _launch(triton_programs.update, len(plan.piece_rows), device, *args)
+
+    def _run_checksum(self, segments: Segments, weights: Operand, prints: Tensor) -> None:
+        plan = _plan(segments, PIECE_SIZE, prints.device)
+        args = (plan.table, plan.piece_rows, _table(weights, prints.device), prints)
+        _launch(triton_programs.checksum, len(plan.piece_rows), prints.device, *args)
