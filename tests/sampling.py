@@ -22,3 +22,8 @@ def covering(**choices):
         missing -= pairs[best]
         rows.append(best)
     return [tuple(each[index] for each, index in zip(values, row)) for row in sorted(rows)]
+
+
+def cases(**choices):
+    """The rows of `covering`, as dicts."""
+    return [dict(zip(choices, row)) for row in covering(**choices)]

@@ -5,17 +5,19 @@ from functools import partial
 
 import torch
 
+from ._entry import Entry
 from ._gradients.window import Window
 from ._hooks.autocast import install_autocast
 from ._hooks.edits import Edits
-from ._hooks.guard import Guard
+from ._hooks.guard import Guard, LostState
+from ._hooks.homes import Homes
 from ._hooks.linear import FusedLinears
 from ._hooks.overlap import Overlap
 from ._hooks.undo import Undo, strip_patches
 from ._plan.plan import Plan
 from ._step import Step
 from ._store.store import Store
-from ._torch.collectives import Teams
+from ._torch.collectives import Scatter, Teams
 from ._update.updater import Gather, Updater
 
 
@@ -28,28 +30,35 @@ class Parts:
         self.plan, self.store, self.undo = plan, Store(plan, teams), Undo()
         _connect(plan, teams)
         self.window, self.gather = Window(self.store), Gather(self.store)
-        self.undo.push(lambda: teams.abandon() if self.window.idle else None)
         self.window.watch()
         self.undo.push(self.window.release)
         for module in plan.model.distinct_modules():
             strip_patches(module)
         self.linears = FusedLinears(self.store, self.window, self.undo)
         install_autocast(plan, self.undo)
-        self.edits = Edits(self.store, self.gather.wait, self.window.watch, self.undo)
+        self.homes = Homes(self.store, self.gather.wait, self.window.watch, self.undo)
+        self.edits = Edits(self.store, self.homes, self.gather.wait, self.undo)
         self.overlap = Overlap(plan, self.gather, self.undo)
         self.updater = Updater(self.store, self.gather, [self.edits.mark_written, self.overlap.end_step])
-        self.step = Step(self.store, self.window, self.updater, self.edits, Guard(plan, self.undo))
+        guard = Guard(plan, self.window.clear_by, self.undo)
+        self.entry = Entry(self.store, self.window, self.edits, guard)
+        self.step = Step(self.store, self.window, self.updater, self.entry, self.edits, guard)
         self.modes: dict[str, Callable[[], None]] = {}
         for optimizer, rule in zip(plan.optimizers.stock, self.updater.rules):
             for mode in rule.modes:
                 self.undo.set(optimizer, mode, partial(self.step.switch_mode, mode, [rule]))
                 self.modes[mode] = partial(self.step.switch_mode, mode, self.updater.rules)
 
+    def let_go(self) -> None:
+        """The wrapper was dropped. The forward keeps its autocast, as the weights keep their type."""
+        lost = [arena.family.optimizer for arena in self.plan.arenas if self.store.forget_state(arena)]
+        self.undo.run(lasting_too=False)
+        for position in set(lost):
+            LostState(self.plan.optimizers.stock[position])
+
 
 def _connect(plan: Plan, teams: Teams) -> None:
     """NCCL connects on first use, blocking the host until every rank is there: never inside a hook."""
     for team in dict.fromkeys(teams[arena.family.exchange] for arena in plan.arenas if plan.nccl and arena.travels):
         for dtype in (torch.float32, torch.bfloat16):
-            bounds = range(0, 64 * team.size + 1, 64)
-            new = partial(torch.zeros, dtype=dtype, device=plan.device)
-            team.start_scatter(new(bounds[-1]), bounds, new(team.scatter_rows(dtype, bounds), 64)).wait()
+            Scatter(team, range(0, 64 * team.size + 1, 64), dtype).send_zeros(plan.device)

@@ -24,7 +24,7 @@ from ._plan.settings import DTYPE_NAMES, LossScale, one_of, read_limit
 from ._plan.survey import TAKEN, make_plan
 from ._report import StepReport, norms_by_name
 from ._torch.collectives import Teams
-from ._torch.private import phase, run_state_dict_hooks
+from ._torch.private import outside_compiler, phase, run_state_dict_hooks
 
 _Scope = Literal["element", "parameter", "model"]
 
@@ -87,7 +87,8 @@ class Optimizer(torch.optim.Optimizer):
             teams.close()
             raise
         self._live: Parts | None = Parts(plan, teams)
-        weakref.finalize(self, self._parts.undo.run, lasting_too=False).atexit = False
+        self._on_drop = weakref.finalize(self, self._parts.let_go)
+        self._on_drop.atexit = False
         plain.carry_on(self._parts.store)
         first, *others = plan.optimizers.stock
         # Not __init__, which would copy the groups: these are the stock optimizer's own, and stay live.
@@ -128,6 +129,7 @@ class Optimizer(torch.optim.Optimizer):
         """The scale of the next backward."""
         return float(self._parts.store.counters.scale)
 
+    @outside_compiler
     def backward(self, loss: Tensor, *, weight: float | Tensor | None = None, sync: bool = True, **kw: Any) -> None:
         """Scale the loss, backpropagate, and accumulate in fp32. Other keywords go to `Tensor.backward`.
 
@@ -140,6 +142,7 @@ class Optimizer(torch.optim.Optimizer):
         if isinstance(gradient := kw.get("gradient"), Tensor) and gradient.numel() == 1:
             kw["gradient"] = gradient.reshape(())  # as the loss will be
         window = self._parts.window
+        self._parts.homes.require()
         window.prepare()
         with torch.enable_grad():  # Tensor.backward works under no_grad too
             scaled = window.losses.weigh(loss, weight)
@@ -161,6 +164,7 @@ class Optimizer(torch.optim.Optimizer):
             raise TypeError(f"scale takes the loss as a tensor, not {type(loss).__name__}.")
         return self._parts.window.scale(loss)
 
+    @outside_compiler
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
         """Clip this step's gradient by `min(1, max_norm / (norm + 1e-6))`, and return `norm`. Collective.
 
@@ -170,18 +174,22 @@ class Optimizer(torch.optim.Optimizer):
         order = read_limit("norm_type", math.inf if norm_type == "inf" else norm_type)
         return self._parts.step.clip(limit, order, self.param_groups)
 
+    @outside_compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Finish the reduction, update or skip, move the loss scale, and consume the gradients. Collective."""
         return self._parts.step.take(closure, self.param_groups)
 
+    @outside_compiler
     def minimize(self, loss: Tensor, *, weight: float | Tensor | None = None) -> StepReport:
         """`backward`, then `step`. Returns `last_step`. Collective."""
         self._parts.step.require(closure=None)
-        self.backward(loss, weight=weight)
+        with self._parts.entry.before_step():
+            self.backward(loss, weight=weight)
         self.step()
         assert self.last_step is not None
         return self.last_step
 
+    @outside_compiler
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard what has been accumulated. Either way `p.grad` becomes None: nothing is ever zeroed."""
         self._parts.window.discard()
@@ -205,14 +213,15 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def full_param(self, p: Tensor) -> Tensor:
         """A copy of the whole fp32 master weight. Collective among the ranks that hold `p`."""
-        plan, store, window = self._parts.plan, self._parts.store, self._parts.window
+        plan, store, entry = self._parts.plan, self._parts.store, self._parts.entry
         param, name = plan.trained.get(id(p)), plan.name_of(p)
-        # Pipeline stages ask about different parameters, but a stage's ranks have all begun the same rounds.
-        window.catch_up(f"full_param({plan.shared_name(name)})") if plan.topology.same_names else window.drain()
-        if param is None:
-            return store.whole_frozen(name)
-        self._parts.edits.follow_one(param)
-        return store.whole(store.master(param))
+        about = [] if param is None else [param]
+        if plan.topology.same_names:
+            entry.meet(f"full_param({plan.shared_name(name)})", entry.to_read, about=about)
+        else:  # pipeline stages ask about different parameters, but a stage's ranks have all begun the same rounds
+            self._parts.window.drain()
+            entry.read_alone(about)
+        return store.whole_frozen(name) if param is None else store.whole(store.master(param))
 
     def grad_norms(self) -> dict[str, float]:
         """The L2 norm of each used parameter's gradient; after `step`, of those it consumed. Collective."""
@@ -223,8 +232,16 @@ class Optimizer(torch.optim.Optimizer):
         return norms_by_name(names, totals.used, totals.squares.cpu().numpy(), float(totals.unscale))
 
     def sync_masters(self) -> None:
-        """Adopt weights that were edited through `.data`. Call it on every rank."""
-        self._parts.edits.follow(everything=True)
+        """Have the masters follow weights that were edited through `.data`. Call it on every rank."""
+        self._parts.edits.follow()
+        self._parts.edits.suspect_all()
+
+    def temporary_weights(self) -> AbstractContextManager[None]:
+        """A context on whose exit whatever was done to the weights is undone exactly. Call it on every rank.
+
+        Gradients that are made inside stay. `step` inside is an error.
+        """
+        return self._parts.entry.temporary_weights()
 
     def wait_for_params(self) -> None:
         """With `overlap_gather`, wait until all new weights are in."""
@@ -232,7 +249,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def check_replicas(self) -> None:
         """Raise, naming parameters and ranks, if copies that should be equal are not. Collective."""
-        self._parts.window.catch_up("check_replicas", self._parts.edits.follow)
+        self._parts.entry.meet("check_replicas", self._parts.entry.to_read)
         _inspect.check_replicas(self._parts.store)
 
     def summary(self) -> str:
@@ -251,27 +268,32 @@ class Optimizer(torch.optim.Optimizer):
 
         `extra` is kept per rank and returned by `load`. With `wait=False`, returns a future.
         """
-        self._parts.window.catch_up("save", partial(self._refuse_mid_step, "save"), self._check)
+        entry = self._parts.entry
+        entry.meet("save", partial(entry.between_steps, "save"), self._check, checks_copies=True)
         return save.save(self._parts.store, path, extra, trainable_only, wait)
 
     def load(self, path: str | PathLike[str]) -> Any:
         """Resume from `save`, on any layout, whole or not at all. Returns `extra`. Collective."""
-        self._parts.window.catch_up("load", self._check)
-        extra = load.load(self._parts.store, path)
-        self._parts.window.close()  # any gradients belong to the old weights
-        self._parts.updater.publish_all()
-        return extra
+        parts = self._parts
+        parts.entry.meet("load", partial(parts.entry.outside_temporary, "load"), self._check, about=[])
+
+        def finish() -> None:
+            parts.window.close()  # any gradients belong to the old weights
+            parts.updater.publish_all()
+
+        return load.load(parts.store, path, finish)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the state, masters included, for `torch.distributed.checkpoint`."""
         run_state_dict_hooks(self, "state_dict_pre")
-        self._parts.edits.follow()
+        self._parts.entry.read_alone(self._parts.plan.params)
         return run_state_dict_hooks(self, "state_dict_post", stateful.state_dict(self._parts.store))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take what `state_dict` or `export(optimizer_state=True)` gave, or a stock optimizer's state dict."""
         parts = self._parts
         given = run_state_dict_hooks(self, "load_state_dict_pre", copy.copy(state_dict))
+        parts.entry.outside_temporary("load_state_dict")
         self._check()
         if not (isinstance(given, Mapping) and "halfstep" in given):
             stateful.load_stock_state_dict(parts.store, given)
@@ -297,10 +319,10 @@ class Optimizer(torch.optim.Optimizer):
         `optimizer_state=True` gives this wrapper's state dict instead, whole, for `load_state_dict` on any layout.
         """
         options = plain.Export(dtype, trainable_only, rank0_only, clean_names, optimizer_state)
-        checks = [options.check, self._parts.edits.follow]
+        checks = [options.check, self._parts.entry.to_read]
         if optimizer_state is True:
             checks.insert(1, partial(run_state_dict_hooks, self, "state_dict_pre"))
-        self._parts.window.catch_up(repr(options).replace("Export", "export"), *checks)
+        self._parts.entry.meet(repr(options).replace("Export", "export"), *checks)
         store, keeps = self._parts.store, self._parts.plan.rank == 0 or not rank0_only
         whole = plain.export_state(store, keeps) if optimizer_state else plain.export_weights(store, options, keeps)
         return run_state_dict_hooks(self, "state_dict_post", whole) if optimizer_state and whole else whole
@@ -315,12 +337,14 @@ class Optimizer(torch.optim.Optimizer):
         def check() -> None:
             one_of("keep_state", keep_state, (True, False))
             one_of("widen_frozen", widen_frozen, (True, False))
-            self._refuse_mid_step("unwrap")
-            parts.edits.follow()
+            parts.entry.between_steps("unwrap")
+            parts.homes.bring_back()  # what cannot come is handed over as it is
+            parts.edits.notice()
 
-        parts.window.catch_up(f"unwrap(keep_state={keep_state}, widen_frozen={widen_frozen})", check)
+        parts.entry.meet(f"unwrap(keep_state={keep_state}, widen_frozen={widen_frozen})", check)
         taken = plain.Plain(parts.store, keep_state)  # running out of memory here loses nothing
         parts.store.teams.close()
+        self._on_drop.detach()
         parts.undo.run(lasting_too=True)
         self._live = None
         taken.hand_over(widen_frozen)
@@ -346,11 +370,4 @@ class Optimizer(torch.optim.Optimizer):
         raise RuntimeError("A halfstep.Optimizer cannot be pickled or copied. Use opt.save(path).")
 
     def _check(self) -> None:
-        self._parts.step.check(self.param_groups)
-
-    def _refuse_mid_step(self, member: str) -> None:
-        if self._parts.window.has_gradients():
-            raise RuntimeError(
-                f"{member} was called in the middle of an accumulation window, and the gradients so far would be "
-                "lost. Call it after step(), or discard them with zero_grad()."
-            )
+        self._parts.entry.to_reduce(self.param_groups)

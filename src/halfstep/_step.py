@@ -9,83 +9,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._gradients.agreement import Facts
+from ._entry import Entry, Groups
 from ._gradients.norms import Norms, Totals, clip_factor
 from ._gradients.window import Window
-from ._hooks.edits import Edits, FrozenEdits
+from ._hooks.edits import Edits
 from ._hooks.guard import Guard
 from ._report import Reports, StepReport
 from ._store.store import Store
 from ._torch.private import phase
+from ._torch.signals import holding_signals
 from ._update.rule import Order, Orders, Rule
 from ._update.updater import Updater
 
-Groups = list[dict[str, Any]]  # the wrapper's `param_groups`, which the user may have replaced
+_LARGEST_FACTOR = 2.0**120  # beyond it the gradient has underflowed, and the factor is soon no fp32 number
 
 
 class Step:
-    def __init__(self, store: Store, window: Window, updater: Updater, edits: Edits, guard: Guard) -> None:
-        self._plan, self._counters = store.plan, store.counters
-        self._window, self._updater, self._edits, self._guard = window, updater, edits, guard
-        self._norms, self._frozen_edits = Norms(store), FrozenEdits(store.plan.frozen)
+    def __init__(
+        self, store: Store, window: Window, updater: Updater, entry: Entry, edits: Edits, guard: Guard
+    ) -> None:
+        self._plan, self._counters, self._norms = store.plan, store.counters, Norms(store)
+        self._window, self._updater, self._entry, self._edits, self._guard = window, updater, entry, edits, guard
         self.reports = Reports(store.plan.device)
         self.totals: Totals | None = None  # as of the last reduction
 
     def take(self, closure: Callable[[], Any] | None, groups: Groups) -> Any:
         self.require(closure)
         self.reports.deliver()
-        self._frozen_edits.note_step()
+        self._edits.note_step()
         with self._guard.users_hooks():
-            loss, report = (self._search if self._updater.search else self._descend)(closure, groups)
-            self._counters.loaded_alone = False
-            self.reports.post(report)
-        return loss
+            return (self._search if self._updater.search else self._descend)(closure, groups)
 
-    def _descend(self, closure: Callable[[], Any] | None, groups: Groups) -> tuple[Any, StepReport]:
-        with torch.enable_grad():
+    def _descend(self, closure: Callable[[], Any] | None, groups: Groups) -> Any:
+        with torch.enable_grad(), self._entry.before_step():
             loss = None if closure is None else closure()
-        with torch.no_grad():
+        with holding_signals(), torch.no_grad():
+            # The host's part ends within this call. With a fused rule it then reads nothing back from the device.
             totals = self.reduce("step", groups)
-            orders, report = self._decide(totals)
-            try:
-                if totals.used.any():
-                    with self._guard.lifted():
-                        self._updater.update(orders, self._window.forward_order())
-            finally:
-                self._window.close()
-        return loss, report
-
-    # The host's part
-
-    def require(self, closure: Callable[[], Any] | None) -> None:
-        if self._updater.search and closure is None:
-            name = type(self._plan.optimizers.stock[0]).__name__
-            raise TypeError(f"{name} re-evaluates the loss: call step(closure), with a closure that runs backward.")
-
-    def check(self, groups: Groups) -> None:
-        """Follow edits to the weights, and refuse changes that the plan cannot follow."""
-        self._edits.follow()
-        self._norms.group_limits()
-        self._guard.check(groups)
-
-    def _agree(self, call: str, groups: Groups) -> Facts:
-        """Which parameters have a gradient on any rank. What is still unsent leaves."""
-        rules = {}
-        if call == "step" and len(self._plan.hosts) > 1:
-            history = 2 * self._counters.steps + self._counters.loaded_alone  # a state dict of ours brings its steps
-            rules = {group: value + history for group, value in self._plan.optimizers.checksums().items()}
-        facts = self._window.settle(call, partial(self.check, groups), rules)
-        if call == "step" and not facts.used.any():
-            warnings.warn(
-                "step() found no gradient on any rank, and changed nothing. Call backward first.", stacklevel=7
-            )
-        return facts
+            with self._counters.changing("a step"):
+                orders, report = self._decide(totals)
+                try:
+                    if totals.used.any():
+                        self._edits.settle()
+                        with self._guard.lifted():
+                            self._updater.update(orders, self._window.forward_order())
+                finally:
+                    self._window.close()
+            self._finish(report)
+        return loss
 
     @torch.no_grad()
     def reduce(self, call: str, groups: Groups) -> Totals:
         with phase("halfstep.reduce"):
-            facts = self._agree(call, groups)
-            # The device's part starts here. With a fused rule the host decides no more, and reads nothing back.
+            facts = self._entry.settle(call, groups)
             self.totals = self._norms.total(self._window.losses, facts)
         return self.totals
 
@@ -96,7 +72,7 @@ class Step:
             overflow = ~totals.squares.sum().isfinite()
             counts = torch.full_like(overflow, bool(totals.used.any()))
             if totals.weight_per_rank is not None:
-                counts &= counters.follow_weights(totals.weight_per_rank)
+                counts &= counters.follow_weights(totals.weight_per_rank) & (totals.unscale < _LARGEST_FACTOR)
             skip = overflow | ~counts
             stuck = counters.advance(overflow, counts)
             factors = self._norms.factors(totals, self._plan.settings.max_grad_norm, self._window.clip_factor)
@@ -106,7 +82,20 @@ class Step:
             }
             return orders, StepReport(self._plan.topology.trained, totals, skip, stuck, scale)
 
+    def _finish(self, report: StepReport) -> None:
+        self._counters.loaded_alone = False
+        self.reports.post(report)
+        if self.totals is not None and not self.totals.used.any():
+            warnings.warn(
+                "step() found no gradient on any rank, and changed nothing. Call backward first.", stacklevel=6
+            )
+
     # Parts of a step that the user may ask for
+
+    def require(self, closure: Callable[[], Any] | None) -> None:
+        if self._updater.search and closure is None:
+            name = type(self._plan.optimizers.stock[0]).__name__
+            raise TypeError(f"{name} re-evaluates the loss: call step(closure), with a closure that runs backward.")
 
     def clip(self, limit: float, order: float, groups: Groups) -> Tensor:
         totals, window = self.reduce(f"clip_grad_norm({limit}, {order})", groups), self._window
@@ -117,11 +106,14 @@ class Step:
         return norm.float()
 
     def switch_mode(self, mode: str, rules: Sequence[Rule]) -> None:
-        self._edits.follow()
-        for rule in (rule for rule in rules if mode in rule.modes):
-            self._updater.publish(rule.modes[mode]())
+        self._entry.outside_temporary(mode)
+        self._entry.read_alone(self._plan.params)
+        self._edits.settle()
+        with holding_signals(), self._counters.changing(f"{mode}()"):
+            for rule in (rule for rule in rules if mode in rule.modes):
+                self._updater.publish(rule.modes[mode]())
 
-    def _search(self, closure: Any, groups: Groups) -> tuple[Any, StepReport]:
+    def _search(self, closure: Any, groups: Groups) -> Any:
         """LBFGS and its like: every evaluation is reduced and clipped, and one overflow undoes the step."""
         results, reports = [], []
 
@@ -138,10 +130,14 @@ class Step:
             return totals.loss.float(), orders
 
         assert self._updater.search is not None
-        self._edits.follow()
+        self._entry.meet(
+            "step(closure)", partial(self._entry.outside_temporary, "step"), self._entry.to_read, checks_copies=True
+        )
+        self._edits.settle()
         with torch.no_grad(), suppress(_Skipped), self._guard.lifted():
             self._updater.search(evaluate)
-        return results[0], reports[-1] if reports[-1].skipped else reports[0]
+        self._finish(reports[-1] if reports[-1].skipped else reports[0])
+        return results[0]
 
 
 class _Skipped(Exception):

@@ -2,7 +2,7 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from typing import Any
 
@@ -14,29 +14,36 @@ from .._store.store import Store
 from .._torch.boxes import Box
 from .._torch.collectives import together
 from .._torch.private import local_part
+from .._torch.signals import holding_signals
 from .._torch.tensors import is_dense, unexpanded
 from . import background
 from .contents import EXTRA_STATE, Held, model_contents
 from .format.index import Key
-from .format.reader import Checkpoint, Stored
+from .format.reader import OPEN_ATTEMPTS, Checkpoint, Stored
+from .frozen_state import may_have_state, set_frozen_state
 from .groups import match_groups, set_options
 from .save import describe_meshes, read_path
 
 
+@torch.inference_mode(False)  # a later step could not update state that was made in that mode
 @torch.no_grad()
-def load(store: Store, path: Any) -> Any:
-    """Each rank writes the weights that it updates: the caller sends them to the others."""
+def load(store: Store, path: Any, finish: Callable[[], None]) -> Any:
+    """Each rank writes the weights that it updates: `finish` sends them to the others."""
     host = store.teams.host
     with ExitStack() as stack:
         loading = _Loading(store, stack)
         together(host, background.finish)
-        if len(set(together(host, lambda: loading.open(path)))) > 1:
+        # Another job may commit a save between one rank's look and another's.
+        if not any(len(set(together(host, lambda: loading.open(path)))) == 1 for _ in range(OPEN_ATTEMPTS)):
             raise ValueError("Ranks see different checkpoints. Pass the same path on every rank, on a shared disk.")
+        together(host, loading.verify)
         loading.refuse_unused({name for names in together(host, loading.check) for name in names})
         with ExitStack() as undo:  # the one change that runs the model's own code, and so may be refused
             together(host, lambda: loading.set_extra_states(undo))
             undo.pop_all()
-        together(host, loading.apply)
+        with holding_signals(), store.counters.changing("load"):
+            together(host, loading.apply)
+            finish()
         return loading.extra
 
 
@@ -45,12 +52,15 @@ class _Loading:
         self._store, self._stack = store, stack
         self._items: list[tuple[Held, Any]] = []
         self._states: dict[Param, dict[str, Any]] = {}
+        self._frozen_states: list[tuple[Held, dict[str, Any]]] = []
 
     def open(self, path: Any) -> str:
-        host = self._store.teams.host
+        self._stack.close()
         self._checkpoint = self._stack.enter_context(Checkpoint(read_path(path)))
-        self._checkpoint.verify(host.position, host.size)
         return self._checkpoint.index["files"][0]["name"]
+
+    def verify(self) -> None:
+        self._checkpoint.verify(self._store.teams.host.position, self._store.teams.host.size)
 
     def check(self) -> list[str]:
         """Read all but the large tensors. Returns the saved names that this rank has a place for."""
@@ -62,6 +72,11 @@ class _Loading:
         used = []
         for name, held in model_contents(plan).items():
             saved_name = checkpoint.aliases.get(name, name)
+            if may_have_state(plan, held) and self._has_frozen_state(saved_name):
+                self._frozen_states.append((held, state := {k[3]: checkpoint.get(k) for k in state_keys[saved_name]}))
+                for stored in (value for value in state.values() if isinstance(value, Stored)):
+                    self._check_shape(name, held, stored)
+                    stored.open(held.offset, tuple(local_part(held.item).shape))
             if saved_name not in checkpoint.kinds:
                 if held.kind == "frozen" and checkpoint.index["trainable_only"]:
                     continue
@@ -109,18 +124,27 @@ class _Loading:
                     store.state(param).write(param, self._states.pop(param, {}))
                 elif held.kind != EXTRA_STATE:
                     _set_tensor(held, saved)
+            for held, state in self._frozen_states:
+                set_frozen_state(store.plan, held, state)
         except (OSError, ValueError) as error:
             raise OSError(
                 f"Reading {self._checkpoint.path} failed after it had been verified, so this run is now partly "
                 f"loaded. Load again before training. The cause: {error}"
             ) from error
 
+    def _has_frozen_state(self, name: str) -> bool:
+        """What was saved sharded is left out: whole on every rank, it might not fit."""
+        return "frozen_state" in self._checkpoint.index and self._checkpoint.kinds.get(name) != "trained"
+
+    def _check_shape(self, name: str, held: Held, saved: Stored | Tensor) -> None:
+        if tuple(saved.shape) != held.shape:
+            raise self._another_model(f"its {name!r} has shape {tuple(saved.shape)}, not {held.shape}")
+
     def _check_tensor(self, name: str, held: Held, saved: Any) -> None:
         local = local_part(held.item)
         if not isinstance(saved, Stored | Tensor) or isinstance(saved, Stored) != is_dense(local):
             raise self._another_model(f"its {name!r} is another kind of tensor")
-        if tuple(saved.shape) != held.shape:
-            raise self._another_model(f"its {name!r} has shape {tuple(saved.shape)}, not {held.shape}")
+        self._check_shape(name, held, saved)
         if held.kind != "trained":
             if saved.dtype != local.dtype and saved.dtype.is_floating_point != local.dtype.is_floating_point:
                 raise self._another_model(f"its {name!r} is {saved.dtype}, not {local.dtype}")

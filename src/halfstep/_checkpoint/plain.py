@@ -10,7 +10,7 @@ from torch import Tensor
 from .._plan.arena import Param
 from .._plan.settings import DTYPE_NAMES, one_of
 from .._store.buffer import Owned
-from .._store.state import step_device
+from .._store.state import is_elementwise, step_device
 from .._store.store import Store
 from .._torch.boxes import Boxed
 from .._torch.collectives import Team, together
@@ -57,16 +57,33 @@ class Plain:
         store, plan = self._store, self._store.plan
         for param in plan.params:
             store.state(param).write(param, {})
-            point_at(param.tensor, self._weights[param])
-            if self._states[param]:
-                plan.optimizers.stock[param.arena.family.optimizer].state[param.tensor] = self._states[param]
-        for tensor in plan.frozen.values():
-            given = plan.precision.given_dtypes[id(tensor)]
-            if tensor.dtype in HALVES or given in HALVES:
+            weights, state = self._as_it_is_now(param)
+            point_at(param.tensor, weights)
+            if state:
+                plan.optimizers.stock[param.arena.family.optimizer].state[param.tensor] = state
+        for named in plan.model.tensors(plan.trained).values():  # parameters may have been added or replaced
+            tensor, given = named.tensor, plan.precision.given_dtypes.get(id(named.tensor), named.tensor.dtype)
+            if named.kind == "frozen" and plan.precision.is_plain(tensor) and {tensor.dtype, given} & set(HALVES):
                 dtype = given if given in HALVES and not widen_frozen else torch.float32
                 point_at(tensor, local_part(tensor).detach().to(dtype))
         for optimizer in plan.optimizers.stock:
             vars(optimizer)[_RUN] = self._run
+
+    def _as_it_is_now(self, param: Param) -> tuple[Tensor, dict[str, Any]]:
+        """The masters and state of a parameter that may have been cast, moved or resized."""
+        now, home = local_part(param.tensor).detach(), self._store.view(param)
+        masters, state = self._weights.pop(param), self._states.pop(param)
+        if (now.dtype, now.device, now.shape) == (home.dtype, home.device, home.shape):
+            return masters, state
+        wide = now.to(torch.promote_types(now.dtype, torch.float32))
+        if now.shape != home.shape:
+            return wide, {}
+
+        def follow(key: str, value: Any) -> Any:
+            return value.to(wide.device, wide.dtype) if is_elementwise(key, value, param.tensor.shape) else value
+
+        unedited = now == home.to(now.device, now.dtype)
+        return torch.where(unedited, masters.to(wide), wide), {key: follow(key, value) for key, value in state.items()}
 
     def _state(self, param: Param, own: dict[str, Any], told: dict[str, Any]) -> dict[str, Any]:
         store, state = self._store, {}

@@ -1,19 +1,22 @@
 """What ranks tell each other on the host: one small array of facts, combined by a MAX all-reduce."""
 
+import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from .._plan.arena import Param
 from .._plan.plan import Plan
-from .._torch.collectives import Team, raise_together
+from .._torch.collectives import Team, raise_together, waiting_for
 from .._torch.private import phase
 from .ledger import NEVER, Ledger
 
-Rules = Mapping[int, int]  # by id of a parameter group, a number that its other holders must have too
+# How long `meet` waits for the other ranks' backward to begin, in seconds.
+PATIENCE = 3.0
 
 
 class Flag(IntEnum):
@@ -26,8 +29,11 @@ class Flag(IntEnum):
     PLAIN = 4  # a backward whose loss halfstep did not see
     UNSCALED = 5
     REPLACED = 6  # a scaled or weighted gradient, by assigning to p.grad
-    CALL = 7  # a checksum of what the rank was asked to do
-    MINUS_CALL = 8
+    SPOILED = 7  # by a backward that failed halfway
+    CALL = 8  # a checksum of what the rank was asked to do
+    CLEARINGS = 9  # how often zero_grad was called in this step
+    MINUS_CALL = 10
+    MINUS_CLEARINGS = 11  # from ranks that are in a backward
 
 
 class Row(IntEnum):
@@ -38,9 +44,18 @@ class Row(IntEnum):
     ARRIVAL = 2
     LAST_DROP = 3
     RULE = 4  # a checksum of its group's options
-    MINUS_FIRST_DROP = 5
-    MINUS_FIRST_SENT = 6
-    MINUS_RULE = 7
+    EDITED = 5  # its weights may have been
+    MINUS_FIRST_DROP = 6
+    MINUS_FIRST_SENT = 7
+    MINUS_RULE = 8
+
+
+class Local(NamedTuple):
+    """What a rank knows, besides where its gradients are."""
+
+    flags: Collection[Flag] = ()
+    rules: Mapping[int, int] = {}  # by id of a parameter group, a number that its other holders must have too
+    edited: Collection[Param] = ()
 
 
 class Facts(NamedTuple):
@@ -51,6 +66,18 @@ class Facts(NamedTuple):
     def used(self) -> np.ndarray:
         return self.rows[Row.USED] > 0
 
+    @property
+    def in_step(self) -> bool:
+        """Whether no rank is in a backward whose batch another has given up, as far as `zero_grad` calls show."""
+        return self.flags[Flag.CLEARINGS] <= -self.flags[Flag.MINUS_CLEARINGS]
+
+
+class Announcement(NamedTuple):
+    """It completes, and its facts hold, once every rank has made one or exchanged facts."""
+
+    work: Any
+    facts: Facts
+
 
 class Corrupted(RuntimeError):
     """The step's gradient cannot be repaired."""
@@ -60,29 +87,60 @@ class Agreement:
     def __init__(self, plan: Plan, host: Team, ledger: Ledger) -> None:
         self._names, self._params, self._host, self._ledger = plan.topology.trained, plan.params, host, ledger
         self.job_indices = np.array([param.role.index for param in plan.params], dtype=np.int64)
-        self._announcements: list[Any] = []
+        self._unawaited: list[Any] = []
+        self.calls = 0  # collectives so far
+        self.clearings = 0
 
-    @property
-    def idle(self) -> bool:
-        return all(work.is_completed() for work in self._announcements)
-
-    def announce(self) -> None:
+    def announce(self, in_backward: bool = True) -> Announcement:
         """Tell the others that a round begins, without waiting for them."""
-        if self._host.size > 1:
-            values, facts = self._blank()
-            facts.flags[Flag.ANNOUNCES] = 1
-            self._announcements.append(self._host.start_max(values))
+        values, facts = self._blank()
+        facts.flags[Flag.ANNOUNCES] = 1
+        if in_backward:
+            facts.flags[Flag.MINUS_CLEARINGS] = -self.clearings
+        return Announcement(self._start(values), facts)
 
-    def exchange(self, call: str, flags: set[Flag], rules: Rules) -> Facts:
+    def meet(self, in_backward: bool) -> bool:
+        """Announce a round, and wait to hear whether all ranks send one now. A backward does not wait for long."""
+        deadline = time.monotonic() + PATIENCE
+        while True:
+            work, facts = self.announce(in_backward)
+            while in_backward and not work.is_completed():
+                if (left := deadline - time.monotonic()) < 0:
+                    self._start(torch.ones(1, dtype=torch.int32, device="cpu"))  # the answer to `confirm`
+                    return False
+                time.sleep((PATIENCE - left) / 50)
+            if self.confirm():
+                return facts.in_step
+
+    def confirm(self) -> bool:
+        """After an announcement from `meet`: whether all who made it are still waiting."""
+        gave_up = torch.zeros(1, dtype=torch.int32, device="cpu")
+        self._start(gave_up)
+        self._wait()
+        return not gave_up
+
+    def exchange(self, call: str, failed: bool, mine: Local) -> Facts:
         with phase("halfstep.agree"):
             values, facts = self._blank()
             call_sum = zlib.crc32(call.encode()) % NEVER
-            facts.flags[list(flags)], facts.flags[[Flag.CALL, Flag.MINUS_CALL]] = 1, (call_sum, -call_sum)
-            self._describe(facts.rows, rules)
-            self._host.max(values)
-            while self._announcements:
-                self._announcements.pop().wait()
+            facts.flags[list(mine.flags)] = 1
+            facts.flags[[Flag.FAILED, Flag.CALL, Flag.MINUS_CALL]] = failed, call_sum, -call_sum
+            facts.rows[Row.EDITED, [param.role.index for param in mine.edited]] = 1
+            self._describe(facts.rows, mine.rules)
+            if self._host.size > 1:
+                self._start(values)
+                self._wait(f"the other ranks to call {call.partition('(')[0]}")
             return facts
+
+    def _start(self, values: torch.Tensor) -> Any:
+        self.calls += 1
+        self._unawaited.append(self._host.start_max(values))
+        return self._unawaited[-1]
+
+    def _wait(self, what: str = "the other ranks' backward") -> None:
+        with waiting_for(what):
+            while self._unawaited:
+                self._unawaited.pop(0).wait()
 
     def check(self, facts: Facts, call: str, error: Exception | None) -> None:
         """Raise on every rank if one has an error, is in another call, or would update differently."""
@@ -119,10 +177,11 @@ class Agreement:
         """The array that travels, and views of it."""
         values = np.zeros(len(Flag) + len(Row) * len(self._names), dtype=np.int32)
         facts = Facts(values[: len(Flag)], values[len(Flag) :].reshape(len(Row), -1))
-        facts.flags[Flag.MINUS_CALL] = facts.rows[Row.MINUS_FIRST_DROP :] = -NEVER
+        facts.flags[Flag.MINUS_CALL :] = facts.rows[Row.MINUS_FIRST_DROP :] = -NEVER
+        facts.flags[Flag.CLEARINGS] = self.clearings
         return torch.from_numpy(values), facts
 
-    def _describe(self, rows: np.ndarray, rules: Rules) -> None:
+    def _describe(self, rows: np.ndarray, rules: Mapping[int, int]) -> None:
         held, ledger = self.job_indices, self._ledger
         rows[Row.USED, held], rows[Row.UNSENT, held] = ledger.used, ledger.unsent
         rows[Row.ARRIVAL, held], rows[Row.MINUS_FIRST_SENT, held] = ledger.arrival, -ledger.first_sent_in

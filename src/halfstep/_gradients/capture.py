@@ -87,8 +87,10 @@ class Placeholder(Tensor):
     zeroed: list[bool]  # shared with the aliases that `.data` and `.detach()` make
 
     @staticmethod
-    def __new__(cls, like: Tensor) -> "Placeholder":
-        self = hollow_tensor(cls, like.shape, strides=like.stride(), dtype=like.dtype, device=like.device)
+    def __new__(cls, like: Tensor, **changes: Any) -> "Placeholder":
+        self = hollow_tensor(
+            cls, like.shape, strides=like.stride(), **{"dtype": like.dtype, "device": like.device} | changes
+        )
         self.zeroed = like.zeroed if isinstance(like, Placeholder) else [False]
         return self
 
@@ -96,6 +98,8 @@ class Placeholder(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
             return cls(args[0])
+        if func is torch.ops.aten._to_copy.default:  # casting or moving a model does so to its gradients too
+            return cls(args[0], **{key: kwargs[key] for key in ("dtype", "device") if kwargs.get(key) is not None})
         if func is torch.ops.aten.zero_.default:
             args[0].zeroed[0] = True
             return args[0]
@@ -128,6 +132,15 @@ class Placeholders:
         for param in params:
             param.tensor.grad = self.shown[param.index] = None
             self._all[param.index].zeroed[0] = False
+
+    def renew(self) -> None:
+        """After the parameters were cast or moved and came back, perhaps with their placeholders."""
+        for param, old in zip(self._params, self._all):
+            self._all[param.index] = new = Placeholder(old, dtype=param.tensor.dtype, device=param.tensor.device)
+            if self.shown[param.index] is not None:
+                self.shown[param.index] = new
+                if isinstance(param.tensor.grad, Placeholder):
+                    param.tensor.grad = new
 
     def has_changed(self, param: Param) -> bool:
         return param.tensor.grad is not self.shown[param.index] or self._all[param.index].zeroed[0]

@@ -79,7 +79,12 @@ class Losses:
 
 
 def refuse_mixtures(facts: Facts) -> None:
-    """The gradients of all ranks' losses must have one scale."""
+    """The gradients of all ranks' losses must be whole, and have one scale."""
+    if facts.flags[Flag.SPOILED]:
+        raise Corrupted(
+            "A backward failed halfway, and only some parameters got its gradient, so this step's gradients are "
+            "dropped. After catching an error from backward, call zero_grad() on every rank."
+        )
     if facts.flags[Flag.REPLACED]:
         raise Corrupted(
             "p.grad was replaced by a tensor that may lack the loss scale or the weight of the others, so this "

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._plan.settings import group_limit
 from .._store.store import Store
+from .._torch.collectives import waiting_for
 from .._torch.tensors import upload
 from .agreement import Facts, Flag
 from .losses import Losses
@@ -66,7 +67,8 @@ class Norms:
             weights = torch.stack(on_device)
             bad_weight += (~(weights.isfinite() & (weights >= 0))).sum()
             weight += weights.sum() * self._topology.counts_loss
-        self._everyone.sum(sums)
+        with waiting_for("the other ranks' norms"):
+            self._everyone.sum(sums)
 
         ranks = self._topology.data_ranks
         saw_losses = not agreed.flags[Flag.PLAIN] and agreed.flags[[Flag.WEIGHTED, Flag.UNWEIGHTED]].any()

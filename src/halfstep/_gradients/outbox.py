@@ -1,5 +1,6 @@
 """A bucket's gradients on their way out: in its send buffer, or in the accumulator."""
 
+from collections.abc import Container
 from itertools import groupby
 
 from torch import Tensor
@@ -59,6 +60,24 @@ class Outbox:
             self._send_buffer().values.zero_()
         buffer, self._buffer = self._send_buffer(), None
         return buffer
+
+    def blank(self, params: Container[Param], sealed: Tensor | None = None) -> None:
+        """Take these out of a sealed buffer that has not left: this one's, or one that was set aside."""
+        if sealed is None and self._buffer is not None:
+            sealed = self._buffer.values
+        for param in self.bucket.params if sealed is not None else ():
+            if param in params:
+                sealed.narrow(0, param.offset - self.bucket.start, param.size).zero_()  # type: ignore[union-attr]
+
+    def set_aside(self) -> Tensor:
+        """The sealed buffer, on the host, for a round that must wait."""
+        values, _, give_back = self.hand_over()
+        aside = values.to("cpu", copy=True)
+        give_back()
+        return aside
+
+    def take_up(self, aside: Tensor) -> None:
+        self._send_buffer().values.copy_(aside)
 
     def erase(self, params: list[Param]) -> None:
         """Forget what the owners have received of these."""

@@ -1,18 +1,23 @@
-"""How ranks that went different ways arrive at one gradient, and when a backward begins or ends a round.
+"""How ranks that went different ways arrive at one gradient.
 
 A rank that begins a round announces it, without waiting. A rank that needs the gradient exchanges facts, and sends
 a round for each announcement that it meets, until it meets none. What is still unsent then goes in a tail round.
+
+At ZeRO stage 2 a backward waits for the wire, and on NCCL all ranks must launch collectives in one order. There a
+backward first waits to meet the other ranks. If one does not come, it may have run out of memory and be waiting for
+this rank elsewhere. The round is then set aside, to be sent later. Otherwise it waits at a gate, holding up nothing.
 """
 
 from collections.abc import Iterable
+from typing import Any
 
 import numpy as np
 
 from .._plan.arena import Param
-from .._plan.plan import Plan
 from .._store.store import Store
-from .._torch.private import after_whole_backward, phase
-from .agreement import Agreement, Facts, Flag, Row, Rules
+from .._torch.collectives import Scatter, waiting_for
+from .._torch.private import phase
+from .agreement import Agreement, Announcement, Facts, Flag, Local, Row
 from .ledger import NEVER, Ledger
 from .outbox import Outbox
 from .rounds import Rounds
@@ -27,17 +32,34 @@ class Reduction:
         self._dropped: set[Param] = set()  # whose share of past rounds the owners must still forget
         self._completed_after = 0  # the round after which `_complete` last ran
         self._copies_summed = False
+        # Elsewhere ranks are tied by the model's own collectives, and cannot go on if one of them fails.
+        independent, every_backward = store.plan.topology.independent, store.plan.optimizers.stage == 2
+        self.meets = independent and (every_backward or store.plan.nccl)
+        self._gates = independent and not self.meets
+        self._announced: Announcement | None = None  # the round at the gate
+        self._withdrawn: set[Param] = set()  # from that round
 
     def begin_round(self) -> None:
-        self.agreement.announce()
-        self._begin(self.rounds.outboxes)
+        if not self.meets:
+            self._announced = self.agreement.announce()
+            return self._begin(self.rounds.outboxes, self._announced.work if self._gates else None)
+        while (met := self.agreement.meet(in_backward=True)) and self.rounds.backlog:
+            self._send_set_aside()
+        self._begin(self.rounds.outboxes, set_aside=not met)
 
     def discard(self, params: list[Param]) -> None:
         """Forget these on this rank, never waiting for a peer. What has left is forgotten by its owners."""
-        self.ledger.discard([param.index for param in params], self.rounds.number)
-        if self.rounds.number:
+        left = self.rounds.withdraw(set(params), everything=len(params) == len(self._params))
+        self.ledger.discard([param.index for param in params], left)
+        if self.rounds.gate is not None:
+            self._withdrawn.update(params)
+            self._erase(params if left else [])
+        elif left:
             self._dropped.update(params)
-            self.rounds.seal_all()  # or later gradients would join a round that is void
+
+    def abandoned(self) -> tuple[tuple[int, int], list[Scatter]]:
+        """How far this rank has come, and what it owes the others if they have come as far."""
+        return (self.agreement.calls, self.rounds.number - len(self.rounds.backlog)), self.rounds.unposted()
 
     def reopen(self) -> None:
         """Prepare for more gradient after copies were summed."""
@@ -46,20 +68,28 @@ class Reduction:
             for sums in self._sums.values():
                 sums.keep_one_copy()
 
-    def catch_up(self, call: str, error: Exception | None, flags: set[Flag], rules: Rules) -> Facts:
+    def catch_up(self, call: str, error: Exception | None, mine: Local) -> Facts:
         """Finish every round that any rank began. Only then may anything else use the wrapper's groups."""
         self.rounds.end()
-        flags = flags | {Flag.FAILED} if error else flags
-        while (facts := self.agreement.exchange(call, flags, rules)).flags[Flag.ANNOUNCES]:
-            self._begin(self.rounds.outboxes)
-            self.rounds.end()
+        if self._withdrawn and self._announced and self._announced.facts.in_step:
+            # The others' gradients were of the same batch, and whether ours had left was chance: it must not show.
+            self.ledger.dropped_in[[param.index for param in self._withdrawn]] = self.rounds.number
+            self._dropped |= self._withdrawn
+        self._withdrawn = set()
+        while self.rounds.backlog:
+            if self.agreement.meet(in_backward=False):
+                self._send_set_aside()
+        while (facts := self.agreement.exchange(call, error is not None, mine)).flags[Flag.ANNOUNCES]:
+            if not self.meets or (self.agreement.confirm() and facts.in_step):
+                self._begin(self.rounds.outboxes)
+                self.rounds.end()
         self.rounds.drain()
         self.agreement.check(facts, call, error)
         return facts
 
-    def settle(self, call: str, error: Exception | None, flags: set[Flag], rules: Rules) -> tuple[Facts, list[Param]]:
+    def settle(self, call: str, error: Exception | None, mine: Local) -> tuple[Facts, list[Param]]:
         """Leave the whole gradient, and its squares, with its owners. Also returns what has just joined it."""
-        facts = self.catch_up(call, error, flags, rules)
+        facts = self.catch_up(call, error, mine)
         if any_dropped := facts.rows[Row.LAST_DROP].any():
             self._erase(self._chosen(self.agreement.void(facts, self.rounds.number)))
             self.ledger.forget_drops()
@@ -76,17 +106,26 @@ class Reduction:
     def reset(self) -> None:
         self.rounds.reset()
         self.ledger.reset()
+        self.agreement.clearings = 0
         self._dropped, self._completed_after, self._copies_summed = set(), 0, False
 
     def _chosen(self, flags: np.ndarray) -> list[Param]:
         return [param for param, flag in zip(self._params, flags.tolist()) if flag]
 
-    def _begin(self, outboxes: Iterable[Outbox]) -> None:
+    def _begin(self, outboxes: Iterable[Outbox], gate: Any = None, set_aside: bool = False) -> None:
+        self._make_room()
+        self.rounds.begin(outboxes, gate, set_aside)
+
+    def _send_set_aside(self) -> None:
+        self._make_room()
+        self.rounds.send_set_aside()
+
+    def _make_room(self) -> None:
+        """Before more is summed."""
         self.reopen()
         if self._dropped:
             self.rounds.drain()
             self._erase(self._dropped)
-        self.rounds.begin(outboxes)
 
     def _erase(self, params: Iterable[Param]) -> None:
         chosen = set(params)
@@ -101,7 +140,7 @@ class Reduction:
         self._completed_after = self.rounds.number
         for index in self.ledger.settle(used, self.rounds.number):
             self._sums[self._params[index].arena].clear(self._params[index])
-        with phase("halfstep.share_gradients"):
+        with phase("halfstep.share_gradients"), waiting_for("the other ranks' gradients"):
             for work in [work for sums in self._sums.values() for work in sums.start_sharing()]:
                 work.wait()
             for sums in self._sums.values():
@@ -111,45 +150,3 @@ class Reduction:
             for outbox in self.rounds.outboxes:
                 if not outbox.measured or len(outbox.bucket.arena.family.summed) > 1:
                     outbox.sums.measure(outbox.bucket)
-
-
-class Schedule:
-    """At ZeRO stages 0 and 1 one round overlaps the first synced backward. At stage 2 every backward has its own."""
-
-    def __init__(self, plan: Plan, reduction: Reduction) -> None:
-        self._reduction, self._rounds = reduction, reduction.rounds
-        self._alone, self._every_backward = len(plan.hosts) == 1, plan.optimizers.stage == 2
-        self._overlaps = plan.topology.overlaps_backward
-        self.synced = True  # False within no_sync
-        self.begun = False  # the one overlapped round
-
-    @property
-    def sends(self) -> bool:
-        return self.synced or self._every_backward
-
-    def enter_own_backward(self) -> None:
-        self.leave_own_backward()  # a failed one may have left its round open
-        if self._every_backward or (self.synced and not self.begun):
-            self._begin()
-
-    def leave_own_backward(self) -> None:
-        if self._every_backward:
-            self._rounds.end()
-
-    def meet_plain_backward(self) -> None:
-        if not self._every_backward and self.synced and not self.begun:
-            self._begin()
-        elif self._every_backward and self._overlaps and self._begin():
-            after_whole_backward(self._rounds.end)  # a peer's hooks may be waiting for this round
-
-    def arrive(self, param: Param) -> None:
-        """At stages 0 and 1 this never waits for a peer."""
-        if not self._alone and self.sends and self._rounds.arrive(param) and self._overlaps:
-            self._rounds.pump(may_wait=self._every_backward)
-
-    def _begin(self) -> bool:
-        if self._alone or self._rounds.running:
-            return False
-        self.begun = True
-        self._reduction.begin_round()
-        return True

@@ -2,17 +2,23 @@
 
 A bucket is sealed at a point that depends only on this rank's own backward, never on timing, so results
 repeat. It then waits in the queue until those before it have left and the wire has room.
+
+Nothing leaves before every rank has begun the round, so that a rank which runs out of memory before its backward
+leaves no other with half a round on the wire.
 """
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from functools import partial
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from .._plan.arena import Param
 from .._store.buffer import IN_FLIGHT
 from .._store.store import Store
+from .._torch.collectives import Scatter, waiting_for
 from .._torch.private import phase
 from .ledger import Ledger
 from .outbox import Outbox
@@ -31,10 +37,18 @@ class Rounds:
         self.running = False  # the last of them takes gradients
         self._queue: deque[Outbox] = deque()
         self._parcels: deque[Shipment] = deque()  # of the bucket that is leaving
+        self.gate: Any = None  # a collective that must complete before any of the queue leaves
+        self.backlog: deque[list[tuple[Outbox, Tensor]]] = deque()  # rounds that were sealed and set aside
+        self._sets_aside = False  # the queue goes there
 
-    @property
-    def idle(self) -> bool:
-        return not (self._queue or self._parcels or self._wire.flying)
+    def unposted(self) -> list[Scatter]:
+        """What this rank would still have to send of the last round."""
+        scatters = [Scatter(parcel.team, parcel.bounds, parcel.data.dtype) for parcel in self._parcels]
+        for outbox in () if self._sets_aside else self._queue:
+            family = outbox.bucket.arena.family
+            team = self._teams[family.exchange]
+            scatters += [Scatter(team, parcel.bounds, family.wire_dtype) for parcel in outbox.bucket.parcels]
+        return scatters
 
     def holding(self, flags: np.ndarray) -> list[Outbox]:
         """The buckets with a parameter whose flag is set."""
@@ -44,13 +58,39 @@ class Rounds:
         """Send next time in the order in which buckets became ready, unused ones last."""
         self.outboxes.sort(key=lambda outbox: (arrival[outbox.job_indices].max(), -outbox.job_indices.min()))
 
-    def begin(self, outboxes: Iterable[Outbox]) -> None:
+    def begin(self, outboxes: Iterable[Outbox], gate: Any = None, set_aside: bool = False) -> None:
         self.number += 1
-        self.running = True
+        self.running, self.gate, self._sets_aside = True, gate, set_aside
+        if set_aside:
+            self.backlog.append([])
         for outbox in outboxes:
             if outbox.bucket.arena.travels:
                 outbox.expect()
                 self._queue.append(outbox)
+
+    def send_set_aside(self) -> None:
+        """The oldest round of the backlog."""
+        self._sets_aside = False
+        for outbox, aside in self.backlog.popleft():
+            outbox.take_up(aside)
+            self._queue.append(outbox)
+            self.pump(may_wait=True)
+
+    def withdraw(self, params: Container[Param], everything: bool) -> int:
+        """Take these out of the rounds of which nothing has left. Returns the number of the last other round."""
+        self.seal_all()
+        if self.gate is not None:
+            for outbox in self._queue:
+                outbox.blank(params)
+            return self.number - 1
+        if self._sets_aside:
+            self.pump(may_wait=False)
+        left = self.number - len(self.backlog)
+        if everything:
+            self.number, self.backlog, self._sets_aside = left, deque(), False
+        for outbox, aside in (entry for entries in self.backlog for entry in entries):
+            outbox.blank(params, aside)
+        return left
 
     def arrive(self, param: Param) -> bool:
         """Note that autograd has finished with a gradient. Returns whether that sealed its bucket."""
@@ -72,16 +112,29 @@ class Rounds:
 
     def pump(self, may_wait: bool) -> None:
         """Sum what has come in, and send what is ready."""
-        self._wire.poll()
+        if self.gate is not None and not (may_wait or self.gate.is_completed()):
+            return
+        with waiting_for("the other ranks' gradients"):
+            if self.gate is not None:
+                self.gate.wait()
+                self.gate = None
+            self._wire.poll()
+        # Each item is removed once it is done, so that a call that runs out of memory can be repeated.
         while self._parcels or (self._queue and not self._queue[0].open):
+            if self._sets_aside:
+                self.backlog[-1].append((self._queue[0], self._queue[0].set_aside()))
+                self._queue.popleft()
+                continue
             while may_wait and len(self._wire.flying) >= IN_FLIGHT:
                 self._wait_for_oldest()
             if len(self._wire.flying) >= self._wire.capacity:
                 return
             if not self._parcels:
-                self._unpack(self._queue.popleft())
+                self._unpack(self._queue[0])
+                self._queue.popleft()
             with phase("halfstep.send"):
-                self._wire.send(self._parcels.popleft())
+                self._wire.send(self._parcels[0])
+            self._parcels.popleft()
 
     def end(self) -> None:
         """Send the rest of the round. Buckets are sealed one by one, so that a few buffers serve them all."""
@@ -106,7 +159,7 @@ class Rounds:
             outbox.seal(self.number)
 
     def _wait_for_oldest(self) -> None:
-        with phase("halfstep.wait_for_gradients"):
+        with phase("halfstep.wait_for_gradients"), waiting_for("the other ranks' gradients"):
             self._wire.wait_for_oldest()
 
     def _unpack(self, outbox: Outbox) -> None:

@@ -1,6 +1,6 @@
 """The accumulation window: everything from the first backward to the step that consumes it."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -9,11 +9,19 @@ from torch import Tensor
 
 from .._plan.arena import Bucket, Param
 from .._store.store import Store
-from .._torch.private import after_this_backward, is_marked_backward, marking_backward, running_backward
-from .agreement import Corrupted, Facts
+from .._torch.private import (
+    after_this_backward,
+    after_whole_backward,
+    is_marked_backward,
+    marking_backward,
+    running_backward,
+    under_compiled_autograd,
+)
+from .agreement import Corrupted, Facts, Flag, Local
 from .capture import Capture, Placeholders, plain_gradient
 from .losses import Losses, refuse_mixtures
-from .reduction import Reduction, Schedule
+from .reduction import Reduction
+from .schedule import Schedule
 
 _NO_GRADIENT = (None,)
 
@@ -21,6 +29,7 @@ _NO_GRADIENT = (None,)
 class Window:
     def __init__(self, store: Store) -> None:
         self._params, self._sums, self._counters = store.plan.params, store.sums, store.counters
+        self._teams, self._device = store.teams, store.plan.device
         self._reduction = Reduction(store)
         self._rounds = self._reduction.rounds
         self._schedule = Schedule(store.plan, self._reduction)
@@ -29,6 +38,7 @@ class Window:
         self.capture = Capture(self._params)
         self._inside = False  # within `backward` below
         self._last_backward = -1
+        self._writes = 0  # of gradients, ever
         self._open()
 
     def _open(self) -> None:
@@ -36,11 +46,7 @@ class Window:
         self._scale_called = False
         self.settled = False  # ranks have agreed on the gradient, and nothing has come since
         self.clip_factor: Tensor | None = None
-
-    @property
-    def idle(self) -> bool:
-        """Whether nothing is on its way to or from another rank."""
-        return self._rounds.idle and self._reduction.agreement.idle
+        self._unfinished: set[int] = set()  # plain backwards that have given gradients
 
     def has_gradients(self) -> bool:
         self.review()
@@ -51,8 +57,10 @@ class Window:
 
     def watch(self) -> None:
         self.capture.attach(self._on_gradient)
+        self._placeholders.renew()
 
     def release(self) -> None:
+        self._teams.abandon(*self._reduction.abandoned(), self._device)
         self.capture.detach()
         self._placeholders.hide(self._placeholders.visible())
 
@@ -76,15 +84,23 @@ class Window:
     @contextmanager
     def backward(self, sync: bool) -> Iterator[None]:
         """Around a backward of losses from `losses.weigh`. Other wrappers' parameters receive nothing from it."""
-        self._inside = True
+        _refuse_compiled_autograd()
+        self._inside, writes = True, self._writes
         try:
             with self.no_sync(sync), marking_backward():
                 self._schedule.enter_own_backward()
                 yield
+                self._take_strays()
                 if all(param.tensor.grad is None for param in self._params):
                     for param in self._params[:1]:  # so that model.zero_grad() is seen, and drops this loss's weight
                         self._placeholders.show(param)
-                self._schedule.leave_own_backward()
+                self._schedule.leave_backward()
+        except BaseException as error:
+            if self._writes != writes or self._placeholders.changes()[1]:
+                self.losses.flags.add(Flag.SPOILED)
+            if isinstance(error, Exception):
+                self._schedule.leave_failed_backward()
+            raise
         finally:
             self._inside, self.losses.gate = False, None
 
@@ -115,9 +131,17 @@ class Window:
     def discard(self) -> None:
         """Forget the whole window."""
         self.losses.forget()
-        self.clip_factor = None
+        self.clip_factor, self._unfinished = None, set()
+        self._reduction.agreement.clearings += 1
         shown = self._placeholders.shown
         self._drop([p for p in self._params if self._rounds.number or not (shown[p.index] is p.tensor.grad is None)])
+
+    def clear_by(self, zero_grad: Callable[[], Any]) -> None:
+        """Run the model's or a stock optimizer's `zero_grad`, which counts even if there is nothing to clear."""
+        agreement, clearings = self._reduction.agreement, self._reduction.agreement.clearings
+        zero_grad()
+        self.review()
+        agreement.clearings = clearings + 1
 
     def review(self) -> None:
         """Follow what the user did to `p.grad`: clearing discards, and an assigned tensor replaces."""
@@ -133,20 +157,28 @@ class Window:
                 self.losses.note_plain_backward(scaled=self._scale_called)
             self._store(param, grad, synced=False)
 
-    def catch_up(self, call: str, *checks: Callable[[], Any]) -> None:
-        """Meet the other ranks, with no round in flight. An error from any rank's `checks` is raised on all."""
-        self._reduction.catch_up(call, _first_error(*checks), set(), {})
+    def catch_up(self, call: str, check: Callable[[], Local]) -> Facts:
+        """Meet the other ranks, with no round in flight. An error from any rank's `check` is raised on all."""
+        return self._reduction.catch_up(call, *_outcome(check))
 
     def drain(self) -> None:
         """Finish this rank's own rounds."""
         self._rounds.drain()
 
-    def settle(self, call: str, check: Callable[[], None], rules: Mapping[int, int]) -> Facts:
+    def settle(self, call: str, check: Callable[[], Local]) -> Facts:
         """As `catch_up`, and finish the reduction."""
-        error = _first_error(check, self.review)
+
+        def describe() -> Local:
+            mine = check()
+            self.review()
+            if self._unfinished and running_backward() < 0:
+                self.losses.flags.add(Flag.SPOILED)
+            return mine._replace(flags=self.losses.flags)
+
+        outcome = _outcome(describe)
         self._schedule.begun = False
         try:
-            facts, joined = self._reduction.settle(call, error, self.losses.flags, rules)
+            facts, joined = self._reduction.settle(call, *outcome)
             refuse_mixtures(facts)
         except Corrupted as corrupted:
             self.close()
@@ -181,6 +213,14 @@ class Window:
             self._schedule.arrive(param)
         return _NO_GRADIENT
 
+    def _take_strays(self) -> None:
+        """A cast that was undone unseen has left autograd with new accumulators, which wrote to `p.grad`."""
+        if strays := self._placeholders.changes()[1]:
+            self.capture.attach(self._on_gradient)
+            self.review()
+            for param, _ in strays:
+                self._schedule.arrive(param)
+
     def _on_scaled_backward(self, _: Tensor) -> None:
         if self._inside:
             raise RuntimeError("opt.backward scales the loss itself. Pass it the loss, not opt.scale(loss).")
@@ -194,9 +234,12 @@ class Window:
             return
         # A plain backward is first seen here, and must not begin its round before what was cleared is dropped.
         if running_backward() != self._last_backward:
+            _refuse_compiled_autograd()
             self._last_backward = running_backward()
             self.review()
-        self._refuse_after_clip()
+            self._refuse_after_clip()
+            self._unfinished.add(self._last_backward)
+            after_whole_backward(partial(self._unfinished.discard, self._last_backward))
         self.losses.note_plain_backward(scaled=self._inside_scaled)
         self._schedule.meet_plain_backward()
 
@@ -211,10 +254,11 @@ class Window:
         self.settled = False
         self._reduction.discard(params)
         self._placeholders.hide(params)
+        self._schedule.begun &= self._rounds.number > 0  # a round that was set aside may have gone too
 
     def _claim(self, param: Param, synced: bool) -> tuple[Tensor, bool]:
         self._reduction.reopen()
-        self.settled = False
+        self.settled, self._writes = False, self._writes + 1
         self._placeholders.show(param)
         return self._rounds.outbox_of[param.index].destination(param, synced)
 
@@ -224,10 +268,16 @@ class Window:
         self._sums[param.arena].write(out, grad, add)
 
 
-def _first_error(*checks: Callable[[], Any]) -> Exception | None:
+def _outcome(check: Callable[[], Local]) -> tuple[Exception | None, Local]:
     try:
-        for check in checks:
-            check()
+        return None, check()
     except Exception as error:
-        return error
-    return None
+        return error, Local()
+
+
+def _refuse_compiled_autograd() -> None:
+    if under_compiled_autograd():
+        raise RuntimeError(
+            "halfstep takes gradients in hooks that compiled_autograd would skip. Leave "
+            "torch._dynamo.config.compiled_autograd off: torch.compile(model) still compiles the backward."
+        )

@@ -1,7 +1,9 @@
-"""Keeps fp32 masters and the model's weights in agreement, whoever writes to the weights."""
+"""Sees who writes to the weights, and has all ranks agree on what that did. `Unsettled` keeps the outcome."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -9,50 +11,122 @@ import torch
 from torch import Tensor, nn
 
 from .._plan.arena import Param
+from .._plan.topology import list_ranks
 from .._store.store import Store
-from .._torch.private import edit_count, is_dtensor, local_part, point_at
+from .._store.unsettled import Difference
+from .._torch.private import edit_count, is_dtensor, local_part
 from .._torch.tensors import HALVES
+from .homes import Homes
 from .undo import Undo
+
+_HABIT = 3  # steps in a row with the same kind of edit
 
 
 class Edits:
-    """`wait` returns once no weight is travelling. `on_move` is called when parameters got other memory."""
+    """`wait` returns once no weight is travelling."""
 
-    def __init__(self, store: Store, wait: Callable[[], None], on_move: Callable[[], None], undo: Undo) -> None:
-        self._store, self._params, self._wait, self._on_move = store, store.plan.params, wait, on_move
+    def __init__(self, store: Store, homes: Homes, wait: Callable[[], None], undo: Undo) -> None:
+        self._store, self._params, self._homes, self._wait = store, store.plan.params, homes, wait
         self._tensors = [param.tensor for param in self._params]
         self._distributed = [tensor for tensor in self._tensors if is_dtensor(tensor)]
-        self._addresses = [store.view(param).data_ptr() for param in self._params]
         self._edit_counts = self._count_edits()
-        self._loading: set[Param] = set()
+        self.suspects: set[Param] = set()  # written to since the last update, and not known to be as they were
+        self._load_undone = False
+        self._rewrites: Counter[Param] | None = Counter()  # None once the warning has been given
+        self._frozen = _FrozenEdits(store.plan.frozen)
         link = undo.link(self)
         for module in store.plan.model.distinct_modules():
             if any(self._trained_in(module)):
                 undo.push(module.register_load_state_dict_pre_hook(partial(link.call, "before_load")).remove)
-                undo.push(module.register_load_state_dict_post_hook(partial(link.call, "after_load")).remove)
 
-    def follow(self, everything: bool = False) -> None:
-        """Adopt edits to the weights. Those made through `.data` leave no trace, hence `everything`."""
-        self._wait()
-        addresses = list(map(Tensor.data_ptr, map(local_part, self._tensors) if self._distributed else self._tensors))
-        if everything or addresses != self._addresses or self._count_edits() != self._edit_counts:
-            for param in self._params:
-                self.follow_one(param, everything)
+    def follow(self) -> None:
+        """Find the suspects, and refuse a weight that has left for good."""
+        self._homes.require()
+        self.notice()
 
-    def follow_one(self, param: Param, edited: bool = False) -> None:
+    def notice(self) -> None:
         self._wait()
-        if self._has_moved(param):
-            self._bring_back()
-        if edited or _edits(param.tensor) != self._edit_counts[param.index]:
-            self._store.masters[param.arena].adopt(param)
-            self._edit_counts[param.index] = _edits(param.tensor)
+        self.suspects |= self._homes.returned
+        self._homes.returned.clear()
+        if (counts := self._count_edits()) != self._edit_counts:
+            self.suspects.update(
+                param for param, now, then in zip(self._params, counts, self._edit_counts) if now != then
+            )
+            self._edit_counts = counts
+
+    def suspect_all(self) -> None:
+        """An edit through `.data` moves no counter."""
+        self.suspects.update(self._params)
+
+    def judge_alone(self, params: Iterable[Param]) -> None:
+        self._note({param: self._compare(param) for param in params if param in self.suspects})
+
+    def judge(self, params: list[Param], checks_copies: bool) -> None:
+        """Compare these, which some rank suspects, with what the last update left. Every rank calls this."""
+        host = self._store.teams.host
+        checks = checks_copies and host.size > 1
+        mine = {
+            _key(param): (self._compare(param), self._store.masters[param.arena].checksum(param) if checks else 0)
+            for param in params
+        }
+        differences: dict[Any, list[Difference]] = defaultdict(list)
+        holders: dict[Any, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
+        for rank, theirs in enumerate(host.gather_objects(mine)):
+            for key, (difference, checksum) in theirs.items():
+                differences[key[0]].append(difference)
+                holders[key][checksum].append(rank)
+        self._note({param: Difference(*map(any, zip(*differences[param.role.name]))) for param in params})
+        for (name, _), versions in holders.items():
+            if len(versions) > 1:
+                self.suspects.update(params)
+                raise RuntimeError(
+                    f"{name!r} was edited differently on {' and on '.join(map(list_ranks, versions.values()))}. Make "
+                    "the same edit on every rank, or undo it, and then call this again. Edits that are a rank's own "
+                    "belong inside opt.temporary_weights()."
+                )
+
+    def settle(self) -> None:
+        """An update is about to use the masters, so what has been judged becomes final."""
+        held = [masters.unsettled for masters in self._store.masters.values() if masters.unsettled]
+        rewritten = [param for unsettled in held for param in unsettled.settle()] if self.suspects else []
+        self.suspects, self._load_undone = set(), False
+        if self._rewrites is not None:
+            self._rewrites = Counter({param: self._rewrites[param] + 1 for param in rewritten})
+            if habits := sorted(param.name for param, steps in self._rewrites.items() if steps == _HABIT):
+                self._rewrites = None
+                warnings.warn(
+                    f"Much of {habits[0]!r} is edited step after step, and each edited element's master is rounded to "
+                    "16 bits, which loses small updates. If the edits are meant to cancel, as in SAM or in merging "
+                    "LoRA, make them inside opt.temporary_weights(). If they are meant to stay, use storage='fp32'.",
+                    stacklevel=2,
+                )
+
+    def note_step(self) -> None:
+        self._frozen.note_step()
 
     def mark_written(self) -> None:
         """After halfstep wrote the weights: autograd must refuse a graph that saved the old ones."""
         torch.autograd.graph.increment_version(self._tensors + [local_part(t) for t in self._distributed])
-        self._edit_counts = self._count_edits()
+        self._edit_counts, self.suspects = self._count_edits(), set()
         for masters in self._store.masters.values():
-            masters.note_written()
+            if masters.unsettled:
+                masters.unsettled.note_written()
+
+    @contextmanager
+    def overlooking(self) -> Iterator[None]:
+        """Around edits that the caller undoes exactly."""
+        self.follow()
+        held = [masters.unsettled for masters in self._store.masters.values() if masters.unsettled]
+        before, snapshots = (set(self.suspects), self._load_undone), [unsettled.snapshot() for unsettled in held]
+        try:
+            with self._frozen.overlooking():
+                yield
+        finally:
+            self._homes.has_left = True
+            self.follow()
+            self.suspects, self._load_undone = before
+            for unsettled, snapshot in zip(held, snapshots):
+                unsettled.restore(snapshot)
 
     def before_load(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any, *_: Any) -> None:
         """Take the masters from a state dict's values, and leave the weights there for torch to copy."""
@@ -64,19 +138,30 @@ class Edits:
                     f"load_state_dict(assign=True) would replace {param.name!r}, which halfstep trains. "
                     "Leave assign out, or load before wrapping."
                 )
+            at_home = local_part(param.tensor).data_ptr() == self._store.view(param).data_ptr()
+            if not at_home and param in self._homes.bring_back():
+                continue  # it will be seen as an edit when it comes back
             if value.shape == param.tensor.shape and is_dtensor(value) == is_dtensor(param.tensor):
-                self.follow_one(param)
+                self._wait()
                 if is_dtensor(value):
                     value = value.redistribute(placements=param.tensor.placements)  # type: ignore[attr-defined]
-                self._store.masters[param.arena].edit(param, local_part(value))
+                self._store.masters[param.arena].load(param, local_part(value))
+                self._load_undone = False
                 state[prefix + name] = param.tensor.detach()  # torch passes hooks its own copy of the dict
-                self._loading.add(param)
 
-    def after_load(self, module: nn.Module, _keys: Any) -> None:
-        for _, param in self._trained_in(module):
-            if param in self._loading:  # torch's copy of the same weights is no edit
-                self._loading.remove(param)
-                self._edit_counts[param.index] = _edits(param.tensor)
+    def _compare(self, param: Param) -> Difference:
+        unsettled = self._store.masters[param.arena].unsettled
+        return unsettled.compare(param) if unsettled else Difference(False, False)
+
+    def _note(self, differences: Mapping[Param, Difference]) -> None:
+        # A load may leave some weights as they were and still bring other masters. They go with the rest of it.
+        self._load_undone |= any(from_load and not from_update for from_update, from_load in differences.values())
+        for param, difference in differences.items():
+            unsettled = self._store.masters[param.arena].unsettled
+            if unsettled and unsettled.note(param, difference, self._load_undone):
+                self.suspects.add(param)
+            elif self._store.teams.host.size == 1:  # others must still compare their copies, at the step
+                self.suspects.discard(param)
 
     def _trained_in(self, module: nn.Module) -> Iterator[tuple[str, Param]]:
         for name, tensor in module.named_parameters(recurse=False, remove_duplicate=False):
@@ -86,45 +171,45 @@ class Edits:
     def _count_edits(self) -> list[int]:
         return list(map(_edits if self._distributed else edit_count, self._tensors))
 
-    def _has_moved(self, param: Param) -> bool:
-        return param.size > 0 and local_part(param.tensor).data_ptr() != self._addresses[param.index]
 
-    def _bring_back(self) -> None:
-        """Something gave a parameter other memory, as `p.data = x` does. Copy it home."""
-        for param in filter(self._has_moved, self._params):
-            local, view = local_part(param.tensor), self._store.view(param)
-            if (local.dtype, local.device, local.shape) != (view.dtype, view.device, param.shape):
-                raise RuntimeError(
-                    f"{param.name!r} changed after wrapping, to {local.dtype} of shape {tuple(local.shape)} on "
-                    f"{local.device}. Cast, move and resize the model before wrapping, or after opt.unwrap()."
-                )
-            view.copy_(local.detach())
-            point_at(param.tensor, view)
-            self._store.masters[param.arena].adopt(param)
-        self._on_move()
-
-
-class FrozenEdits:
+class _FrozenEdits:
     """Frozen weights have no masters, so a running average kept in 16-bit ones loses its small changes."""
 
     def __init__(self, frozen: Mapping[str, Tensor]) -> None:
         self._frozen = {name: p for name, p in frozen.items() if p.dtype in HALVES and not p.is_inference()}
-        self._counts: list[int] = []
+        self._counts = self._count()
         self._steps_in_a_row = 0
 
     def note_step(self) -> None:
-        before, self._counts = self._counts, list(map(edit_count, self._frozen.values()))
-        self._steps_in_a_row = self._steps_in_a_row + 1 if before and before != self._counts else 0
-        if self._steps_in_a_row == 3:
+        before, self._counts = self._counts, self._count()
+        self._steps_in_a_row = self._steps_in_a_row + 1 if before != self._counts else 0
+        if self._steps_in_a_row == _HABIT:
             name = next(name for name, old, new in zip(self._frozen, before, self._counts) if old != new)
             self._frozen, self._counts = {}, []
             warnings.warn(
                 f"{name!r} is frozen, so it is kept in 16 bits alone, yet it is edited at every step. Small changes, "
-                "as of a running average, are rounded away. Name it in keep_fp32, or use storage='fp32'.",
-                stacklevel=5,
+                "as of a running average, are rounded away. Name it in keep_fp32, or use storage='fp32'. Edits that "
+                "are meant to cancel belong inside opt.temporary_weights().",
+                stacklevel=3,
             )
+
+    @contextmanager
+    def overlooking(self) -> Iterator[None]:
+        before = self._count()
+        try:
+            yield
+        finally:
+            self._counts = [seen + now - then for seen, now, then in zip(self._counts, self._count(), before)]
+
+    def _count(self) -> list[int]:
+        return list(map(edit_count, self._frozen.values()))
 
 
 def _edits(tensor: Tensor) -> int:
     local = local_part(tensor)
     return edit_count(tensor) + (local is not tensor and edit_count(local))
+
+
+def _key(param: Param) -> tuple[str, int]:
+    """The same on all ranks that hold the same elements."""
+    return param.role.name, param.role.sharing.copies[0]

@@ -1,16 +1,17 @@
 """Stops direct use of the stock optimizers, which once wrapped see neither their gradients nor their whole state."""
 
 import operator
+import warnings
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
 from .._plan.plan import Plan
 from .._plan.survey import CLAIMED, TAKEN
-from .._torch.private import note_step, step_hooks
-from .undo import Undo
+from .._torch.private import note_step, step_hooks, step_pre_hooks
+from .undo import Link, Undo
 
 STATE_IS_ELSEWHERE = (
     "halfstep spreads the optimizer's state over the ranks. Read it through the wrapper's state_dict() or unwrap(), "
@@ -37,9 +38,7 @@ class NoState(dict[Any, Any]):
 
 
 class Guard:
-    """It outlasts a dropped wrapper, with which the state went."""
-
-    def __init__(self, plan: Plan, undo: Undo) -> None:
+    def __init__(self, plan: Plan, clear_by: Callable[[Callable[[], Any]], None], undo: Undo) -> None:
         self._plan, self._lifted = plan, False
         self._members = [list(group["params"]) for group in plan.optimizers.groups]
         self._frozen = {name: tensor for name, tensor in plan.frozen.items() if id(tensor) in plan.optimizers.places}
@@ -48,10 +47,11 @@ class Guard:
         CLAIMED.update(plan.trained)
         undo.push(partial(CLAIMED.difference_update, plan.trained))
         for position, optimizer in enumerate(plan.optimizers.stock):
-            undo.set(optimizer, TAKEN, True, lasting=True)
+            LostState.report(optimizer)
+            undo.set(optimizer, TAKEN, True)
             if plan.optimizers.is_fused(position):
                 self._no_states.append((optimizer, no_state := NoState(optimizer.state)))
-                undo.push(partial(_give_state_back, optimizer, no_state), lasting=True)
+                undo.push(partial(_give_state_back, optimizer, no_state))
                 vars(optimizer)["state"] = no_state
             hooks = [
                 optimizer.register_step_pre_hook(self._before_step),
@@ -60,7 +60,10 @@ class Guard:
             ]
             self._step_hooks.append((optimizer, hooks[0].id))
             for hook in hooks:
-                undo.push(hook.remove, lasting=True)
+                undo.push(hook.remove)
+        # Ranks count these calls, to tell a batch that all have given up from the next.
+        for owner in [*plan.optimizers.stock, *(root for _, root in plan.model.roots)] if len(plan.hosts) > 1 else ():
+            undo.patch(owner, "zero_grad", _zero_grad, undo.link(clear_by))
 
     def check(self, wrapper_groups: list[dict[str, Any]]) -> None:
         """Refuse changes to the optimizers that the plan cannot follow."""
@@ -111,6 +114,35 @@ def _same(one: list, other: list) -> bool:
 
 def _give_state_back(optimizer: Any, no_state: NoState) -> None:
     optimizer.state = defaultdict(dict, no_state)
+
+
+def _zero_grad(zero_grad: Callable[..., Any], link: Link[Any], /, *args: Any, **kwargs: Any) -> None:
+    run = partial(zero_grad, *args, **kwargs)
+    run() if link.target is None else link.target(run)
+
+
+class LostState:
+    """A step hook on an optimizer whose wrapper was dropped. It warns once, at a step or at the next wrapping."""
+
+    def __init__(self, optimizer: Any) -> None:
+        self._said = False
+        self._handle = optimizer.register_step_pre_hook(self)
+
+    def __call__(self, optimizer: Any, *_: Any) -> None:
+        if not self._said:
+            self._said = True
+            warnings.warn(
+                f"The halfstep.Optimizer around this {type(optimizer).__name__} was dropped, and the optimizer's state "
+                "and any fp32 masters went with it. To keep them, call unwrap() on the wrapper first.",
+                stacklevel=2,
+            )
+
+    @classmethod
+    def report(cls, optimizer: Any) -> None:
+        for hook in step_pre_hooks(optimizer):
+            if isinstance(hook, cls):
+                hook._handle.remove()
+                hook(optimizer)
 
 
 def _refuse(method: str, *_: Any) -> NoReturn:

@@ -174,7 +174,9 @@ class _Linear(torch.autograd.Function):
         left, right = (x.t(), grad) if ctx.stored_in_out else (grad.t(), x)
 
         nodes = owner.window.capture.nodes  # none, once the wrapper has let go
-        accumulates = will_accumulate(nodes[param.index]) if nodes else None
+        # After a cast, autograd has another accumulator than the one that is hooked.
+        hooked = nodes and ctx.next_functions[1][0] is nodes[param.index]
+        accumulates = will_accumulate(nodes[param.index]) if hooked else None
         watched = differentiated_again or has_tensor_hooks(param.tensor) or under_transform()
         if accumulates is False:
             weight_grad = None

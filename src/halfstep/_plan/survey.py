@@ -15,9 +15,10 @@ from .._torch.private import local_part
 from .._torch.tensors import checksum
 from .arena import logical_runs
 from .mesh import place
-from .model import Model, Named, Precision, memory_order
+from .model import Model, Named, Precision, has_own_operators, memory_order
 from .optimizers import ELEMENTWISE, Optimizers, warn_about_unknown
 from .plan import Plan
+from .quantised import refuse_quantised_state
 from .settings import DTYPE_NAMES, Settings, group_limit
 from .topology import Held, list_ranks, plan_topology
 
@@ -47,6 +48,7 @@ def make_plan(arguments: dict[str, Any], teams: Teams) -> Plan:
     hosts = [rank.host for rank in everyone]
     plan = Plan(**vars(survey), topology=topology, rank=teams.rank, hosts=hosts, seed=everyone[0].seed)
     together(teams.host, lambda: _check_roles(plan))
+    together(teams.host, lambda: refuse_quantised_state(plan))
     _check_copies(together(teams.host, lambda: _checksums(plan)))
     _warn(plan)
     warn_about_unknown(optimizers)
@@ -93,12 +95,30 @@ class _Survey:
                         )
                     if id(param) in seen:
                         raise ValueError(f"{names[id(param)]!r} is given to the optimizers twice. List it once.")
-                    if param.requires_grad and (param.dtype not in DTYPE_NAMES or param.layout != torch.strided):
-                        raise ValueError(
-                            f"{names[id(param)]!r} is {param.dtype}, {param.layout}; halfstep trains dense fp32, "
-                            "bf16 and fp16 parameters. Convert it, as with model.float(), or freeze it."
-                        )
+                    if param.requires_grad:
+                        self._check_trainable(names[id(param)], param)
                     seen.add(id(param))
+
+    def _check_trainable(self, name: str, param: Tensor) -> None:
+        if param.is_complex():
+            raise ValueError(
+                f"{name!r} is {param.dtype}, and halfstep trains real parameters. Store it as "
+                "nn.Parameter(torch.view_as_real(w).float()), call torch.view_as_complex on that in the forward, "
+                "and name it in keep_fp32. Or freeze it."
+            )
+        if param.dtype not in DTYPE_NAMES or param.layout != torch.strided:
+            fix = "model.float()" if param.layout == torch.strided else "nn.Parameter(w.to_dense())"
+            raise ValueError(
+                f"{name!r} is {param.dtype}, {param.layout}; halfstep trains dense fp32, "
+                f"bf16 and fp16 parameters. Convert it, as with {fix}, or freeze it."
+            )
+        # Plain memory in fp32 is its own master, so it trains without ever being cast.
+        if not self.precision.is_plain(param) and (param.dtype != torch.float32 or has_own_operators(param)):
+            raise ValueError(
+                f"{name!r} is a {type(local_part(param)).__name__} of {param.dtype}, a class whose values may not be "
+                "plain numbers, so halfstep cannot keep a master of it. Freeze it, or replace it by an nn.Parameter "
+                "of an ordinary tensor."
+            )
 
     def _describe_rule(self, where: tuple[int, int]) -> str:
         options = {
@@ -130,10 +150,13 @@ class _Survey:
 
 
 def _refuse_claimed(optimizers: Sequence[torch.optim.Optimizer], tensors: dict[str, Named]) -> None:
-    if any(getattr(optimizer, TAKEN, False) for optimizer in optimizers):
-        raise ValueError("The optimizer is already wrapped by halfstep. Keep using that wrapper, or call its unwrap().")
-    if any(id(named.tensor) in CLAIMED for named in tensors.values()):
+    def is_taken() -> bool:
+        return any(getattr(optimizer, TAKEN, False) for optimizer in optimizers)
+
+    if is_taken() or any(id(named.tensor) in CLAIMED for named in tensors.values()):
         gc.collect()  # a wrapper that was dropped may linger in a cycle
+    if is_taken():
+        raise ValueError("The optimizer is already wrapped by halfstep. Keep using that wrapper, or call its unwrap().")
     if taken := [name for name, named in tensors.items() if id(named.tensor) in CLAIMED]:
         raise ValueError(
             f"{taken[0]!r} is already wrapped by another halfstep.Optimizer. Call its unwrap() first. For "

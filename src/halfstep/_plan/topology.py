@@ -75,6 +75,7 @@ class Topology(NamedTuple):
     data_ranks: int
     counts_loss: bool
     overlaps_backward: bool  # False where backward has collectives among the ranks that reduce
+    independent: bool  # there are several ranks, and only data parallelism among them
     same_names: bool  # every rank holds some of every trained parameter
 
 
@@ -132,6 +133,7 @@ def plan_topology(
         data_ranks=meshes[0].size(*DATA_DIMS),
         counts_loss=not any(geometry.position(0, rank, ("tp",))),
         overlaps_backward=all(mesh.size("ep", "cp") == 1 for mesh in meshes),
+        independent=len(held_by_rank) > 1 and all(mesh.size("ep", "cp", "tp", "pp") == 1 for mesh in meshes),
         same_names=same_names,
     )
 

@@ -1,6 +1,7 @@
 """The few numbers that belong to the whole run: the count of steps, the seed, and the loss scale."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ class Counters:
     def __init__(self, plan: Plan) -> None:
         self.seed, self.steps = plan.seed, 0
         self.loaded_alone = False  # a stock state dict, without communication, since the last step
+        self.torn: str | None = None  # what was changing weights and state, and did not finish
         setting, self._fp16 = plan.settings.loss_scale, plan.settings.precision == torch.float16
         self.scales = setting is not None
         self.dynamic = setting if isinstance(setting, LossScale) else None
@@ -31,6 +33,20 @@ class Counters:
     def draw(self) -> int:
         """What this step's stochastic rounding draws on."""
         return (self.seed * 0x9E3779B1 % (2**31 - 1) + self.steps) % 2**31
+
+    @contextmanager
+    def changing(self, what: str) -> Iterator[None]:
+        """Around writes to weights and state that are right only once all are done."""
+        self.torn = what
+        yield
+        self.torn = None
+
+    def require_whole(self) -> None:
+        if self.torn:
+            raise RuntimeError(
+                f"An error or a signal stopped {self.torn} halfway, so some weights and state are new and some are "
+                "old. Call opt.load(path) on every rank, to go on from a checkpoint."
+            )
 
     def describe(self) -> dict[str, Any]:
         numbers = torch.stack([self.scale, self.clean_steps, self.overflows, self.reference]).tolist()

@@ -8,8 +8,8 @@ from torch import Tensor
 from .._kernels.interface import Action, Kernels, Operand, Segment, Segments, Weights
 from .._plan.arena import Arena, Code, Form, Param, runs
 from .._torch.boxes import Boxed
-from .._torch.tensors import bytes_in
 from .buffer import Buffer, Owned, fill
+from .unsettled import Unsettled
 
 
 class Masters:
@@ -19,17 +19,27 @@ class Masters:
         self.weights.flat.zero_()
         self._extra = arena.forms.masters and Buffer.in_owned_space(arena, arena.forms.masters)
         self.views = [self._own_view(param) for param in arena.params]  # the memory that each Parameter must use
-        # A split master cannot tell which of its elements were edited. After a parameter's first edit a copy
-        # of its weights can, so that a clamp after every step does not keep rounding the whole master.
-        self._before_edit: dict[Param, Tensor] = {}
+        self.unsettled = Unsettled(arena, self.weights, self._extra, kernels) if self._extra else None
 
     def footprint(self) -> dict[str, int]:
-        extra = bytes_in([self._extra and self._extra.flat, list(self._before_edit.values())])
+        extra = self._extra.flat.nbytes + self.unsettled.nbytes if self._extra and self.unsettled else 0
         return {"weights": self.weights.flat.nbytes, "masters": extra}
 
     def operands(self, draw: int | None = None) -> Weights:
         stochastic = self.weights.form.code is Code.STOCHASTIC
         return Weights(self.weights.operand, self._extra.operand if self._extra else None, draw if stochastic else None)
+
+    def to_update(self, draw: int, active: Tensor) -> Weights:
+        """`operands` for a kernel that writes the `active` slots, and takes their checksums as it does."""
+        checksums = self.unsettled.checksums if self.unsettled else None
+        return self.operands(draw)._replace(prints=None if checksums is None else checksums.masked_fill_(active, 0))
+
+    def checksum(self, param: Param) -> int:
+        """Of all the weights that this rank holds of a parameter."""
+        checksum = torch.zeros(1, dtype=torch.int32, device=self._device)
+        weights = _only(self.weights.parts[param.slot])
+        self._kernels.update(Action.CHECKSUM, _all_of(param), Weights(weights, prints=checksum), weights)
+        return int(checksum)
 
     def read(self, param: Param) -> Owned:
         return Owned(param, torch.float32, partial(self._convert, param))
@@ -38,46 +48,28 @@ class Masters:
         """Set the masters and weights that this rank updates. Their owners must then send the others."""
         for run in runs(param.segments):
             self._convert(param, run, source)
+        self._note_overwritten()
 
     def assign(self, param: Param, values: Tensor) -> None:
         """Set the master and the weight from values for this rank's whole part."""
-        if self._extra is None or values.dtype == self.weights.form.dtype:
-            self.views[param.slot].copy_(values.detach())
-            if self._extra is not None:
-                is_split = self._extra.form.code is Code.LOW_BITS
-                self._extra.parts[param.slot][:] = 0 if is_split else self._owned_weights(param)
-        else:
-            extra = self._extra.flat.new_empty(param.size)
-            weights = Weights(_only(self.weights.parts[param.slot]), _only(extra))
-            flat = param.flattened(values, torch.float32, self._device)
-            self._kernels.update(Action.WRITE, Segments([Segment(0, 0, 0, param.size)]), weights, _only(flat))
-            self._extra.parts[param.slot].copy_(param.owned_part(extra))
-        if param in self._before_edit:
-            self._before_edit[param] = self._owned_weights(param)
+        extra = self._split(param, values)
+        if self._extra is not None:
+            self._extra.parts[param.slot][:] = 0 if extra is None else extra
+        self._note_overwritten()
 
-    def edit(self, param: Param, values: Tensor) -> None:
-        """As `assign`, but an element that keeps its 16-bit weight keeps its master."""
-        if values.dtype != self.weights.form.dtype:
-            return self.assign(param, values)
-        before = self._owned_weights(param)
-        self.views[param.slot].copy_(values.detach())
-        self.adopt(param, before)
-
-    def adopt(self, param: Param, before: Tensor | None = None) -> None:
-        """Replace the masters of the elements whose weight has changed."""
-        if self._extra is None:
-            return
-        extra, weights = self._extra.parts[param.slot], self._owned_weights(param)
-        if self._extra.form.code is Code.PLAIN:
-            extra.copy_(torch.where(extra.to(weights.dtype) == weights, extra, weights))
-            return
-        if before is None or param in self._before_edit:
-            before, self._before_edit[param] = self._before_edit.get(param), weights
-        extra.zero_() if before is None else extra.masked_fill_(before != weights, 0)
-
-    def note_written(self) -> None:
-        for param in self._before_edit:
-            self._before_edit[param] = self._owned_weights(param)
+    def load(self, param: Param, values: Tensor) -> None:
+        """As `assign`, but not yet for good, and an element that keeps its 16-bit weight keeps its master."""
+        if self.unsettled is None or values.dtype != self.weights.form.dtype:
+            extra = self._split(param, values)
+            return self.unsettled.load(param, extra) if self.unsettled else None
+        unsettled, before = self.unsettled, param.owned_part(self.weights.parts[param.slot])
+        unsettled.note(param, unsettled.compare(param), load_undone=False)
+        kept = [unsettled.extra(param, run).to(self._device) for run in param.segments]
+        fresh = self._split(param, values)
+        if kept and unsettled.compare(param).from_update:
+            same = before == param.owned_part(self.weights.parts[param.slot])
+            return unsettled.load(param, torch.where(same, torch.cat(kept), 0 if fresh is None else fresh))
+        unsettled.load(param, None)
 
     def lend(self) -> Buffer:
         """All masters as plain fp32: themselves if they are kept so, or else a copy. Follow with `take_back`."""
@@ -93,6 +85,7 @@ class Masters:
         return lent
 
     def take_back(self, lent: Buffer, draw: int, segments: Segments) -> None:
+        self._note_overwritten()
         if lent is not self.weights:
             self._kernels.update(Action.WRITE, segments, self.operands(draw), lent.operand)
 
@@ -102,15 +95,30 @@ class Masters:
         memory = flat.untyped_storage()[flat.itemsize * param.offset : flat.itemsize * (param.offset + param.size)]
         return flat.new_empty(0).set_(memory, 0, param.shape, param.strides)
 
-    def _owned_weights(self, param: Param) -> Tensor:
-        return param.owned_part(self.weights.parts[param.slot])
+    def _split(self, param: Param, values: Tensor) -> Tensor | None:
+        """Set the weights, and return the owned part of what makes masters of them. None stands for zeros."""
+        if self._extra is None or values.dtype == self.weights.form.dtype:
+            self.views[param.slot].copy_(values.detach())
+            is_plain = self._extra is not None and self._extra.form.code is Code.PLAIN
+            return param.owned_part(self.weights.parts[param.slot]).float() if is_plain else None
+        extra = torch.empty(param.size, dtype=self._extra.form.dtype, device=self._device)
+        weights = Weights(_only(self.weights.parts[param.slot]), _only(extra))
+        flat = param.flattened(values, torch.float32, self._device)
+        self._kernels.update(Action.WRITE, _all_of(param), weights, _only(flat))
+        return param.owned_part(extra)
+
+    def _note_overwritten(self) -> None:
+        if self.unsettled:
+            self.unsettled.note_overwritten()
 
     def _convert(self, param: Param, run: Segment, source: Boxed | None = None) -> Tensor:
         """One run's masters in fp32: read or, with a `source`, written, rounding to nearest."""
         alone, values = run._replace(slot=0, owned=0), torch.empty(run.length, dtype=torch.float32, device=self._device)
-        if source is not None:
+        if source is None:
+            extra = _only(self.unsettled.extra(param, run)) if self.unsettled else None
+        else:
             fill(param, [alone], values, source)
-        extra = _only(self._extra.parts[param.slot].narrow(0, run.owned, run.length)) if self._extra else None
+            extra = _only(self._extra.parts[param.slot].narrow(0, run.owned, run.length)) if self._extra else None
         weights = Weights(_only(self.weights.parts[param.slot]), extra)
         self._kernels.update(Action.READ if source is None else Action.WRITE, Segments([alone]), weights, _only(values))
         return values
@@ -118,3 +126,7 @@ class Masters:
 
 def _only(tensor: Tensor) -> Operand:
     return Operand(tensor.dtype, [tensor])
+
+
+def _all_of(param: Param) -> Segments:
+    return Segments([Segment(0, 0, 0, param.size)])

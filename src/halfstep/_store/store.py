@@ -39,6 +39,8 @@ class Store:
             self._take_weights()
             for arena in plan.arenas:
                 self._take_state(arena)
+                if unsettled := self.masters[arena].unsettled:
+                    unsettled.note_written()
 
     def view(self, param: Param) -> Tensor:
         return self.masters[param.arena].views[param.slot]
@@ -48,6 +50,14 @@ class Store:
 
     def state(self, param: Param) -> State:
         return self.flat_states.get(param.arena) or self.stock_states[param.arena]
+
+    def forget_state(self, arena: Arena) -> bool:
+        """Take the stand-ins out of the stock optimizer. Returns whether training had left anything to lose."""
+        optimizer = self.plan.optimizers.stock[arena.family.optimizer]
+        stand_ins = self.stock_states[arena].stand_ins.values() if arena in self.stock_states else ()
+        had_state = any([optimizer.state.pop(stand_in, None) for stand_in in stand_ins])
+        in_buffers = arena in self.flat_states and any(self.flat_states[arena].footprint().values())
+        return had_state or ((in_buffers or arena.forms.masters is not None) and self.counters.steps > 0)
 
     def loose_state(self) -> dict[str, dict[Any, Any]]:
         """By class, what optimizers keep in `state` under keys that are not parameters."""

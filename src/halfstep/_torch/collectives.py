@@ -3,10 +3,11 @@
 import os
 import time
 import weakref
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -111,8 +112,42 @@ def _is_even(bounds: Sequence[int]) -> bool:
     return len({stop - start for start, stop in pairwise(bounds)}) == 1
 
 
-# Groups of wrappers that were dropped, by their host group's name. Destroying them is collective.
-_abandoned: dict[str, list[weakref.ref]] = {}
+@contextmanager
+def waiting_for(what: str) -> Iterator[None]:
+    """Around collectives, whose own errors speak only of sockets and timeouts."""
+    try:
+        yield
+    except RuntimeError as error:
+        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+            raise
+        raise dist.DistBackendError(
+            f"halfstep was waiting for {what}, and the connection failed or timed out. Usually a rank has died: look "
+            "for an earlier error in the other ranks' logs. Or ranks take unequal numbers of steps: give each as "
+            f"many batches. The back end said: {error}"
+        ) from error
+
+
+class Scatter(NamedTuple):
+    team: Team
+    bounds: Sequence[int]
+    dtype: torch.dtype
+
+    def send_zeros(self, device: torch.device) -> None:
+        team, bounds, new = self.team, self.bounds, partial(torch.zeros, dtype=self.dtype, device=device)
+        terms = new(team.scatter_rows(self.dtype, bounds), bounds[team.position + 1] - bounds[team.position])
+        team.start_scatter(new(bounds[-1] - bounds[0]), bounds, terms).wait()
+
+
+class _Abandoned(NamedTuple):
+    """The groups of a wrapper that was dropped. Destroying them is collective."""
+
+    groups: list[weakref.ref]
+    progress: object  # ranks for which this is equal have begun the same rounds
+    owed: list[Scatter]
+    device: torch.device
+
+
+_abandoned: dict[str, _Abandoned] = {}  # by their host group's name
 
 
 class Teams:
@@ -145,9 +180,14 @@ class Teams:
 
     def open(self, wanted: Iterable[Ranks], device: torch.device) -> None:
         """Create every team that some rank wants. All ranks take part in each, in one order."""
-        replies = self.host.gather_objects(({*wanted, self.everyone}, set(_abandoned)))
-        for name in sorted(set.intersection(*(dropped for _, dropped in replies))):
-            _destroy(ref() for ref in _abandoned.pop(name))
+        dropped_here = {(name, dropped.progress) for name, dropped in _abandoned.items()}
+        replies = self.host.gather_objects(({*wanted, self.everyone}, dropped_here))
+        for name, _ in sorted(set.intersection(*(dropped for _, dropped in replies))):
+            groups, _, owed, owed_on = _abandoned.pop(name)
+            with suppress(RuntimeError, ValueError):  # they may have timed out, or gone with an earlier default group
+                for scatter in owed:
+                    scatter.send_zeros(owed_on)
+            _destroy(ref() for ref in groups)
         for ranks in sorted(set.union(*(teams for teams, _ in replies))):
             if len(ranks) > 1:
                 group = self._new_group(ranks, None)
@@ -158,10 +198,12 @@ class Teams:
         _destroy(self._groups)
         self._groups = []
 
-    def abandon(self) -> None:
+    def abandon(self, progress: object, owed: list[Scatter], device: torch.device) -> None:
         """Let a later construction destroy these groups, once every rank has dropped them."""
         if self._groups:
-            _abandoned[self._groups[0].group_name] = [weakref.ref(group) for group in self._groups]
+            _abandoned[self._groups[0].group_name] = _Abandoned(
+                [*map(weakref.ref, self._groups)], progress, owed, device
+            )
 
     def _new_group(self, ranks: Ranks, backend: str | None) -> Any:
         group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
@@ -179,7 +221,10 @@ def _destroy(groups: Iterable[Any]) -> None:
 
 def raise_together(host: Team, error: Exception | None, payload: Any = None) -> list[Any]:
     """Gather every rank's payload or, if any rank has an error, raise on all of them."""
-    kind = next((kind for kind in (TypeError, ValueError, OSError) if isinstance(error, kind)), RuntimeError)
+    kind = next(
+        (kind for kind in (TypeError, ValueError, OSError, torch.OutOfMemoryError) if isinstance(error, kind)),
+        RuntimeError,
+    )
     replies = host.gather_objects((None if error is None else (kind, str(error)), payload))
     if error is not None:
         raise error

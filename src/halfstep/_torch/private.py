@@ -1,11 +1,13 @@
 """Every use of torch's private API, so that a new torch breaks one file. Each has a test."""
 
 import sys
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
 from operator import attrgetter
+from types import SimpleNamespace
 from typing import Any
 
 import torch
@@ -14,9 +16,11 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
+CASTS_MODULE = "_apply"  # the method behind `to`, `float`, `cuda` and their like
+outside_compiler = torch._disable_dynamo  # a decorator that, unlike the public one, imports nothing until called
 NormWithStatistics = nn.modules.batchnorm._NormBase
 without_torch_function = torch._C.DisableTorchFunctionSubclass
-hollow_tensor = Tensor._make_wrapper_subclass  # an instance of a subclass, with no memory
+hollow_tensor: Any = Tensor._make_wrapper_subclass  # an instance of a subclass, with no memory
 edit_count: Callable[[Tensor], int] = attrgetter("_version")
 running_backward = torch._C._current_graph_task_id  # a number that no other backward has
 after_this_backward = torch.autograd.Variable._execution_engine.queue_callback
@@ -85,6 +89,23 @@ def after_whole_backward(callback: Callable[[], None]) -> None:
     after_this_backward(finished)
 
 
+def however_backward_ends(callback: Callable[[bool], None]) -> None:
+    """As `after_whole_backward`, saying whether it finished. A backward that fails drops its callbacks uncalled."""
+
+    def finish() -> None:
+        on_failure.detach()
+        callback(True)
+
+    on_failure = weakref.finalize(finish, callback, False)
+    on_failure.atexit = False
+    after_whole_backward(finish)
+
+
+def under_compiled_autograd() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and (module.compiled_autograd_enabled or module.in_compiled_autograd_region)
+
+
 def marking_backward() -> AbstractContextManager[Any]:
     """Within, `is_marked_backward` is true: on this thread, and on those that autograd runs its backward on."""
     return torch._C._ExcludeDispatchKeyGuard(torch.DispatchKeySet(_UNUSED_KEY))
@@ -141,6 +162,31 @@ def recheck_parameters(module: nn.Module) -> None:
     module._parameters.update(held)
 
 
+def past_cpu_autocast(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """From a kernel for the CPU's autocast, go on as if there were none. Operators called within still autocast."""
+    below = torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse("AutocastCPU"))  # type: ignore[arg-type]
+    return operator.redispatch(keys & below, *args, **kwargs)
+
+
+def pack_for_cudnn(weights: list[Tensor], mode: str, has_biases: bool, layers: int, bidirectional: bool) -> None:
+    """Move a recurrent network's weights into one buffer, in cuDNN's order. They keep their place in the graph."""
+    rows, input_size = weights[0].shape
+    hidden_size, output_size = rows // {"LSTM": 4, "GRU": 3}.get(mode, 1), weights[1].shape[1]
+    network: Any = SimpleNamespace(
+        _flat_weights=weights,
+        _flat_weights_names=weights,  # only counted
+        mode=mode,
+        input_size=input_size,
+        hidden_size=hidden_size,
+        proj_size=0 if output_size == hidden_size else output_size,
+        num_layers=layers,
+        bias=has_biases,
+        batch_first=False,
+        bidirectional=bidirectional,
+    )
+    nn.RNNBase.flatten_parameters(network)
+
+
 def cpu_capabilities() -> Mapping[str, Any]:
     if hasattr(torch.cpu, "get_capabilities"):
         return torch.cpu.get_capabilities()
@@ -158,6 +204,10 @@ def default_timeout(device: torch.device) -> timedelta | None:
 def note_step(optimizer: torch.optim.Optimizer) -> None:
     """Tell a scheduler on `optimizer` that a step was taken, so that it does not warn about the order."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
+
+
+def step_pre_hooks(optimizer: Any) -> list[Any]:
+    return list(optimizer._optimizer_step_pre_hooks.values())
 
 
 @contextmanager

@@ -33,7 +33,7 @@ class FusedRule:
             active = upload(order.used, store.plan.device) * ~order.skip
             columns = self._formula.coefficients(state.counts, active, order.factors, *options[group_of].unbind(1))
             coefficients = torch.stack([columns[column] for column in sorted(columns)], dim=1).float()
-            weights, grad = store.masters[arena].operands(store.counters.draw), store.sums[arena].operand
+            weights, grad = store.masters[arena].to_update(store.counters.draw, active != 0), store.sums[arena].operand
             writers[arena] = partial(update, weights=weights, lead=grad, table=coefficients, state=state.operands())
         return writers
 

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._plan.arena import Bucket, Parcel
 from .._store.store import Store
+from .._torch.collectives import waiting_for
 from .._torch.private import phase
 from .fused import FusedRule
 from .rule import Orders, Rule, Writers
@@ -35,7 +37,7 @@ class Gather:
             self.wait_for(bucket)
 
     def wait_for(self, bucket: Bucket) -> None:
-        with phase("halfstep.wait_for_weights"):
+        with phase("halfstep.wait_for_weights"), waiting_for("the other ranks' new weights"):
             for work in self.pending.pop(bucket):
                 work.wait()
         self.on_arrival(bucket)
@@ -60,10 +62,15 @@ class Updater:
 
     def update(self, orders: Orders, buckets: Sequence[Bucket]) -> None:
         """`buckets` come in the order in which the next forward is likely to need them."""
+        buckets = [bucket for bucket in buckets if any(orders[bucket.arena].used[bucket.slots])]
         with phase("halfstep.update"):
-            writers = {arena: write for rule in self.rules for arena, write in rule.prepare(orders).items()}
+            try:
+                writers = {arena: write for rule in self.rules for arena, write in rule.prepare(orders).items()}
+            except torch.OutOfMemoryError:  # the other ranks may have had room, and now wait for this one's weights
+                self.publish(self._as_they_are(), buckets)
+                raise
             self._counters.steps += 1
-            self.publish(writers, [bucket for bucket in buckets if any(orders[bucket.arena].used[bucket.slots])])
+            self.publish(writers, buckets)
 
     def publish(self, writers: Writers, buckets: Iterable[Bucket] | None = None) -> None:
         """Each parcel leaves as soon as it is written, and travels while the next is."""
@@ -77,5 +84,8 @@ class Updater:
 
     def publish_all(self) -> None:
         """After each rank has written the masters that it owns."""
-        self.publish({arena: lambda segments: None for arena in self._arenas})
+        self.publish(self._as_they_are())
         self._gather.wait()
+
+    def _as_they_are(self) -> Writers:
+        return {arena: lambda segments: None for arena in self._arenas}

@@ -1,0 +1,121 @@
+"""What a member of the public class checks before it does its work, and how it meets the other ranks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NoReturn
+
+import torch
+
+from ._gradients.agreement import Facts, Local, Row
+from ._gradients.window import Window
+from ._hooks.edits import Edits
+from ._hooks.guard import Guard
+from ._hooks.temporary import keeping_weights
+from ._plan.arena import Param
+from ._plan.settings import group_limit
+from ._store.store import Store
+
+Groups = list[dict[str, Any]]  # the wrapper's `param_groups`, which the user may have replaced
+
+
+class Entry:
+    def __init__(self, store: Store, window: Window, edits: Edits, guard: Guard) -> None:
+        self._plan, self._counters = store.plan, store.counters
+        self._window, self._edits, self._guard = window, edits, guard
+        self._temporary = 0  # how many `temporary_weights` contexts are open
+
+    @contextmanager
+    def temporary_weights(self) -> Iterator[None]:
+        with self._edits.overlooking(), keeping_weights(self._plan):
+            self._temporary += 1
+            try:
+                yield
+            finally:
+                self._temporary -= 1
+
+    # Checks on this rank
+
+    def to_read(self) -> None:
+        self._counters.require_whole()
+        self._edits.follow()
+
+    def to_reduce(self, groups: Groups) -> None:
+        """Refuse changes that the plan cannot follow."""
+        self._edits.follow()
+        for group in self._plan.optimizers.groups:
+            group_limit(group)
+        self._guard.check(groups)
+
+    def outside_temporary(self, member: str) -> None:
+        if self._temporary:
+            raise RuntimeError(
+                f"{member} was called inside temporary_weights(), whose weights are about to be undone. "
+                "Call it after the with block: gradients that were made inside stay."
+            )
+
+    def between_steps(self, member: str) -> None:
+        self.outside_temporary(member)
+        self._counters.require_whole()
+        if self._window.has_gradients():
+            raise RuntimeError(
+                f"{member} was called in the middle of an accumulation window, and the gradients so far would be "
+                "lost. Call it after step(), or discard them with zero_grad()."
+            )
+
+    def read_alone(self, params: Sequence[Param]) -> None:
+        self.to_read()
+        self._edits.judge_alone(params)
+
+    # With the other ranks. An error from any rank's checks is raised on all.
+
+    def meet(
+        self, call: str, *checks: Callable[[], Any], about: Sequence[Param] | None = None, checks_copies: bool = False
+    ) -> None:
+        """Afterwards no round is in flight, and the masters of `about`, or of all, are right to read."""
+
+        def describe() -> Local:
+            for check in checks:
+                check()
+            return Local(edited=self._edits.suspects if about is None else self._edits.suspects.intersection(about))
+
+        self._judge_edits(self._window.catch_up(call, describe), checks_copies)
+
+    def settle(self, call: str, groups: Groups) -> Facts:
+        """Finish the reduction too."""
+
+        def describe() -> Local:
+            self._counters.require_whole()
+            self.to_reduce(groups)
+            if call != "step":
+                return Local()
+            self.outside_temporary("step")
+            return Local(rules=self._rules(), edited=self._edits.suspects)
+
+        facts = self._window.settle(call, describe)
+        self._judge_edits(facts, checks_copies=True)
+        return facts
+
+    @contextmanager
+    def before_step(self) -> Iterator[None]:
+        """If this rank runs out of memory here, the others, which are on their way into the step, must hear of it."""
+        try:
+            yield
+        except torch.OutOfMemoryError as error:
+
+            def fail(error: Exception = error) -> NoReturn:
+                raise error
+
+            if self._plan.topology.independent:
+                with suppress(RuntimeError):
+                    self._window.catch_up("step", fail)
+            raise
+
+    def _rules(self) -> dict[int, int]:
+        if len(self._plan.hosts) == 1:
+            return {}
+        history = 2 * self._counters.steps + self._counters.loaded_alone  # a state dict of ours brings its steps
+        return {group: value + history for group, value in self._plan.optimizers.checksums().items()}
+
+    def _judge_edits(self, facts: Facts, checks_copies: bool) -> None:
+        if (edited := facts.rows[Row.EDITED]).any():
+            self._edits.judge([param for param in self._plan.params if edited[param.role.index]], checks_copies)

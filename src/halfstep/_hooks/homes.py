@@ -1,0 +1,82 @@
+"""A trained parameter's home is its place in the arena. Casts, moves and `p.data = x` take it away from there."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._plan.arena import Param
+from .._store.store import Store
+from .._torch.private import CASTS_MODULE, is_dtensor, local_part, point_at, without_torch_function
+from .undo import Link, Undo
+
+
+class Homes:
+    """`wait` returns once no weight is travelling. `on_return` is called when parameters have come back."""
+
+    def __init__(self, store: Store, wait: Callable[[], None], on_return: Callable[[], None], undo: Undo) -> None:
+        self._store, self._params, self._wait, self._on_return = store, store.plan.params, wait, on_return
+        self._tensors = [param.tensor for param in self._params]
+        self._distributed = any(map(is_dtensor, self._tensors))
+        self._addresses = self._addresses_now()
+        self.returned: set[Param] = set()  # with values that may be new
+        self.has_left = False  # some parameter may have been away since autograd's accumulators were hooked
+        self._link, self._alarms = undo.link(self), Undo()
+        undo.push(partial(self._alarms.run, lasting_too=True))
+        for _, root in store.plan.model.roots:
+            undo.patch(root, CASTS_MODULE, _after_cast, self._link)
+
+    def bring_back(self) -> list[Param]:
+        """Copy home what has other memory of the same kind. Returns the parameters that cannot come."""
+        if (addresses := self._addresses_now()) == self._addresses and not self.has_left:
+            return []
+        self._wait()
+        away = []
+        for param, now, home in zip(self._params, addresses, self._addresses):
+            local, view = local_part(param.tensor), self._store.view(param)
+            if (local.dtype, local.device, local.shape) != (view.dtype, view.device, view.shape):
+                away.append(param)
+            elif now != home:
+                with torch.inference_mode(False):
+                    view.copy_(local.detach())
+                    point_at(param.tensor, view)
+                self.returned.add(param)
+        self.has_left = bool(away)
+        if not away:
+            self._alarms.run(lasting_too=True)
+            self._on_return()
+        return away
+
+    def require(self) -> None:
+        for param in self.bring_back():
+            local, view = local_part(param.tensor), self._store.view(param)
+            raise RuntimeError(
+                f"{param.name!r} changed after wrapping, from {_describe(view)} to {_describe(local)}. Change it back, "
+                "and nothing is lost. Otherwise cast, move and resize the model before wrapping, or after opt.unwrap()."
+            )
+
+    def after_cast(self) -> None:
+        """A model that is away may be evaluated, but its next forward for training is refused."""
+        self._alarms.run(lasting_too=True)
+        for _, root in self._store.plan.model.roots if self.bring_back() else ():
+            self._alarms.push(root.register_forward_pre_hook(partial(self._link.call, "before_forward")).remove)
+
+    def before_forward(self, _module: nn.Module, _inputs: Any) -> None:
+        if torch.is_grad_enabled():
+            self.require()
+
+    def _addresses_now(self) -> list[int]:
+        with without_torch_function():  # which would wait for weights that are travelling
+            return list(map(Tensor.data_ptr, map(local_part, self._tensors) if self._distributed else self._tensors))
+
+
+def _describe(tensor: Tensor) -> str:
+    return f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
+
+
+def _after_cast(cast: Callable[..., Any], link: Link[Homes], /, *args: Any, **kwargs: Any) -> Any:
+    module = cast(*args, **kwargs)
+    link.call("after_cast")
+    return module

@@ -1,0 +1,294 @@
+"""A step is whole or absent, and a run goes on after running out of memory, wherever that struck."""
+
+import gc
+import os
+import signal
+import threading
+import warnings
+from datetime import timedelta
+from unittest import mock
+
+import harness
+import pytest
+import torch
+import torch.distributed as dist
+from internals import as_on_nccl, patience
+from reference import Probe, assert_close, assert_equal, batch, masters, mlp, weights
+from sampling import cases
+from small import TINY_BUCKETS, adamw, sgd, stock_adamw
+from torch import nn
+
+import halfstep
+
+
+def out_of_memory(*_):
+    raise torch.OutOfMemoryError("pretend")
+
+
+def loss(model, *key, fails=None):
+    if fails == "forward":
+        out_of_memory()
+    x, y = (tensor.to(harness.device) for tensor in batch(*key, dist.get_rank()))
+    hidden = model[:3](x)
+    value = (model[3:](hidden) - y).square().mean()
+    if fails:
+        (hidden if fails == "backward" else value).register_hook(out_of_memory)
+    return value
+
+
+def recover(sample):
+    """The last rank runs out of memory; the ranks tell each other, drop the batch and go on."""
+    own_group = dist.new_group(timeout=timedelta(seconds=20), backend="gloo")
+    for case in sample:
+        model, reference = mlp().to(harness.device), mlp().to(harness.device)
+        opt, clean = (sgd(one, lr=0.1, zero_stage=case["stage"], bucket_mb=TINY_BUCKETS) for one in (model, reference))
+        backward = torch.Tensor.backward if case["plain"] else opt.backward
+        for step in range(3):
+            failed = torch.zeros(1)
+            try:
+                for micro in range(2):
+                    hit = (step, micro, dist.get_rank()) == (1, case["micro"], dist.get_world_size() - 1)
+                    with opt.no_sync() if micro == 0 and case["no_sync"] else torch.enable_grad(), patience(0.2):
+                        backward(loss(model, step, micro, fails=case["where"] if hit else None))
+            except torch.OutOfMemoryError:
+                failed += 1
+            dist.all_reduce(failed, group=own_group)
+            if failed:
+                (opt if case["clears"] == "wrapper" else model).zero_grad()
+                continue
+            opt.step()
+            for micro in range(2):
+                clean.backward(loss(reference, step, micro))
+            clean.step()
+        assert_close(masters(opt, model), masters(clean, reference))
+        opt.check_replicas()
+
+
+FAILURES = cases(
+    stage=[0, 1, 2],
+    where=["forward", "start of backward", "backward"],
+    micro=[0, 1],
+    plain=[False, True],
+    no_sync=[False, True],
+    clears=["wrapper", "model"],
+)
+
+
+@pytest.mark.parametrize(("world", "strict"), [(2, False), (3, True)])
+def test_the_run_goes_on_after_one_rank_ran_out_of_memory(ranks, world, strict):
+    ranks.run(world, recover, FAILURES, strict=strict)
+
+
+@pytest.mark.cuda
+def test_the_same_on_nccl(ranks):
+    ranks.run(2, as_on_nccl, recover, FAILURES, device="cuda")
+
+
+def one_rank_is_late(discards):
+    """Rank 0 gives up waiting, and finishes its backwards before rank 1 begins."""
+
+    def run(late):
+        model = mlp()
+        opt = sgd(model, lr=0.1, precision="bf16", zero_stage=2, bucket_mb=TINY_BUCKETS)
+        for step in range(2):
+            if late and dist.get_rank() == 1:
+                dist.barrier()
+            for micro in range(3):
+                with patience(0.01 if late else 20):
+                    opt.backward(model(batch(step, micro, dist.get_rank())[0]).square().mean())
+                if discards and micro == 0:
+                    opt.zero_grad()
+            if late and dist.get_rank() == 0:
+                dist.barrier()
+            opt.step()
+        return masters(opt, model)
+
+    assert_equal(run(late=True), run(late=False))
+
+
+@pytest.mark.parametrize("discards", [False, True])
+def test_a_late_rank_at_stage_2_changes_no_bit(ranks, discards):
+    ranks.run(2, one_rank_is_late, discards)
+
+
+def within_the_step(stage):
+    model = mlp()
+    opt = sgd(model, zero_stage=stage)
+    fails = "backward" if dist.get_rank() else None
+    for call in (
+        lambda: opt.minimize(loss(model, 0, fails=fails)),
+        lambda: opt.step(lambda: opt.backward(loss(model, 0, fails=fails))),
+    ):
+        with pytest.raises(torch.OutOfMemoryError, match="pretend"):
+            call()
+        opt.zero_grad()
+    assert_equal(weights(model), weights(mlp()))
+    opt.minimize(loss(model, 1))
+    reference = mlp()
+    sgd(reference).minimize(loss(reference, 1))
+    assert_close(weights(model), weights(reference))
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_running_out_of_memory_in_minimize_or_a_closure_raises_on_every_rank(ranks, stage):
+    ranks.run(2, within_the_step, stage)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_half_a_backward_is_never_used(plain):
+    model = Probe(a=(1,), b=(1,))
+    opt, before = sgd(model), weights(model)
+    backward = torch.Tensor.backward if plain else opt.backward
+    for clears in (False, True):
+        (hidden := model.a * 1).register_hook(out_of_memory)
+        with pytest.raises(torch.OutOfMemoryError):
+            backward((hidden + model.b).sum())
+        if clears:
+            opt.zero_grad()
+        backward(model(a=1.0, b=1.0))
+        if not clears:
+            with pytest.raises(RuntimeError, match=r"failed halfway.*zero_grad"):
+                opt.step()
+            assert_equal(weights(model), before)
+    opt.step()
+    assert_equal(weights(model), {name: value - 1 for name, value in before.items()})
+
+
+@pytest.mark.parametrize("weight", [1e-40, 1e-300])
+def test_a_tiny_total_weight_skips_the_step(weight):
+    model = Probe(w=(3,))
+    opt, before = sgd(model, max_grad_norm=1.0), weights(model)
+    assert opt.minimize(model(w=1.0), weight=weight).skipped
+    assert_equal(weights(model), before)
+
+
+class Interrupted(torch.optim.SGD):
+    """It stops after its first group."""
+
+    def step(self, closure=None):
+        groups, self.param_groups = self.param_groups, self.param_groups[:1]
+        super().step()
+        self.param_groups = groups[1:]
+        try:
+            self.between()
+            super().step()
+        finally:
+            self.param_groups = groups
+
+
+def interrupted(between):
+    model = Probe(a=(8,), b=(8,))
+    stock = Interrupted([{"params": [model.a]}, {"params": [model.b]}], lr=1.0)
+    stock.between = between
+    return model, halfstep.Optimizer(model, stock, precision="fp32", update_scope="element")
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_waits_for_the_end_of_the_step(number):
+    model, opt = interrupted(lambda: signal.raise_signal(number))
+    before, earlier = weights(model), signal.signal(number, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            opt.minimize(model(a=1.0, b=1.0))
+        assert signal.getsignal(number) is signal.default_int_handler
+    finally:
+        signal.signal(number, earlier)
+    assert_equal(opt.export(), {name: value - 1 for name, value in before.items()})
+
+
+def torn(path):
+    fails = [dist.get_rank() == 1]
+    model, opt = interrupted(lambda: fails.pop() and out_of_memory() if fails else None)
+    opt.save(path)
+    before = weights(model)
+    with pytest.raises(torch.OutOfMemoryError) if fails[0] else torch.enable_grad():
+        opt.minimize(model(a=1.0, b=1.0))
+    for refused in (opt.step, opt.export, opt.unwrap, lambda: opt.save(path), lambda: opt.full_param(model.a)):
+        with pytest.raises(RuntimeError, match=r"stopped a step halfway.*opt.load"):
+            refused()
+    opt.load(path)
+    opt.minimize(model(a=1.0, b=1.0))
+    assert_equal(weights(model), {name: value - 1 for name, value in before.items()})
+
+
+def test_half_a_step_is_never_used_or_saved_and_a_load_mends_it(ranks, tmp_path):
+    ranks.run(2, torn, tmp_path)
+
+
+def one_step_too_many():
+    model = Probe(w=(4,))
+    with mock.patch("halfstep._torch.collectives.default_timeout", lambda _: timedelta(seconds=1)):
+        opt = sgd(model)
+    if dist.get_rank() == 0:
+        with pytest.raises(RuntimeError, match=r"was waiting for the other ranks.*died.*unequal numbers of steps"):
+            opt.minimize(model(w=1.0))
+    dist.barrier()
+
+
+def test_a_rank_that_never_comes_is_explained(ranks):
+    ranks.run(2, one_step_too_many)
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_compiled_autograd_is_refused_by_name(plain):
+    model = Probe(a=(2,), b=(2,))
+    opt = sgd(model)
+    backward = torch.Tensor.backward if plain else opt.backward
+    step = torch.compile(lambda: backward(model(a=1.0, b=1.0)), backend="eager")
+    with torch._dynamo.config.patch(compiled_autograd=True), pytest.raises(RuntimeError, match="compiled_autograd"):
+        torch.compile(lambda: backward(model(a=1.0, b=1.0)), backend="eager")()
+    opt.zero_grad()
+    step()
+    assert [opt.full_grad(p).tolist() for p in model.parameters()] == [[1, 1]] * 2
+
+
+def test_two_models_train_in_two_threads():
+    busy, quiet = Probe(w=(1,)), Probe(w=(1,))
+    busy_opt, quiet_opt = sgd(busy), sgd(quiet)
+
+    def meanwhile(_):
+        thread = threading.Thread(target=lambda: quiet(w=2.0).backward())
+        thread.start(), thread.join()
+
+    (hidden := busy.w * 1).register_hook(meanwhile)
+    busy_opt.backward(hidden.sum())
+    assert (busy_opt.full_grad(busy.w).item(), quiet_opt.full_grad(quiet.w).item()) == (1, 2)
+
+
+@pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
+@pytest.mark.parametrize("wraps_again", [False, True])
+def test_a_dropped_wrapper_lets_go_and_says_once_that_the_state_went(kind, wraps_again):
+    model = nn.Linear(2, 2)
+    stock = kind(model.parameters())
+    attributes = set(vars(model)), set(vars(stock))
+    halfstep.Optimizer(model, stock, precision="fp32").minimize(model(torch.ones(2)).sum())
+    assert not stock.state and (set(vars(model)), set(vars(stock)) - {"_opt_called"}) == attributes
+    before = weights(model)
+    with warnings.catch_warnings(record=True, action="always") as seen:
+        opt = halfstep.Optimizer(model, stock, precision="fp32") if wraps_again else stock
+        for _ in range(2):
+            model(torch.ones(2)).sum().backward()
+            opt.step()
+    assert ["unwrap()" in str(warning.message) for warning in seen] == [True]
+    assert (model.bias < before["bias"]).all()
+
+
+def dropping(stage):
+    def held():
+        return len(os.listdir("/proc/self/fd")), len(os.listdir("/proc/self/task"))
+
+    counts = []
+    for _ in range(8):
+        model = mlp()
+        adamw(model, zero_stage=stage, bucket_mb=TINY_BUCKETS).backward(loss(model, 0))
+        gc.collect()
+        opt = halfstep.Optimizer(model, stock_adamw(model), precision="fp32")
+        opt.unwrap()
+        counts.append(held())
+    assert all(late <= early + 2 for early, late in zip(counts[1], counts[-1])), counts  # a thread may be ending
+
+
+@pytest.mark.skipif(not os.path.isdir("/proc/self/fd"), reason="counts through /proc")
+@pytest.mark.parametrize("stage", [1, 2])
+def test_wrappers_dropped_after_a_backward_leak_nothing(ranks, stage):
+    ranks.run(2, dropping, stage)
