@@ -156,6 +156,7 @@ class Precision:
     def __init__(self, model: Model, tensors: dict[str, Named], settings: Settings) -> None:
         self._settings = settings
         self.given_dtypes = {id(named.tensor): named.tensor.dtype for named in tensors.values()}
+        self._trained_numbers = {id(named.tensor) for named in tensors.values() if _is_trained_as_numbers(named)}
         self.matched: set[str] = set()
         self.fp32_modules: dict[int, nn.Module] = {}
         self._fp32_params = {id(named.tensor) for named in tensors.values() if self._is_named(named.names)}
@@ -170,10 +171,24 @@ class Precision:
         self.matched |= matched
         return bool(matched)
 
+    def is_plain(self, param: Tensor) -> bool:
+        """Whether it may be cast. The floats of a class that halfstep does not know may be packed bits."""
+        return type(local_part(param)) in (Tensor, nn.Parameter) or id(param) in self._trained_numbers
+
     def dtype_of(self, param: Tensor) -> torch.dtype:
-        if param.dtype not in DTYPE_NAMES:  # quantised, complex or double, and so not trained here
+        if param.dtype not in DTYPE_NAMES or not self.is_plain(param):
             return param.dtype
         return torch.float32 if id(param) in self._fp32_params else self._settings.weight_dtype
+
+
+def has_own_operators(tensor: Tensor) -> bool:
+    return type(local_part(tensor)).__torch_dispatch__ is not Tensor.__torch_dispatch__
+
+
+def _is_trained_as_numbers(named: Named) -> bool:
+    """What is trained holds numbers, unless its class has its own idea of operators or of a cast."""
+    casts_as_usual = type(local_part(named.tensor)).to is Tensor.to
+    return named.kind == "trained" and casts_as_usual and not has_own_operators(named.tensor)
 
 
 def _kept_by_the_model(module: nn.Module, named: Callable[[], Iterable[tuple[str, Any]]]) -> Iterator[Any]:
