@@ -16,8 +16,10 @@ from ._hooks.overlap import Overlap
 from ._hooks.undo import Undo, strip_patches
 from ._plan.plan import Plan
 from ._step import Step
+from ._store.first_launches import load_kernels
 from ._store.store import Store
 from ._torch.collectives import Scatter, Teams
+from ._torch.leaving import finish_before_exit
 from ._update.updater import Gather, Updater
 
 
@@ -28,8 +30,11 @@ class Parts:
         sharings = {role.sharing for role in plan.topology.roles.values()}
         teams.open({ranks for s in sharings for ranks in (s.exchange, s.summed, s.seeded, s.stage)}, plan.device)
         self.plan, self.store, self.undo = plan, Store(plan, teams), Undo()
+        load_kernels(self.store)
         _connect(plan, teams)
         self.window, self.gather = Window(self.store), Gather(self.store)
+        if plan.nccl:
+            finish_before_exit(plan.device, self.gather.wait)
         self.window.watch()
         self.undo.push(self.window.release)
         for module in plan.model.distinct_modules():

@@ -20,15 +20,17 @@ written in flight, a wrong device, or ranks that differ in order or sizes raise 
 - `collective_log()` is the live list of this rank's `Call(op, ranks, dtype, bytes, host, sent)`; `op` is
   "all_reduce", "all_to_all", "all_gather", "reduce_scatter", "broadcast", "barrier" and so on.
 - `delay_completion(seed)` keeps each later `is_completed()` false for a few polls.
+- `unfinished_collectives()` lists those on the pretend card that an exit would abort.
 - `with internals.nccl_branches():` runs the NCCL branches.
 
 `device="cuda"` gives each rank a pretend `cuda:0` with real values; keep models tiny. Groups are then always
 strict and take device tensors only, except those made with `backend="gloo"`, which take the CPU's. Mixed
-devices and races between streams raise `DeviceFault`. A non-blocking copy to the host holds NaN until the
-host has waited for it. `with no_device_waits():` raises a RuntimeError on whatever would block the host, but
-allows synchronizing an event recorded before the context. Not modelled: CUDA's generators and rounding, the
-reuse of freed memory (`record_stream`), sparse tensors and `torch.accelerator`'s streams. With real GPUs, the
-same jobs run on them and on NCCL. Mark a test that needs a real one `@pytest.mark.gpu`.
+devices and races between streams raise `DeviceFault`. A non-blocking copy to the host holds NaN until the host
+has waited for it. `with no_device_waits():` raises a RuntimeError on whatever would block the host, but allows
+synchronizing an event recorded before the context. Recurrent networks behave as on cuDNN: they warn about
+scattered weights, and autocast to fp16. Not modelled: CUDA's generators and rounding, the reuse of freed memory
+(`record_stream`), sparse tensors and `torch.accelerator`'s streams. With real GPUs, the same jobs run on them
+and on NCCL. Mark a test that needs a real one `@pytest.mark.gpu`.
 """
 
 import contextlib
@@ -38,7 +40,7 @@ import torch
 from harness import pretend_cuda, streams
 from harness.pool import RanksFailed
 from harness.streams import DeviceFault
-from harness.strict import CollectiveFault, collective_log, delay_completion, stands_for_nccl
+from harness.strict import CollectiveFault, collective_log, delay_completion, stands_for_nccl, unfinished_collectives
 
 __all__ = [
     "CollectiveFault",
@@ -49,6 +51,7 @@ __all__ = [
     "device",
     "no_device_waits",
     "stands_for_nccl",
+    "unfinished_collectives",
 ]
 
 # A worker serves one device all its life, and sets this before it imports a test module.

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from harness import streams
+from harness import pretend_cudnn, streams
 from harness.streams import CARD, DeviceFault
 
 aten = torch.ops.aten
@@ -260,6 +260,7 @@ def _register_kernels():
     for_aten, for_the_rest = torch.library.Library("aten", "IMPL"), torch.library.Library("_", "IMPL")
     for name, kernel in kernels.items():
         for_aten.impl(name, kernel, "CUDA")
+    pretend_cudnn.install(for_aten)
     for_the_rest.fallback(_run, "CUDA")
     _registrations.extend([for_aten, for_the_rest])
 
@@ -295,6 +296,7 @@ def _replace_torch_cuda():
         current_device=lambda: 0,
         set_device=lambda device: None,
         device=_DeviceContext,
+        device_of=_DeviceContext,
         empty_cache=lambda: None,
         get_device_properties=lambda device=None: properties,
         get_rng_state=lambda device=None: torch.get_rng_state(),

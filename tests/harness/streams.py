@@ -80,7 +80,7 @@ class Event:
         if self._polled:
             _host_learns(self.clock)
         self._polled = True
-        return all(tick <= now.host_clock.get(stream, 0) for stream, tick in self.clock.items())
+        return host_knows(self.clock)
 
     def synchronize(self):
         if now.waits_banned_since is not None and self._recorded_at > now.waits_banned_since:
@@ -123,6 +123,10 @@ def block_host(what, clock=None):
     if now.waits_banned_since is not None:
         raise DeviceFault(f"{what} waits for the device")
     _host_learns(now.stream.clock if clock is None else clock)
+
+
+def host_knows(clock):
+    return all(tick <= now.host_clock.get(stream, 0) for stream, tick in clock.items())
 
 
 def synchronize(device=None):

@@ -33,6 +33,7 @@ class Call(NamedTuple):
 class _Job:
     def __init__(self):
         self.log = []
+        self.on_card = []  # (op, events): one event for its end, once a stream has waited for it
         self.draw_delay = lambda: 0
 
 
@@ -48,6 +49,11 @@ def delay_completion(seed, max_polls=5):
     """For the rest of the job, each `is_completed()` stays false for a seeded number of extra polls."""
     generator = random.Random(f"{seed} {dist.get_rank()}")
     _strict_job().draw_delay = lambda: generator.randint(0, max_polls)
+
+
+def unfinished_collectives():
+    """Those on the card that the host does not know to have ended. Exiting now would abort them."""
+    return [op for op, ends in _strict_job().on_card if not (ends and streams.host_knows(ends[0].clock))]
 
 
 def stands_for_nccl(group=None):
@@ -106,7 +112,9 @@ class _Work(dist.Work):
                         tensor.copy_(original)
             self._expected = [snapshot(tensor) for tensor in self._inputs + self._outputs]
         self._on_card = any(tensor.is_cuda for tensor in self._inputs + self._outputs)
-        self._latest = streams.now.stream.record_event()
+        self._latest, self._ends = streams.now.stream.record_event(), []
+        if self._on_card and _job:
+            _job.on_card.append((op, self._ends))
 
     def is_completed(self):
         self._polls_left -= 1
@@ -125,6 +133,7 @@ class _Work(dist.Work):
                 for tensor, result in zip(self._outputs, self._results):
                     tensor.copy_(result)
             self._latest.record()
+            self._ends.append(self._latest)
             self._gloo = self._inputs = self._outputs = self._results = self._expected = None
         return True
 

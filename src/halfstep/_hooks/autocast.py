@@ -4,20 +4,18 @@ import copy
 import dataclasses
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._plan.plan import Plan
-from .._torch.private import leaves, uncompiled
+from .._torch.private import uncompiled
 from .._torch.tensors import HALVES
+from .promotion import promote_on_the_cpu
+from .recurrent import install_recurrent
 from .undo import Undo
-
-# Operators that CUDA's autocast knows and the CPU's does not. Norms already take 16-bit inputs with fp32 weights.
-_NORMS = ("layer_norm", "group_norm", "rms_norm")
-_ONE_DTYPE = ("addmv", "bilinear", "cross", "dot", "index_put", "linalg_multi_dot", "mv", "scatter_add", "tensordot")
 
 
 def autocast_of(plan: Plan) -> AbstractContextManager[Any]:
@@ -28,11 +26,12 @@ def autocast_of(plan: Plan) -> AbstractContextManager[Any]:
 def install_autocast(plan: Plan, undo: Undo) -> None:
     """These patches outlast a dropped wrapper, as the weights' 16-bit type does."""
     settings, device_type, modules = plan.settings, plan.device.type, plan.model.distinct_modules()
+    install_recurrent(plan, undo)
     if settings.precision == torch.float32:
         return
     patch = partial(undo.patch, lasting=True)
     if device_type == "cpu":
-        _promote_on_the_cpu()
+        promote_on_the_cpu()
         for module in modules:
             if isinstance(module, nn.LSTM):
                 patch(module, "forward", _run_on_cast_inputs)
@@ -84,7 +83,7 @@ def cast_tensors(value: Any, dtype: torch.dtype, sources: tuple[torch.dtype, ...
 
 
 def _autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
-    # The cache of cast weights would go stale in a context that spans a step.
+    # The cache of cast weights would go stale in a context that spans a step. `promotion` knows it by this.
     return torch.autocast(device_type, dtype, cache_enabled=False)
 
 
@@ -122,27 +121,3 @@ def _entry_points(module: nn.Module) -> Iterator[nn.Module]:
     else:
         for child in module.children():
             yield from _entry_points(child)
-
-
-@cache
-def _promote_on_the_cpu() -> torch.library.Library:
-    """Let fp32 inputs meet 16-bit weights under CPU autocast wherever they may on CUDA.
-
-    Only calls that torch would refuse are changed. The library is returned so that the cache keeps it alive.
-    """
-    library = torch.library.Library("aten", "IMPL")
-    for name in (*_NORMS, *_ONE_DTYPE):
-        operator = getattr(torch.ops.aten, name).default
-        library.impl(name, partial(_run_promoted, operator, 1 if name in _NORMS else None), "AutocastCPU")
-    return library
-
-
-def _run_promoted(operator: Callable[..., Tensor], deciding: int | None, /, *args: Any, **kwargs: Any) -> Tensor:
-    """In fp32, if one of the first `deciding` arguments is."""
-    if any(isinstance(leaf, Tensor) and leaf.dtype == torch.float32 for leaf in leaves(args[:deciding])):
-        args = cast_tensors(args, torch.float32)
-    torch.set_autocast_enabled("cpu", False)
-    try:
-        return operator(*args, **kwargs)
-    finally:
-        torch.set_autocast_enabled("cpu", True)

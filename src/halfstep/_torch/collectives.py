@@ -206,7 +206,17 @@ class Teams:
             )
 
     def _new_group(self, ranks: Ranks, backend: str | None) -> Any:
-        group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
+        try:
+            group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
+        except RuntimeError as error:
+            if backend != "gloo":
+                raise
+            raise RuntimeError(
+                "halfstep could not connect the gloo group that it keeps beside NCCL. Unless a rank has died, gloo "
+                "chose an address that other hosts cannot reach, as it does where a host's name resolves to loopback. "
+                "On every rank, set GLOO_SOCKET_IFNAME to the interface that joins the hosts, such as eth0. "
+                f"Gloo said: {error}"
+            ) from error
         if self.rank in ranks:
             self._groups.append(group)
         return group

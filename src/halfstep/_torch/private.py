@@ -164,7 +164,7 @@ def recheck_parameters(module: nn.Module) -> None:
 
 def past_cpu_autocast(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     """From a kernel for the CPU's autocast, go on as if there were none. Operators called within still autocast."""
-    below = torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse("AutocastCPU"))  # type: ignore[arg-type]
+    below = torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse("AutocastCPU"))
     return operator.redispatch(keys & below, *args, **kwargs)
 
 
