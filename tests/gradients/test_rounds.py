@@ -339,8 +339,7 @@ def stage_0_keeps_its_weights():
     rank = dist.get_rank()
     model = Probe(w=(40,))
     opt = sgd(model, zero_stage=0)
-    with torch.no_grad():
-        model.w.fill_(rank)
+    model.w.data.fill_(rank)  # unseen, or the step would refuse it
     opt.minimize(model(w=1.0))
     assert model.w.tolist() == [rank - 1] * 40
 

@@ -120,7 +120,6 @@ def editing_weights(stage):
     for model in run.models:
         model.b.data.fill_(0.25)
     run.opt.sync_masters()
-    run.plain.c.data = run.model.c.detach().float()  # its first adoption rounds a parameter's masters
     run.train(1)
 
 

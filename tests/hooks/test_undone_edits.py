@@ -109,6 +109,11 @@ def up_and_back_to_the_same_memory(model, opt):
         p.data = home
 
 
+def shared(model, opt):
+    opt.wait_for_params()
+    model.share_memory()
+
+
 def evaluated_in_fp64(model, opt):
     dtype = next(model.parameters()).dtype
     with torch.no_grad():
@@ -119,7 +124,7 @@ def evaluated_in_fp64(model, opt):
 def casts(precision):
     for stage in (0, 1, 2):
         expected = trained(precision=precision, zero_stage=stage)
-        for cast in (up_and_back, one_layer_up_and_back, evaluated_in_fp64):
+        for cast in (up_and_back, one_layer_up_and_back, shared, evaluated_in_fp64):
             assert_equal(trained(cast, cast, precision=precision, zero_stage=stage), expected)
         unfused = {"precision": precision, "zero_stage": stage, "fuse_wgrad": False}  # fused, a product may stay fp32
         assert_equal(trained(up_and_back_to_the_same_memory, **unfused), trained(**unfused))

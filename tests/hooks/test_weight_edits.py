@@ -77,8 +77,7 @@ def test_a_clamp_after_every_step_keeps_updates_that_16_bits_would_lose(precisio
         opt.minimize(model(w=1.0))
         with torch.no_grad():
             model.w.clamp_(-2, 2)
-    # bf16 cannot tell what a parameter's first edit changed, and so loses one step's low bits.
-    assert opt.full_param(model.w).tolist() == [1 - (39 if precision == "bf16" else 40) * 2**-14] * 2
+    assert opt.full_param(model.w).tolist() == [1 - 40 * 2**-14] * 2
 
 
 def test_a_cast_after_wrapping_is_refused():

@@ -66,6 +66,9 @@ class Plain:
             if named.kind == "frozen" and plan.precision.is_plain(tensor) and {tensor.dtype, given} & set(HALVES):
                 dtype = given if given in HALVES and not widen_frozen else torch.float32
                 point_at(tensor, local_part(tensor).detach().to(dtype))
+        for module in plan.model.distinct_modules():
+            if isinstance(module, torch.nn.RNNBase):
+                module.flatten_parameters()  # or cuDNN would pack them at every call
         for optimizer in plan.optimizers.stock:
             vars(optimizer)[_RUN] = self._run
 
@@ -130,8 +133,11 @@ def export_weights(store: Store, options: Export, keeps: bool) -> dict[str, Any]
     plan, host, dtype = store.plan, store.teams.host, options.dtype
     contents: dict[str, Held] = {}
 
+    def is_cast(held: Held) -> bool:
+        return held.kind == "trained" or (held.kind == "frozen" and plan.precision.is_plain(held.item))
+
     def look() -> tuple[Any, ...]:
-        """The name of what each key holds, the values that have none, and the kind of all that this rank holds."""
+        """The name of what each key holds, the values that have none, and whether each name held here is cast."""
         contents.update(model_contents(plan))
         names = {id(held.item): name for name, held in contents.items()}
         keys = {
@@ -143,14 +149,14 @@ def export_weights(store: Store, options: Export, keeps: bool) -> dict[str, Any]
         for key, value in loose.items():
             if isinstance(value, Tensor) and value.dtype in DTYPE_NAMES and not key.endswith("_extra_state"):
                 loose[key] = value.to(dtype)
-        return {key: name for key, (name, _) in keys.items()}, loose, {n: held.kind for n, held in contents.items()}
+        return {key: name for key, (name, _) in keys.items()}, loose, {n: is_cast(held) for n, held in contents.items()}
 
-    names_by_rank, loose_by_rank, kinds_by_rank = zip(*together(host, look))
+    names_by_rank, loose_by_rank, casts_by_rank = zip(*together(host, look))
     names = {key: name for theirs in names_by_rank for key, name in theirs.items()}
-    kinds, exported, wholes = ChainMap(*kinds_by_rank), set(names.values()), {}
+    casts, exported, wholes = ChainMap(*casts_by_rank), set(names.values()), {}
     wanted = {name: held for name, held in contents.items() if name in exported}
-    for (_, name), whole, assembled in _put_together(host, lambda: given_model(store, wanted, kinds_by_rank)):
-        cast = whole.to(dtype) if assembled and kinds[name] != "buffer" and whole.dtype in DTYPE_NAMES else whole
+    for (_, name), whole, assembled in _put_together(host, lambda: given_model(store, wanted, casts_by_rank)):
+        cast = whole.to(dtype) if assembled and casts[name] and whole.dtype in DTYPE_NAMES else whole
         if overflowed(whole, cast):
             raise ValueError(f"{name!r} has values too large for {dtype}. Export a wider dtype.")
         if keeps:

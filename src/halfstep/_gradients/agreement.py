@@ -16,7 +16,7 @@ from .._torch.private import phase
 from .ledger import NEVER, Ledger
 
 # How long `meet` waits for the other ranks' backward to begin, in seconds.
-PATIENCE = 3.0
+PATIENCE = 2.0
 
 
 class Flag(IntEnum):
@@ -72,13 +72,6 @@ class Facts(NamedTuple):
         return self.flags[Flag.CLEARINGS] <= -self.flags[Flag.MINUS_CLEARINGS]
 
 
-class Announcement(NamedTuple):
-    """It completes, and its facts hold, once every rank has made one or exchanged facts."""
-
-    work: Any
-    facts: Facts
-
-
 class Corrupted(RuntimeError):
     """The step's gradient cannot be repaired."""
 
@@ -91,13 +84,13 @@ class Agreement:
         self.calls = 0  # collectives so far
         self.clearings = 0
 
-    def announce(self, in_backward: bool = True) -> Announcement:
-        """Tell the others that a round begins, without waiting for them."""
+    def announce(self, in_backward: bool = True) -> tuple[Any, Facts]:
+        """Tell the others that a round begins. The facts hold once the collective has completed."""
         values, facts = self._blank()
         facts.flags[Flag.ANNOUNCES] = 1
         if in_backward:
             facts.flags[Flag.MINUS_CLEARINGS] = -self.clearings
-        return Announcement(self._start(values), facts)
+        return self._start(values), facts
 
     def meet(self, in_backward: bool) -> bool:
         """Announce a round, and wait to hear whether all ranks send one now. A backward does not wait for long."""

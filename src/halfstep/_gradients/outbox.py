@@ -61,13 +61,11 @@ class Outbox:
         buffer, self._buffer = self._send_buffer(), None
         return buffer
 
-    def blank(self, params: Container[Param], sealed: Tensor | None = None) -> None:
-        """Take these out of a sealed buffer that has not left: this one's, or one that was set aside."""
-        if sealed is None and self._buffer is not None:
-            sealed = self._buffer.values
-        for param in self.bucket.params if sealed is not None else ():
+    def blank(self, params: Container[Param], aside: Tensor) -> None:
+        """Take these out of a buffer that was set aside."""
+        for param in self.bucket.params:
             if param in params:
-                sealed.narrow(0, param.offset - self.bucket.start, param.size).zero_()  # type: ignore[union-attr]
+                aside.narrow(0, param.offset - self.bucket.start, param.size).zero_()
 
     def set_aside(self) -> Tensor:
         """The sealed buffer, on the host, for a round that must wait."""

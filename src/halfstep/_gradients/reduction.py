@@ -1,15 +1,13 @@
 """How ranks that went different ways arrive at one gradient.
 
-A rank that begins a round announces it, without waiting. A rank that needs the gradient exchanges facts, and sends
-a round for each announcement that it meets, until it meets none. What is still unsent then goes in a tail round.
+A rank that begins a round announces it. A rank that needs the gradient exchanges facts, and sends a round for each
+announcement that it meets, until it meets none. What is still unsent then goes in a tail round.
 
-At ZeRO stage 2 a backward waits for the wire, and on NCCL all ranks must launch collectives in one order. There a
-backward first waits to meet the other ranks. If one does not come, it may have run out of memory and be waiting for
-this rank elsewhere. The round is then set aside, to be sent later. Otherwise it waits at a gate, holding up nothing.
+Under plain data parallelism a backward first waits to meet the other ranks. One that does not come may have run out
+of memory, and be waiting for this rank elsewhere. The round is then set aside, to be sent later or discarded.
 """
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
@@ -17,7 +15,7 @@ from .._plan.arena import Param
 from .._store.store import Store
 from .._torch.collectives import Scatter, waiting_for
 from .._torch.private import phase
-from .agreement import Agreement, Announcement, Facts, Flag, Local, Row
+from .agreement import Agreement, Facts, Flag, Local, Row
 from .ledger import NEVER, Ledger
 from .outbox import Outbox
 from .rounds import Rounds
@@ -32,17 +30,13 @@ class Reduction:
         self._dropped: set[Param] = set()  # whose share of past rounds the owners must still forget
         self._completed_after = 0  # the round after which `_complete` last ran
         self._copies_summed = False
-        # Elsewhere ranks are tied by the model's own collectives, and cannot go on if one of them fails.
-        independent, every_backward = store.plan.topology.independent, store.plan.optimizers.stage == 2
-        self.meets = independent and (every_backward or store.plan.nccl)
-        self._gates = independent and not self.meets
-        self._announced: Announcement | None = None  # the round at the gate
-        self._withdrawn: set[Param] = set()  # from that round
+        # On other meshes ranks are tied by the model's own collectives, and cannot go on if one of them fails.
+        self._meets = store.plan.topology.independent
 
     def begin_round(self) -> None:
-        if not self.meets:
-            self._announced = self.agreement.announce()
-            return self._begin(self.rounds.outboxes, self._announced.work if self._gates else None)
+        if not self._meets:
+            self.agreement.announce()
+            return self._begin(self.rounds.outboxes)
         while (met := self.agreement.meet(in_backward=True)) and self.rounds.backlog:
             self._send_set_aside()
         self._begin(self.rounds.outboxes, set_aside=not met)
@@ -51,10 +45,7 @@ class Reduction:
         """Forget these on this rank, never waiting for a peer. What has left is forgotten by its owners."""
         left = self.rounds.withdraw(set(params), everything=len(params) == len(self._params))
         self.ledger.discard([param.index for param in params], left)
-        if self.rounds.gate is not None:
-            self._withdrawn.update(params)
-            self._erase(params if left else [])
-        elif left:
+        if left:
             self._dropped.update(params)
 
     def abandoned(self) -> tuple[tuple[int, int], list[Scatter]]:
@@ -71,16 +62,11 @@ class Reduction:
     def catch_up(self, call: str, error: Exception | None, mine: Local) -> Facts:
         """Finish every round that any rank began. Only then may anything else use the wrapper's groups."""
         self.rounds.end()
-        if self._withdrawn and self._announced and self._announced.facts.in_step:
-            # The others' gradients were of the same batch, and whether ours had left was chance: it must not show.
-            self.ledger.dropped_in[[param.index for param in self._withdrawn]] = self.rounds.number
-            self._dropped |= self._withdrawn
-        self._withdrawn = set()
         while self.rounds.backlog:
             if self.agreement.meet(in_backward=False):
                 self._send_set_aside()
         while (facts := self.agreement.exchange(call, error is not None, mine)).flags[Flag.ANNOUNCES]:
-            if not self.meets or (self.agreement.confirm() and facts.in_step):
+            if not self._meets or (self.agreement.confirm() and facts.in_step):
                 self._begin(self.rounds.outboxes)
                 self.rounds.end()
         self.rounds.drain()
@@ -112,9 +98,9 @@ class Reduction:
     def _chosen(self, flags: np.ndarray) -> list[Param]:
         return [param for param, flag in zip(self._params, flags.tolist()) if flag]
 
-    def _begin(self, outboxes: Iterable[Outbox], gate: Any = None, set_aside: bool = False) -> None:
+    def _begin(self, outboxes: Iterable[Outbox], set_aside: bool = False) -> None:
         self._make_room()
-        self.rounds.begin(outboxes, gate, set_aside)
+        self.rounds.begin(outboxes, set_aside)
 
     def _send_set_aside(self) -> None:
         self._make_room()

@@ -2,15 +2,11 @@
 
 A bucket is sealed at a point that depends only on this rank's own backward, never on timing, so results
 repeat. It then waits in the queue until those before it have left and the wire has room.
-
-Nothing leaves before every rank has begun the round, so that a rank which runs out of memory before its backward
-leaves no other with half a round on the wire.
 """
 
 from collections import deque
 from collections.abc import Container, Iterable
 from functools import partial
-from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -37,7 +33,6 @@ class Rounds:
         self.running = False  # the last of them takes gradients
         self._queue: deque[Outbox] = deque()
         self._parcels: deque[Shipment] = deque()  # of the bucket that is leaving
-        self.gate: Any = None  # a collective that must complete before any of the queue leaves
         self.backlog: deque[list[tuple[Outbox, Tensor]]] = deque()  # rounds that were sealed and set aside
         self._sets_aside = False  # the queue goes there
 
@@ -58,9 +53,9 @@ class Rounds:
         """Send next time in the order in which buckets became ready, unused ones last."""
         self.outboxes.sort(key=lambda outbox: (arrival[outbox.job_indices].max(), -outbox.job_indices.min()))
 
-    def begin(self, outboxes: Iterable[Outbox], gate: Any = None, set_aside: bool = False) -> None:
+    def begin(self, outboxes: Iterable[Outbox], set_aside: bool = False) -> None:
         self.number += 1
-        self.running, self.gate, self._sets_aside = True, gate, set_aside
+        self.running, self._sets_aside = True, set_aside
         if set_aside:
             self.backlog.append([])
         for outbox in outboxes:
@@ -79,10 +74,6 @@ class Rounds:
     def withdraw(self, params: Container[Param], everything: bool) -> int:
         """Take these out of the rounds of which nothing has left. Returns the number of the last other round."""
         self.seal_all()
-        if self.gate is not None:
-            for outbox in self._queue:
-                outbox.blank(params)
-            return self.number - 1
         if self._sets_aside:
             self.pump(may_wait=False)
         left = self.number - len(self.backlog)
@@ -112,12 +103,7 @@ class Rounds:
 
     def pump(self, may_wait: bool) -> None:
         """Sum what has come in, and send what is ready."""
-        if self.gate is not None and not (may_wait or self.gate.is_completed()):
-            return
         with waiting_for("the other ranks' gradients"):
-            if self.gate is not None:
-                self.gate.wait()
-                self.gate = None
             self._wire.poll()
         # Each item is removed once it is done, so that a call that runs out of memory can be repeated.
         while self._parcels or (self._queue and not self._queue[0].open):

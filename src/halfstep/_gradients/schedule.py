@@ -15,7 +15,7 @@ class Schedule:
     def __init__(self, plan: Plan, reduction: Reduction) -> None:
         self._reduction, self._rounds = reduction, reduction.rounds
         self._alone, self._every_backward = len(plan.hosts) == 1, plan.optimizers.stage == 2
-        self._overlaps = plan.topology.overlaps_backward
+        self._overlaps, self._independent = plan.topology.overlaps_backward, plan.topology.independent
         self.synced = True  # False within no_sync
         self.begun = False  # the one overlapped round
         self._serial = 0  # of the last round that was begun
@@ -36,7 +36,7 @@ class Schedule:
     def leave_failed_backward(self) -> None:
         """The other ranks' backward cannot end without this one's round."""
         with suppress(RuntimeError):  # the first error says more
-            if self._reduction.meets and self._rounds.running:
+            if self._independent and self._rounds.running:
                 self._rounds.end() if self._every_backward else self._rounds.seal_all()
                 self._rounds.pump(may_wait=False)
 

@@ -40,6 +40,7 @@ class Homes:
                 away.append(param)
             elif now != home:
                 with torch.inference_mode(False):
+                    view = self._store.masters[param.arena].renew_view(param)  # share_memory() takes it along
                     view.copy_(local.detach())
                     point_at(param.tensor, view)
                 self.returned.add(param)

@@ -89,6 +89,10 @@ class Masters:
         if lent is not self.weights:
             self._kernels.update(Action.WRITE, segments, self.operands(draw), lent.operand)
 
+    def renew_view(self, param: Param) -> Tensor:
+        self.views[param.slot] = self._own_view(param)
+        return self.views[param.slot]
+
     def _own_view(self, param: Param) -> Tensor:
         """A storage of its own on the same memory, so that saving one weight does not save them all."""
         flat = self.weights.flat
