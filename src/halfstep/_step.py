@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ._entry import Entry, Groups
+from ._checkpoint.state_check import StateCheck
 from ._gradients.norms import Norms, Totals, clip_factor
 from ._gradients.window import Window
 from ._hooks.edits import Edits
@@ -30,6 +31,7 @@ class Step:
     ) -> None:
         self._plan, self._counters, self._norms = store.plan, store.counters, Norms(store)
         self._window, self._updater, self._entry, self._edits, self._guard = window, updater, entry, edits, guard
+        self._state_check = StateCheck(store)
         self.reports = Reports(store.plan.device)
         self.totals: Totals | None = None  # as of the last reduction
 
@@ -56,6 +58,8 @@ class Step:
                 finally:
                     self._window.close()
             self._finish(report)
+        assert self.totals is not None
+        self._state_check.after_step(self.totals.used, lambda: report.skipped)
         return loss
 
     @torch.no_grad()

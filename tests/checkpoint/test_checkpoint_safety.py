@@ -88,7 +88,7 @@ def test_a_kill_at_any_file_operation_leaves_the_old_checkpoint_or_the_new(tmp_p
         assert [key for key, _ in itertools.groupby(found)] == [step - 1, step]
     # Data, index and directory reach the disk before the switch, and the switch before anything is deleted.
     order = " ".join(operation for operation, _ in moments if operation in ("fsync", "replace", "unlink"))
-    assert order == "fsync fsync fsync replace fsync fsync unlink"
+    assert order == "fsync fsync fsync replace fsync unlink fsync unlink"
     opt.save(half_written := tmp_path / "1-20")
     assert len(os.listdir(half_written)) == 2
 

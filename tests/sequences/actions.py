@@ -76,12 +76,6 @@ def same_parameters_trained(t):
     return t.saved.trained == t.oracle.trained
 
 
-def no_frozen_state(t):
-    """Steers around a known fault: see `test_a_checkpoint_keeps_the_state_of_a_frozen_parameter`."""
-    frozen = [p for name, p in t.oracle.params.items() if name not in t.oracle.trained]
-    return not any(optimizer.state.get(p) for optimizer in t.oracle.optimizers for p in frozen)
-
-
 # Gradients
 
 
@@ -238,13 +232,13 @@ def export(t):
 # Checkpoints and wrapping
 
 
-@action(3, between_steps, no_frozen_state)
+@action(3, between_steps)
 def save(t):
     t.opt.save(t.directory, extra=t.rank, wait=t.choose("wait", (True, False)))
     t.saved = t.oracle.snapshot()
 
 
-@action(2, has_checkpoint, same_parameters_trained, no_frozen_state)
+@action(2, has_checkpoint, same_parameters_trained)
 def load(t):
     assert t.opt.load(t.directory) == t.rank
     t.oracle.restore(t.saved)

@@ -57,7 +57,6 @@ def test_random_sequences_match_plain_pytorch(ranks, tmp_path, world, strict, se
         raise
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="save leaves out the state of parameters wrapped frozen")
 def test_a_checkpoint_keeps_the_state_of_a_frozen_parameter(tmp_path):
     def wrapped(steps):
         model = torch.nn.Linear(2, 2)

@@ -9,14 +9,17 @@ import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
+from contextlib import suppress
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
-from .._torch.collectives import Team
-from .._torch.private import default_store
+from .._torch.collectives import Team, is_nccl
+from .._torch.private import default_store, default_timeout
 
 _log = logging.getLogger("halfstep")
+_KEPT = "A checkpoint that was at the path is whole, or wholly replaced."
 
 
 class _Save(Future[None]):
@@ -54,10 +57,10 @@ def start(work: Callable[[], None]) -> Future[None]:
 
 def finish() -> None:
     """Wait for the save in flight, and raise its error unless the program has had it."""
-    while _pending:
-        future = _pending[0]
+    for future in list(_pending):
         seen, error = future.seen, future.exception()
-        _pending.clear()
+        with suppress(ValueError):  # another thread waited for it too
+            _pending.remove(future)
         if error is not None and not seen:
             kind = OSError if isinstance(error, OSError) else RuntimeError
             raise kind(f"An earlier save with wait=False failed: {error}") from error
@@ -90,15 +93,22 @@ class StoreTeam(Team):
         store: Any = default_store() if self.size > 1 else dist.HashStore()
         self._store = store
         self._prefix, self._meetings = f"halfstep/{save_id}", 0
-        self._patience = max(self._store.timeout, dist.default_pg_timeout).total_seconds()
+        timeout = default_timeout(torch.device("cuda" if is_nccl(None) else "cpu")) if self.size > 1 else None
+        self._patience = (timeout or dist.default_pg_timeout).total_seconds()
 
     def gather_objects(self, value: Any) -> list[Any]:
         self._meetings += 1
         *keys, count = self._keys(self._meetings)
-        self._store.set(keys[self.position], pickle.dumps(value))
-        self._store.add(count, 1)
-        self._await_all(count)
-        return [pickle.loads(value) for value in self._store.multi_get(keys)]
+        try:
+            self._store.set(keys[self.position], pickle.dumps(value))
+            self._store.add(count, 1)
+            self._await_all(count)
+            return [pickle.loads(value) for value in self._store.multi_get(keys)]
+        except dist.DistError as error:
+            self._patience = 0
+            raise ConnectionError(
+                f"The job's store did not answer during the save. Has rank 0 died? {_KEPT}"
+            ) from error
 
     def leave(self) -> None:
         """The first rank may be the store's server, so it goes last."""
@@ -118,5 +128,8 @@ class StoreTeam(Team):
         while (arrived := self._store.add(count, 0)) < self.size:
             if (waited := time.monotonic() - began) > self._patience:
                 self._patience = 0
-                raise TimeoutError(f"Only {arrived} of {self.size} ranks finished the save. Has one of them died?")
+                raise TimeoutError(
+                    f"Only {arrived} of {self.size} ranks finished the save within the process group's timeout. Has "
+                    f"one of them died? If their disks are only slow, raise that timeout. {_KEPT}"
+                )
             time.sleep(min(0.002 + waited / 10, 1))

@@ -4,8 +4,9 @@ import importlib
 import os
 import secrets
 import warnings
+from collections.abc import Callable
 from concurrent.futures import Future
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -22,7 +23,9 @@ from . import background
 from .contents import Held, given_model, given_optimizer, model_contents, state_dict_items
 from .format import values, writer
 from .format.index import Key
+from .frozen_state import given_frozen_state
 from .groups import describe_groups
+from .state_check import refuse_differing, state_prints
 
 
 def read_path(path: Any) -> Path:
@@ -42,6 +45,7 @@ def save(store: Store, path: Any, extra: Any, trainable_only: bool, wait: bool) 
     plan, host, rank = store.plan, store.teams.host, store.plan.rank
     contents: dict[str, Held] = {}
     entries: dict[Key, Boxed | bytes] = {}
+    claim = ExitStack()
 
     def look() -> dict[str, Any]:
         background.finish()
@@ -58,44 +62,53 @@ def save(store: Store, path: Any, extra: Any, trainable_only: bool, wait: bool) 
             "model": {name: held.kind for name, held in contents.items()},
             "aliases": {alias: name for name, held in contents.items() for alias in held.names if alias != name},
             "groups": copied(describe_groups(plan), "cpu"),
+            "state": state_prints(store),
         }
 
     def collect() -> None:
         if len(calls := {reply["call"] for reply in replies}) > 1:
             raise ValueError(f"Ranks call save with {' and with '.join(sorted(calls))}. Pass the same on every rank.")
+        refuse_differing(store, [reply["state"] for reply in replies])
         given = given_model(store, contents, [reply["model"] for reply in replies])
+        given |= given_frozen_state(plan, model_contents(plan))
         for key, found in (given | given_optimizer(store, [reply["groups"] for reply in replies])).items():
             if not isinstance(found, Boxed):
                 dump = values.dump_checked if key[0] == "model" else values.dump
                 entries[key] = dump(found, ".".join(map(str, key)))
             else:
                 entries[key] = found if wait else found.copied()
+        writer.make_directory(read_path(path))
         if rank == 0:
             importlib.import_module("torch.distributed.checkpoint")  # now: the thread may outlive the main program
-            writer.prepare_directory(read_path(path))
+            claim.enter_context(writer.claimed(read_path(path), replies[0]["id"]))
 
     replies = together(host, look)
-    together(host, collect)
     header = {
         "trainable_only": trainable_only,
+        "frozen_state": True,
         "meshes": describe_meshes(plan),
         **{key: {k: v for reply in replies for k, v in reply[key].items()} for key in ("model", "aliases")},
     }
     write = partial(_write, read_path(path), replies[0]["id"], header, entries)
-    if wait:
-        write(host)
-        return None
-    team = background.StoreTeam(host, replies[0]["id"])
+    with claim:
+        together(host, collect)
+        if wait:
+            write(host)
+            return None
+        team = background.StoreTeam(host, replies[0]["id"])
+        return background.start(partial(_write_and_leave, write, team, claim.pop_all(), entries))
 
-    def write_and_leave() -> None:
-        try:
+
+def _write_and_leave(
+    write: Callable[[Team], None], team: background.StoreTeam, claim: ExitStack, entries: dict
+) -> None:
+    try:
+        with claim:
             write(team)
-        finally:
-            entries.clear()
-            with suppress(OSError, RuntimeError):  # the outcome is settled
-                team.leave()
-
-    return background.start(write_and_leave)
+    finally:
+        entries.clear()
+        with suppress(OSError, RuntimeError):  # the outcome is settled
+            team.leave()
 
 
 def _warn_about_left_out(plan: Plan, contents: dict[str, Held]) -> None:
@@ -115,10 +128,5 @@ def _write(path: Path, save_id: str, header: dict[str, Any], entries: writer.Ent
             writer.commit(path, save_id, header, receipts)
             writer.sweep(path)
 
-    try:
-        receipts = together(team, partial(writer.write_part, path, save_id, team.position, entries))
-        together(team, commit)
-    except Exception:
-        if team.position == 0:
-            writer.sweep(path)
-        raise
+    receipts = together(team, partial(writer.write_part, path, save_id, team.position, entries))
+    together(team, commit)

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .._plan.arena import Param
 from .._plan.model import clean_name
-from .._plan.plan import Plan
 from .._store.buffer import Owned
 from .._store.state import is_elementwise
 from .._store.store import Store
@@ -95,6 +94,7 @@ def _local_copy(owned: Owned) -> Box:
     return local
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
     plan = store.plan
@@ -164,6 +164,7 @@ def _another_layout(name: str) -> ValueError:
     )
 
 
+@torch.inference_mode(False)
 @torch.no_grad()
 def load_stock_state_dict(store: Store, given: Any) -> None:
     """One stock optimizer's state dict, or one for each. Masters and the loss scale stay as they are."""
@@ -178,13 +179,14 @@ def load_stock_state_dict(store: Store, given: Any) -> None:
             "groups; for several optimizers, pass a list of their state dicts."
         )
     owners = [optimizer for optimizer in plan.optimizers.stock for _ in optimizer.param_groups]
+    known = {name: id(named.tensor) for named in plan.tensors.values() for name in named.names}
     states = {}
     for live, optimizer, (group, state) in zip(plan.optimizers.groups, owners, saved):
         foreign = sorted(optimizer.defaults.keys() - group.keys() - _LATER_OPTIONS)
         if isinstance(optimizer, torch.optim.AdamW) and not group.get("decoupled_weight_decay", True):
             foreign.append("decoupled_weight_decay")
         expected = None
-        for tensor, key in zip(live["params"], _in_order(plan, live, group)):
+        for tensor, key in zip(live["params"], _in_order(known, live, group)):
             if param := plan.trained.get(id(tensor)):
                 own = {
                     k: value for k, value in state.get(key, {}).items() if value is not None or k != "momentum_buffer"
@@ -210,10 +212,9 @@ def load_stock_state_dict(store: Store, given: Any) -> None:
     store.counters.loaded_alone = True
 
 
-def _in_order(plan: Plan, live: dict[str, Any], group: Mapping[str, Any]) -> list[Any]:
+def _in_order(known: Mapping[str, int], live: dict[str, Any], group: Mapping[str, Any]) -> list[Any]:
     """The saved group's keys for the live group's parameters: by name if it has the model's names."""
     names = [clean_name(str(name)) for name in group.get("param_names", group["params"])]
-    known = {name: id(named.tensor) for named in plan.tensors.values() for name in named.names}
     if not all(name in known for name in names):
         return list(group["params"])
     keys = {known[name]: key for name, key in zip(names, group["params"])}

@@ -10,19 +10,38 @@ from pathlib import Path
 
 from torch import Tensor
 
+from halfstep._checkpoint.format.index import INDEX_FILE, TRAINER_FOLDER
 from halfstep._checkpoint.format.reader import Checkpoint
-from halfstep._cli import checkpoints
+from halfstep._cli import checkpoints, record
 from halfstep._cli.errors import RunError, UserError
 from halfstep._plan.settings import DTYPES
 from halfstep._torch.tensors import overflowed
 
 
+def _locate(path: Path) -> Path:
+    """The checkpoint that `path` means, or an error that says where to find one."""
+    if (path / INDEX_FILE).exists():
+        return path
+    if (path / TRAINER_FOLDER / INDEX_FILE).exists():
+        return path / TRAINER_FOLDER
+    run = path.parent if path.name == checkpoints.FOLDER else path
+    of_trainer = [index.parents[1] for index in path.glob(f"checkpoint-*/{TRAINER_FOLDER}/{INDEX_FILE}")]
+    if found := checkpoints.finished(run) or sorted(of_trainer, key=lambda one: (len(one.name), one.name)):
+        raise UserError(f"{path} holds a run: name one of its checkpoints, such as {found[-1]}")
+    if (run / record.METRICS).exists():
+        raise UserError(f"{run} holds a run that saved no checkpoint: train again with --overwrite and --save-every N")
+    if (path / "trainer_state.json").exists() and not (path / TRAINER_FOLDER).exists():
+        raise UserError(
+            f"{path} is a Trainer's checkpoint without {TRAINER_FOLDER}/, as the stock Trainer and save_only_model "
+            "write: load its weights with from_pretrained"
+        )
+    return path / TRAINER_FOLDER if (path / TRAINER_FOLDER).is_dir() else path
+
+
 @contextmanager
 def _verified(path: str) -> Iterator[Checkpoint]:
     try:
-        if found := checkpoints.finished(Path(path).parent if Path(path).name == checkpoints.FOLDER else Path(path)):
-            raise UserError(f"{path} holds a run: name one of its checkpoints, such as {found[-1]}")
-        with Checkpoint(path) as checkpoint:
+        with Checkpoint(_locate(Path(path))) as checkpoint:
             checkpoint.verify()
             yield checkpoint
     except (OSError, ValueError) as error:

@@ -7,12 +7,13 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
 
+from halfstep._checkpoint.format.lock import locked
 from halfstep._cli import checkpoints
 from halfstep._cli.batches import BATCH, CONTEXT
 from halfstep._cli.errors import UserError
@@ -46,24 +47,9 @@ def make_directory(out: Path) -> None:
         raise UserError(f"cannot write under {out}: {error.strerror}; choose another --out") from None
 
 
-@contextmanager
-def exclusive(out: Path) -> Iterator[None]:
-    """Keep a second run out, where the system has locks. The lock ends with this process, however that ends."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(out, os.O_RDONLY)
-    try:
-        with suppress(OSError):  # Some network file systems cannot lock a directory.
-            try:
-                fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise UserError(f"another run is writing under {out}: stop it, or choose another --out") from None
-        yield
-    finally:
-        os.close(descriptor)
+def exclusive(out: Path) -> AbstractContextManager[None]:
+    """Keep a second run out, where the system has locks."""
+    return locked(out, UserError(f"another run is writing under {out}: stop it, or choose another --out"))
 
 
 def rewind(out: Path, step: int) -> None:

@@ -97,8 +97,12 @@ class StockState:
         for param, stand_in in self.stand_ins.items():
             vars(stand_in).update(vars(param.tensor))  # some optimizers read marks that the user put on parameters
 
+    def kept(self, param: Param) -> dict[str, Any]:
+        """The optimizer's own dict."""
+        return self._optimizer.state.get(self.stand_ins.get(param), {})  # type: ignore[arg-type]
+
     def read(self, param: Param) -> dict[str, Any]:
-        state = dict(self._optimizer.state.get(self.stand_ins.get(param), {}))  # type: ignore[arg-type]
+        state = dict(self.kept(param))
         for key, value in state.items():
             if self.by_element and is_elementwise(key, value, (param.owned_size,)):
                 state[key] = Owned.of(param, value)

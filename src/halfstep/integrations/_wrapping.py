@@ -11,6 +11,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep import Optimizer
+from halfstep._torch.collectives import is_nccl
+from halfstep._torch.private import default_timeout
 
 _MESH_OPTIONS = ("mesh", "placements", "tied")
 _UNWRAPPED_BYTES = 16  # for each trained element: an fp32 weight and up to three moments
@@ -41,7 +43,7 @@ class Wrapping:
         self.model, self.stock = model, stock
         self.optimizer = Optimizer(model, stock, **options)
         self.alone = not dist.is_initialized() or dist.get_world_size() == 1
-        self.host_group: Any = dist.new_group(backend="gloo") if dist.is_initialized() else None
+        self.host_group: Any = _new_host_group() if dist.is_initialized() else None
 
     @property
     def has_masters(self) -> bool:
@@ -97,6 +99,11 @@ class Wrapping:
     def _lacks_room(self) -> bool:
         trained: list[Tensor] = [p for group in self.stock.param_groups for p in group["params"] if p.requires_grad]
         return bool(trained) and _UNWRAPPED_BYTES * sum(p.numel() for p in trained) > _free_bytes(trained[0].device)
+
+
+def _new_host_group() -> Any:
+    """A new group would not inherit the timeout that the trainer gave the default one."""
+    return dist.new_group(backend="gloo", timeout=default_timeout(torch.device("cuda" if is_nccl(None) else "cpu")))
 
 
 def _free_bytes(device: torch.device) -> float:

@@ -4,7 +4,7 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from io import BufferedReader
 from pathlib import Path
@@ -19,6 +19,7 @@ from . import values
 from .index import OWN_FILE, Key, crc32, damaged, is_whole, read_index
 
 _MOST_OPEN = 128  # files: one rank may load what thousands wrote, and a process is often allowed 256
+OPEN_ATTEMPTS = 10  # each fails only if another save commits in the moment between index and data
 
 
 @dataclass
@@ -55,8 +56,15 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = Path(path)
-        self.index = read_index(self.path)
         self._open: dict[int, BufferedReader] = {}
+        for _ in range(OPEN_ATTEMPTS):
+            self.close()
+            self._read_index()
+            if self._hold_files() or not self._is_replaced():
+                break
+
+    def _read_index(self) -> None:
+        self.index = read_index(self.path)
         try:
             self.entries: dict[Key, dict[str, Any]] = {tuple(e["key"]): e for e in self.index["entries"]}
             self.kinds: dict[str, str] = self.index["model"]
@@ -67,7 +75,23 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
         if not sound:
             raise damaged(self.path, "its index is not one that halfstep writes")
 
+    def _hold_files(self) -> bool:
+        """An open file outlasts the save that replaces it. What is wrong with one is raised when it is needed."""
+        with suppress(OSError, ValueError):
+            for number in range(min(len(self.index["files"]), _MOST_OPEN)):
+                self.file(number)
+            return True
+        return False
+
+    def _is_replaced(self) -> bool:
+        with suppress(OSError, ValueError, KeyError):
+            return bool(read_index(self.path)["files"] != self.index["files"])
+        return False
+
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         while self._open:
             self._open.popitem()[1].close()
 
@@ -76,9 +100,9 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
         buffer = memoryview(bytearray(2**18))
         for number in range(share, len(self.index["files"]), shares):
             described, checksum = self.index["files"][number], 0
-            with self._opened(number) as file:
-                while count := file.readinto(buffer):
-                    checksum = crc32(buffer[:count], checksum)
+            (file := self.file(number)).seek(0)
+            while count := file.readinto(buffer):
+                checksum = crc32(buffer[:count], checksum)
             if checksum != described["crc32"]:
                 raise damaged(self.path, f"{described['name']} does not match its checksum")
 
@@ -146,6 +170,8 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
     def _opened(self, number: int) -> BufferedReader:
         name, expected = self.index["files"][number]["name"], self.index["files"][number]["size"]
         if not (self.path / name).is_file():
+            if self._is_replaced():
+                raise FileNotFoundError(f"A save replaced the checkpoint at {self.path} as it was read. Read it again.")
             raise FileNotFoundError(
                 f"The checkpoint at {self.path} is missing {name}. Copy the whole directory, to a file system "
                 "that all ranks share."

@@ -1,4 +1,8 @@
-"""Writing a checkpoint's directory. New data goes beside the old, and one rename of the index switches over."""
+"""Writing a checkpoint's directory. New data goes beside the old, and one rename of the index switches over.
+
+Writers are safe from each other without a lock, which some file systems grant to every host at once. A save makes its
+draft of the index first, and only once. Whoever deletes a save's data deletes that draft before, so it cannot commit.
+"""
 
 import errno
 import json
@@ -7,7 +11,7 @@ import struct
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, NamedTuple
+from typing import Any, BinaryIO, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -15,6 +19,7 @@ from torch import Tensor
 from ..._torch.boxes import Boxed
 from ..._torch.tensors import as_bytes
 from .index import FORMAT, INDEX_FILE, OWN_FILE, Key, crc32, encode, is_whole, read_index
+from .lock import locked
 
 Entries = Mapping[Key, Boxed | bytes]
 
@@ -28,26 +33,41 @@ class Receipt(NamedTuple):
     list_start: int
 
 
-def prepare_directory(path: Path) -> None:
-    """On the first rank, before anything is written."""
+def make_directory(path: Path) -> None:
+    """On every rank: a host may remember for a minute that a directory was not there."""
     if path.exists() and not path.is_dir():
         raise FileExistsError(f"{path} is a file, and a checkpoint is a directory. Choose another path.")
     new = [folder for folder in (path, *path.parents) if not folder.exists()]
     path.mkdir(parents=True, exist_ok=True)
     for folder in new:
         _sync_directory(folder.parent)
+
+
+@contextmanager
+def claimed(path: Path, save_id: str) -> Iterator[None]:
+    """On the first rank, from before anything is written until the save has ended."""
+    with locked(path, _another_writer(path)):
+        _refuse_foreign_index(path)
+        sweep(path)  # what killed saves left must not keep the disk full
+        open(_draft(path, save_id), "xb").close()
+        try:
+            yield
+        finally:
+            sweep(path, only=save_id)
+
+
+def _refuse_foreign_index(path: Path) -> None:
     index = path / INDEX_FILE
     if index.exists() and not OWN_FILE.search(index.read_text("latin-1")):  # even a damaged one names its files
         raise FileExistsError(
             f"{path} holds a {INDEX_FILE} that halfstep did not write, or that is damaged beyond recognition. "
             "Choose another path, or delete it yourself."
         )
-    sweep(path)  # what killed saves left must not keep the disk full
 
 
 def write_part(path: Path, save_id: str, rank: int, entries: Entries) -> Receipt:
     name, listed = f"halfstep-{save_id}-{rank}.distcp", []
-    with _new_file(path / name) as file:
+    with _synced_file(path / name, "xb") as file:
         out = _Output(file)
         for key, entry in entries.items():
             if isinstance(entry, bytes):
@@ -68,6 +88,16 @@ def write_part(path: Path, save_id: str, rank: int, entries: Entries) -> Receipt
 
 def commit(path: Path, save_id: str, header: dict[str, Any], receipts: Sequence[Receipt]) -> None:
     """On the first rank, once every part is on disk."""
+    try:
+        _switch_index(path, save_id, header, receipts)
+    except OSError:
+        if path.is_dir() and not _draft(path, save_id).exists():
+            raise _another_writer(path) from None
+        raise
+    _sync_directory(path)
+
+
+def _switch_index(path: Path, save_id: str, header: dict[str, Any], receipts: Sequence[Receipt]) -> None:
     entries: dict[Key, dict[str, Any]] = {}
     for rank, receipt in enumerate(receipts):
         if not (path / receipt.name).exists():
@@ -84,24 +114,47 @@ def commit(path: Path, save_id: str, header: dict[str, Any], receipts: Sequence[
     for entry in entries.values():
         if not is_whole(entry):
             raise RuntimeError(f"The ranks' parts of {entry['key']} do not make one tensor. Call opt.check_replicas().")
-    draft = path / f"halfstep-{save_id}.tmp"
-    with _new_file(draft) as file:
+    with _synced_file(draft := _draft(path, save_id), "r+b") as file:
         file.write(encode(index))
     _sync_directory(path)
     os.replace(draft, path / INDEX_FILE)
-    _sync_directory(path)
 
 
-def sweep(path: Path) -> None:
-    """Delete halfstep's files that the index does not name. A failure costs only space, until the next save."""
+def sweep(path: Path, only: str | None = None) -> None:
+    """Delete the files that the index does not name, of all saves or of one. A failure costs only space."""
     with suppress(OSError, ValueError):
-        kept = set()
-        if INDEX_FILE in (names := os.listdir(path)):
-            kept = {file["name"] for file in read_index(path)["files"]}
-        if stale := [name for name in names if OWN_FILE.fullmatch(name) and name not in kept]:
-            _sync_directory(path)  # a crash must not bring back an index that names them
-            for name in stale:
-                os.unlink(path / name)
+        own = {name for name in os.listdir(path) if OWN_FILE.fullmatch(name) and only in (None, _save_id(name))}
+        if not (stale := own - _named_files(path)):
+            return
+        drafts = {_draft(path, _save_id(name)) for name in stale}
+        for draft in drafts:
+            draft.unlink(missing_ok=True)
+        stale -= _named_files(path) | {draft.name for draft in drafts}  # one may have committed meanwhile
+        _sync_directory(path)  # a crash must not bring back an index that names them
+        for name in stale:
+            (path / name).unlink(missing_ok=True)
+
+
+def _named_files(path: Path) -> set[str]:
+    try:
+        return {file["name"] for file in read_index(path)["files"]}
+    except FileNotFoundError:
+        return set()
+
+
+def _draft(path: Path, save_id: str) -> Path:
+    return path / f"halfstep-{save_id}.tmp"
+
+
+def _save_id(file_name: str) -> str:
+    return file_name.removeprefix("halfstep-")[:16]
+
+
+def _another_writer(path: Path) -> OSError:
+    return OSError(
+        f"Another job or thread is saving to {path}, so this save was given up. Give each its own path, or save "
+        "again when the other has finished."
+    )
 
 
 class _Output:
@@ -140,9 +193,9 @@ class _Output:
 
 
 @contextmanager
-def _new_file(path: Path) -> Iterator[BinaryIO]:
+def _synced_file(path: Path, mode: Literal["xb", "r+b"]) -> Iterator[BinaryIO]:
     try:
-        with open(path, "xb") as file:
+        with open(path, mode) as file:
             yield file
             file.flush()
             os.fsync(file.fileno())

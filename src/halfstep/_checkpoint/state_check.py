@@ -1,0 +1,95 @@
+"""Whether a checkpoint could resume the state of an optimizer that halfstep does not know."""
+
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from .._plan.arena import Param
+from .._plan.quantised import not_by_element, refuse_subclasses
+from .._store.state import is_elementwise
+from .._store.store import Store
+from .._torch.collectives import together
+from .._torch.tensors import checksum, leaves
+from .format import values
+
+Prints = dict[str, dict[str, Any]]  # by parameter and key, what must be equal on all owners
+
+
+class StateCheck:
+    """Looks after each step that is some parameter's first, so that a run does not find out at its end."""
+
+    def __init__(self, store: Store) -> None:
+        self._store, needed = store, bool(_with_unknown_state(store))
+        if not store.plan.topology.same_names:  # another pipeline stage may have another optimizer
+            needed = any(store.teams.host.gather_objects(needed))
+        self._unseen = np.ones(len(store.plan.topology.trained), dtype=bool) if needed else None
+        self._warned = False
+
+    def after_step(self, used: np.ndarray, skipped: Callable[[], bool]) -> None:
+        if self._unseen is None or not (self._unseen & used).any() or skipped():
+            return
+        prints = together(self._store.teams.host, lambda: state_prints(self._store))
+        together(self._store.teams.host, lambda: refuse_differing(self._store, prints))
+        self._unseen &= ~used
+        self._warned = self._warned or _warn_about_objects(self._store)
+
+
+def state_prints(store: Store) -> Prints:
+    """Of the parameters whose update this rank shares with others. Refuses state that is not in plain tensors."""
+    prints = {}
+    for param in _with_unknown_state(store):
+        optimizer, state = _kept(store, param)
+        refuse_subclasses(optimizer, param.name, state)
+        if 0 < param.owned_size < math.prod(param.role.shape):
+            prints[param.role.name] = {
+                key: value.dtype if is_elementwise(key, value, (param.owned_size,)) else [*map(_print, leaves(value))]
+                for key, value in state.items()
+            }
+    return prints
+
+
+def refuse_differing(store: Store, prints_by_rank: list[Prints]) -> None:
+    own = prints_by_rank[store.plan.rank]
+    for param in (param for param in store.plan.params if param.role.name in own):
+        mine = own[param.role.name]
+        for prints in prints_by_rank:
+            if (theirs := prints.get(param.role.name, mine)) != mine:
+                key = next(key for key in mine | theirs if mine.get(key) != theirs.get(key))
+                raise not_by_element(_kept(store, param)[0], param.name, key)
+
+
+def _with_unknown_state(store: Store) -> list[Param]:
+    """Torch's classes that are not element-wise are never given part of a parameter."""
+    known = [type(optimizer).__module__.startswith("torch.optim.") for optimizer in store.plan.optimizers.stock]
+    return [param for param in store.plan.params if not known[param.arena.family.optimizer]]
+
+
+def _kept(store: Store, param: Param) -> tuple[Any, dict[str, Any]]:
+    return store.plan.optimizers.stock[param.arena.family.optimizer], store.stock_states[param.arena].kept(param)
+
+
+def _print(leaf: Any) -> Any:
+    if isinstance(leaf, Tensor):
+        return tuple(leaf.shape), leaf.dtype, checksum(leaf.detach())
+    if isinstance(leaf, np.ndarray | np.generic):
+        return leaf.tobytes()
+    return repr(leaf) if isinstance(leaf, int | float | complex | str) else type(leaf).__name__
+
+
+def _warn_about_objects(store: Store) -> bool:
+    """Such state trains and unwraps, so a run that never saves may go on."""
+    for param in _with_unknown_state(store):
+        optimizer, state = _kept(store, param)
+        for key, value in state.items():
+            if not all(isinstance(leaf, Tensor) or values.is_storable(leaf) for leaf in leaves(value)):
+                warnings.warn(
+                    f"save() will refuse {type(optimizer).__name__}'s state {key!r} for {param.name!r}, which could "
+                    "not be loaded without running code. To keep this run, save the weights that export() gives.",
+                    stacklevel=1,
+                )
+                return True
+    return False
