@@ -1,0 +1,113 @@
+"""What the Strategy and the Trainer advise. Imports are slow, so only ranks make them."""
+
+import os
+from unittest import mock
+
+import torch
+from following import group_each, one_group, optimizer_each, probe, says, wrap
+from reference import assert_close, stock_step, weights
+
+GRADIENTS = {"a": 0.5, "b": -0.25}
+
+
+def plainly(limit=None, rule=one_group):
+    stock = rule(model := probe())
+    for _ in range(2):
+        model(**GRADIENTS).backward()
+        stock_step(stock, limit)
+    return weights(model)
+
+
+def lightning(folder):
+    import lightning.pytorch as pl
+
+    from halfstep.integrations.lightning import Strategy
+
+    class Module(pl.LightningModule):
+        def __init__(self, rule):
+            super().__init__()
+            self.net, self.rule = probe(), rule
+            self.automatic_optimization = rule is not optimizer_each  # or Lightning refuses first
+
+        def training_step(self, _):
+            return self.net(**GRADIENTS)
+
+        def configure_optimizers(self):
+            return self.rule(self.net)
+
+    def fit(rule=one_group, options=None, **settings):
+        quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
+        settings |= {"accelerator": "cpu", "devices": 1, "max_epochs": 1, "default_root_dir": folder}
+        module = Module(rule)
+        pl.Trainer(strategy=Strategy(**options or {}), **quiet, **settings).fit(module, [0, 1])
+        return weights(module.net)
+
+    clip, mixed = {"gradient_clip_val": 0.1}, {"precision": "bf16-mixed"}
+    averaged = mixed | {"callbacks": pl.callbacks.WeightAveraging()}
+    for advice, wrong, right, want in (
+        ("Use Trainer(gradient_clip_val=)", {"options": {"max_grad_norm": 0.1}}, clip, plainly(0.1)),
+        ("Use Trainer(precision=)", {"options": {"precision": "bf16"}}, mixed, plainly()),
+        ("Clip by 'norm'", clip | {"gradient_clip_algorithm": "value"}, clip | {"gradient_clip_algorithm": "norm"},
+         plainly(0.1)),
+        ("Use parameter groups", {"rule": optimizer_each}, {"rule": group_each}, plainly()),
+        ("Give it the stock one", {"rule": wrap}, {}, plainly()),
+        ("Leave it out", {"options": {"find_unused_parameters": True}}, {}, plainly()),
+        ("Use '32-true'", {"precision": "64-true"}, {"precision": "32-true"}, plainly()),
+    ):  # fmt: skip
+        with says(advice):
+            fit(**wrong)
+        assert_close(fit(**right), want)
+
+    with says("add Strategy(storage='stochastic')"):
+        fit(precision="bf16-true")
+    # Three roundings to bf16, of weights below 4.
+    assert_close(fit(options={"storage": "stochastic"}, **mixed), plainly(), 3 * 2.0**-7)
+
+    with says("Use Strategy(storage='fp32'), without overlap_gather"):
+        fit(**averaged)
+    start = weights(probe())
+    mean = {name: (start[name] - 0.25 * GRADIENTS[name] + last) / 2 for name, last in plainly().items()}
+    assert_close(fit(options={"storage": "fp32"}, **averaged), mean)
+
+
+def transformers(folder):
+    from accelerate.state import AcceleratorState
+    from transformers import TrainingArguments
+
+    from halfstep.integrations.transformers import Trainer
+
+    class Ours(Trainer):
+        def compute_loss(self, model, *args, **kwargs):
+            return model(**GRADIENTS)
+
+    def train(options=None, rule=one_group, **settings):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        fixed = {"use_cpu": True, "max_steps": 2, "lr_scheduler_type": "constant", "remove_unused_columns": False}
+        quiet = {"save_strategy": "no", "disable_tqdm": True, "report_to": []}
+        args = TrainingArguments(str(folder), **fixed | quiet | {"max_grad_norm": 0} | settings)
+        model, data = probe(), [{"x": torch.zeros(1)}]
+        Ours(model, args, train_dataset=data, optimizers=(rule(model), None), halfstep_options=options).train()
+        return weights(model)
+
+    for advice, wrong, right, want in (
+        ("a dict such as {'zero_stage': 2}", {"options": 2}, {"options": {"zero_stage": 2}}, plainly()),
+        ("TrainingArguments(max_grad_norm=)", {"options": {"max_grad_norm": 1}}, {"max_grad_norm": 0.1}, plainly(0.1)),
+        ("TrainingArguments(bf16=)", {"options": {"precision": "bf16"}}, {"bf16": True}, plainly()),
+        ("Keep one", {"options": {"bucket_mb": 1}, "ddp_bucket_cap_mb": 1}, {"ddp_bucket_cap_mb": 1}, plainly()),
+    ):
+        with says(advice):
+            train(**wrong)
+        assert_close(train(**right), want)
+
+
+def in_own_environment(case, folder, **variables):
+    with mock.patch.dict(os.environ, variables):
+        case(folder)
+
+
+def test_lightning_fits_as_advised(ranks, tmp_path):
+    ranks.run(1, in_own_environment, lightning, tmp_path, LOCAL_RANK="0", timeout=120)
+
+
+def test_transformers_trains_as_advised(ranks, tmp_path):
+    ranks.run(0, in_own_environment, transformers, tmp_path, timeout=120)
