@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._entry import Entry, Groups
 from ._checkpoint.state_check import StateCheck
+from ._entry import Entry, Groups
 from ._gradients.norms import Norms, Totals, clip_factor
 from ._gradients.window import Window
 from ._hooks.edits import Edits
@@ -32,6 +32,7 @@ class Step:
         self._plan, self._counters, self._norms = store.plan, store.counters, Norms(store)
         self._window, self._updater, self._entry, self._edits, self._guard = window, updater, entry, edits, guard
         self._state_check = StateCheck(store)
+        self._host = store.teams.host
         self.reports = Reports(store.plan.device)
         self.totals: Totals | None = None  # as of the last reduction
 
@@ -55,12 +56,19 @@ class Step:
                         self._edits.settle()
                         with self._guard.lifted():
                             self._updater.update(orders, self._window.forward_order())
+                except torch.OutOfMemoryError:  # the other ranks may have had room, and go on to the check
+                    self._check_state(totals, report)
+                    raise
                 finally:
                     self._window.close()
             self._finish(report)
-        assert self.totals is not None
-        self._state_check.after_step(self.totals.used, lambda: report.skipped)
+            self._check_state(totals, report)
         return loss
+
+    def _check_state(self, totals: Totals, report: StepReport) -> None:
+        self._state_check.after_step(
+            totals.used, lambda: report.skipped or any(self._host.gather_objects(self._counters.torn))
+        )
 
     @torch.no_grad()
     def reduce(self, call: str, groups: Groups) -> Totals:

@@ -12,7 +12,10 @@ whole world, so a draw must never depend on the rank, or on what the wrapper ans
 | `settings.py` | Draws the wrapper's options and the stock optimizers  | an option or an optimizer          |
 | `model.py`    | A model whose gradients are dictated and exact        | a kind of layer                    |
 | `oracle.py`   | What the manual promises, without halfstep            | what an option or a call changes   |
-| `actions.py`  | Each does one thing to the wrapper and to the oracle  | a call, a cast or an exception     |
+| `actions.py`  | Each does one thing to the wrapper and to the oracle  | a call                             |
+| `edits.py`    | Actions that edit and cast weights, and undo that     | a route to the weights             |
+| `failures.py` | Actions in which some ranks raise or get a signal     | a place to fail                    |
+| `weights.py`  | The oracle of one weight and its master               | what an edit does to a master      |
 | `checks.py`   | Compares the two, and derives the tolerances          | the error that an option may cause |
 | `trial.py`    | Holds the two sides of a sequence                     |                                    |
 """

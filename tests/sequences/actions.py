@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from sequences import checks
-from sequences.model import MAX_MICRO_BATCHES, Model, draw_micro_batch
+from sequences.model import MAX_MICRO_BATCHES, draw_micro_batch
 from sequences.settings import LEARNING_RATES
 
 
@@ -60,10 +60,6 @@ def sums_stay_exact(t):
     return max(Counter(rank for rank, _, _ in t.oracle.window.batches).values(), default=0) < MAX_MICRO_BATCHES
 
 
-def ranks_synced_alike(t):
-    return not t.oracle.window.uneven
-
-
 def nothing_shared(t):
     return not t.oracle.window.shared
 
@@ -91,15 +87,17 @@ def backward(t):
     for rank in ranks:
         batch, sync = draw_micro_batch(t.rng, weighted), usual ^ (t.rng.random() < 0.1)
         t.oracle.backward(rank, batch)
-        can_be_plain = not weighted and window.batches[-1][2]
-        call = t.rng.choice([_with_argument, _with_context, *([_plain] if can_be_plain else [])])
+        call = draw_call(t, plain=not weighted and bool(window.batches[-1][2]))
         window.plain |= call is _plain
         synced.append(sync or stage == 2)
         t.note(f"rank {rank}: {call.__name__}, sync={sync}, {batch}")
         if rank == t.rank:
             call(t.opt, t.model(batch), batch.weight, sync)
     window.shared |= any(synced)
-    window.uneven |= 0 < sum(synced) < t.world
+
+
+def draw_call(t, plain):
+    return t.rng.choice([_with_argument, _with_context, *([_plain] if plain else [])])
 
 
 def _with_argument(opt, loss, weight, sync):
@@ -116,7 +114,7 @@ def _plain(opt, loss, weight, sync):
         opt.scale(loss).backward()
 
 
-@action(2, ranks_synced_alike)
+@action(2)
 def zero_grad(t):
     owners = {"wrapper": [t.opt], "model": [t.model], "stock": t.stocks}
     set_to_none = t.choose("set_to_none", (True, False))
@@ -156,8 +154,10 @@ def grad_norms(t):
 
 
 @action(24, has_gradients)
-def step(t):
-    t.opt.step()
+def step(t, context=None):
+    checks.choose_masters(t)
+    with context or contextlib.nullcontext():
+        t.opt.step()
     expected = t.oracle.step()
     checks.weights(t, expected.moved)
     checks.report(t.opt.last_step, expected)
@@ -166,6 +166,7 @@ def step(t):
 @action(1, lambda t: not has_gradients(t))
 def idle_step(t):
     """No rank has a gradient, or the weights add up to 0."""
+    checks.choose_masters(t)
     expected = t.oracle.step()
     with contextlib.nullcontext() if expected else pytest.warns(UserWarning, match="gradient"):
         t.opt.step()
@@ -174,36 +175,7 @@ def idle_step(t):
         checks.report(t.opt.last_step, expected)
 
 
-# Weights and options. Edits only shrink a weight: halfstep cannot see two that cancel out.
-
-EDITS = {
-    "clamp": lambda weight: weight.clamp_(-0.375, 0.375),
-    "halve the first row": lambda weight: torch.atleast_1d(weight)[:1].mul_(0.5),
-}
-
-
-@action(3)
-def edit(t):
-    name, change = t.choose("of", t.names), EDITS[t.choose("edit", EDITS)]
-    with torch.no_grad():
-        change(t.param(name))
-    t.oracle.edit(name, change)
-
-
-@action(1)
-def edit_through_data(t):
-    name, change = t.choose("of", t.names), EDITS[t.choose("edit", EDITS)]
-    change(t.param(name).data)
-    t.opt.sync_masters()
-    t.oracle.edit(name, change)
-    t.oracle.sync_masters()
-
-
-@action(1)
-def load_weights(t):
-    other = Model(t.choose("seed", range(1000)))
-    t.model.load_state_dict(other.state_dict())
-    t.oracle.assign(dict(other.named_parameters()))
+# Options and reads
 
 
 @action(2)
@@ -224,8 +196,14 @@ def inspect(t):
     t.opt.check_replicas()
 
 
+@action(2)
+def full_param(t):
+    checks.full_param(t, t.choose("of", t.names))
+
+
 @action(1)
 def export(t):
+    checks.choose_masters(t)
     checks.same("export", dict(t.opt.export(rank0_only=False)), dict(t.oracle.model.state_dict()))
 
 
@@ -234,6 +212,7 @@ def export(t):
 
 @action(3, between_steps)
 def save(t):
+    checks.choose_masters(t)
     t.opt.save(t.directory, extra=t.rank, wait=t.choose("wait", (True, False)))
     t.saved = t.oracle.snapshot()
 
@@ -249,6 +228,7 @@ def resume(t):
     """Load into a new model, with new options."""
     unwrap(t)
     t.build(t.choose("seed", range(1000)))
+    t.oracle.scale = None
     for name in t.names:
         t.set_trainable(name, name in t.saved.trained)
     t.wrap()
@@ -257,7 +237,11 @@ def resume(t):
 
 @action(1, between_steps)
 def reload_state_dict(t):
+    """`state_dict` does not communicate, so a rank whose part an edit left alone does not round its masters."""
     t.opt.load_state_dict(t.opt.state_dict())
+    weights = t.oracle.weights
+    checks.take_masters(t, {name: weight.masters_without_asking() for name, weight in weights.items()})
+    t.oracle.assign(t.oracle.params)
 
 
 @action(2, between_steps)
@@ -271,6 +255,7 @@ def rewrap(t):
 
 
 def unwrap(t):
+    checks.choose_masters(t)
     t.opt.unwrap()
     checks.unwrapped(t)
 

@@ -29,6 +29,8 @@ def state_tolerance(oracle, expected):
 
 
 def same(what, actual, expected, atol=0.0, rtol=0.0):
+    if torch.is_tensor(actual) and actual.dtype == expected.dtype and torch.equal(actual.cpu(), expected):
+        return  # much faster
     torch.testing.assert_close(
         actual, expected, atol=atol, rtol=rtol, check_device=False, msg=lambda text: f"{what}: {text}"
     )
@@ -59,18 +61,46 @@ def gradient(name, actual, expected):
         assert not actual.isfinite().all(), f"the gradient of {name} is finite"
 
 
+def choose_masters(t):
+    """Bring the oracle's masters up to date with the edits. The wrapper is read only if the manual leaves a choice."""
+    allowed = {name: weight.masters() for name, weight in t.oracle.weights.items()}
+    if any(len(masters) > 1 for masters in allowed.values()):
+        take_masters(t, allowed)
+        return
+    for name, (master,) in allowed.items():
+        t.oracle.params[name].data.copy_(master)
+
+
+def take_masters(t, allowed):
+    exported = t.opt.export(rank0_only=False)
+    for name, masters in allowed.items():
+        _one_of(name, exported[name], masters)
+        t.oracle.params[name].data.copy_(exported[name])
+
+
+def _one_of(name, actual, masters):
+    expected = masters[0]
+    for master in masters[1:]:
+        expected = torch.where(actual == master, master, expected)
+    same(f"master of {name}", actual, expected)
+
+
 def weights(t, moved=()):
     """Compare weights and masters. Those that a step has just `moved` may differ, and the oracle takes them over."""
-    # Read first: with overlap_gather each use must wait by itself, and full_param would wait for all.
+    # Read first: with overlap_gather each use must wait by itself, and export would wait for all.
     seen = {name: p.detach().to("cpu", copy=True) for name, p in t.model.named_parameters()}
-    for name, expected in t.oracle.params.items():
-        master = t.opt.full_param(t.param(name)).cpu() if name in t.oracle.trained else seen[name].float()
+    exported = t.opt.export(rank0_only=False)
+    for name, weight in t.oracle.weights.items():
         if name in moved:
-            _updated(t.oracle, name, master)
-            t.oracle.assign({name: master})
-        same(f"master of {name}", master, expected.detach())
-        same(f"weight {name}", seen[name], t.oracle.weight(name))
+            _updated(t.oracle, name, exported[name])
+            t.oracle.assign({name: exported[name]})
+        _one_of(name, exported[name], weight.masters())
+        same(f"weight {name}", seen[name], weight.value)
     assert t.opt.loss_scale == t.oracle.scale.value
+
+
+def full_param(t, name):
+    _one_of(name, t.opt.full_param(t.param(name)).cpu(), t.oracle.weights[name].masters())
 
 
 def _updated(oracle, name, master):

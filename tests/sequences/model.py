@@ -5,7 +5,7 @@ under the 256 that bf16 counts exactly, so no precision and no wire rounds a ran
 of two, and at most 256, so fp16 does not overflow.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from reference import Probe, exact_gradient
@@ -27,6 +27,26 @@ class MicroBatch:
     weight: int | None
     poison: tuple[str, float] | None  # one of `uses`, and the inf or NaN in its gradient
 
+    def part(self, start, stop):
+        return replace(self, uses=self.uses[start:stop], poison=None)
+
+
+@dataclass(frozen=True)
+class Fault:
+    place: str  # "forward" or "backward"
+    position: int  # how many of a micro-batch's `uses` the forward has made by then
+    error: type
+
+    def strike(self, *_):
+        raise self.error("pretend")
+
+    def term(self, device):
+        if self.place == "forward":
+            self.strike()
+        term = torch.zeros((), device=device, requires_grad=True) * 1
+        term.register_hook(self.strike)
+        return term
+
 
 def draw_micro_batch(rng, weighted):
     share = rng.choice((0.3, 0.7, 1.0))
@@ -45,10 +65,12 @@ class Model(Probe):
         self.tied = nn.Linear(_INPUTS, _OUTPUTS, bias=False)
         self.tied.weight = self.linear.weight
 
-    def forward(self, batch):
+    def forward(self, batch, fault=None):
         device = self.matrix.device
         total = torch.zeros((), device=device)
         for index, name in enumerate(batch.uses):
+            if fault and fault.position == index:
+                total = total + fault.term(device)
             gradient = exact_gradient(_PROBES.get(name, (1, _OUTPUTS)), batch.key, index)
             if batch.poison and batch.poison[0] == name:
                 gradient.view(-1)[batch.key % gradient.numel()] = batch.poison[1]
@@ -57,4 +79,6 @@ class Model(Probe):
             else:
                 inputs = exact_gradient((1, _INPUTS), batch.key, index, 1).sign().to(device)
                 total = total + (getattr(self, name)(inputs).float() * gradient.to(device)).sum()
+        if fault and fault.position == len(batch.uses):
+            total = total + fault.term(device)
         return total - total.detach() + batch.loss

@@ -7,6 +7,8 @@ import torch
 from reference import DTYPES
 from torch import nn
 
+from sequences.weights import Weight
+
 
 @dataclass
 class Window:
@@ -16,7 +18,6 @@ class Window:
     max_norm: float | None = None  # from clip_grad_norm
     plain: bool = False  # some loss went through Tensor.backward
     shared: bool = False  # gradients may have left their ranks
-    uneven: bool = False  # some ranks made a synced backward that others did not
 
     @property
     def weighted(self):
@@ -51,7 +52,7 @@ class Scale:
 
 
 class Oracle:
-    """`params` are the masters. The model's own weights follow from them, by `weight`."""
+    """`params` are the masters as they were last read. `weights` has what each went through since the last update."""
 
     def __init__(self, model, rules, world):
         self.model, self.world = model, world
@@ -69,7 +70,7 @@ class Oracle:
     def wrap(self, options):
         self.options, self.scale = options, Scale(options["loss_scale"], self.scale)
         self.trained = [name for name, p in self.params.items() if p.requires_grad]
-        self.edited = set()
+        self.weights = {name: Weight(p, self.dtype(name), self.has_master(name)) for name, p in self.params.items()}
         self.assign(self.params)
 
     def dtype(self, name):
@@ -79,36 +80,23 @@ class Oracle:
     def has_master(self, name):
         return name in self.trained and self.options["storage"] == "master"
 
-    def weight(self, name):
-        master = self.params[name].detach()
-        if self.has_master(name) and self.dtype(name) == torch.bfloat16:  # ties go away from zero
-            master = ((master.view(torch.int32) + 0x8000) & ~0xFFFF).view(torch.float32)
-        return master.to(self.dtype(name), copy=True)
-
-    def assign(self, values):
-        for name, value in values.items():
-            self.params[name].data.copy_(value.data if self.has_master(name) else value.data.to(self.dtype(name)))
-
-    def edit(self, name, change):
-        before, after = self.weight(name), self.weight(name)
-        change(after)
-        rounds_all = self.dtype(name) == torch.bfloat16 and name not in self.edited
-        self.assign({name: torch.where((after != before) | rounds_all, after.float(), self.params[name])})
-        self.edited.add(name)
-
-    def sync_masters(self):
-        for name in self.params:
-            self.edit(name, lambda weight: None)
+    def assign(self, masters):
+        for name, master in masters.items():
+            self.weights[name].reset(master)
+            self.params[name].data.copy_(self.weights[name].settled)
 
     # Gradients
 
-    def backward(self, rank, batch):
+    def gradients_of(self, batch):
         loss, gradients = self.model(batch), {}
         if loss.requires_grad:
             loss.backward()
             gradients = {name: p.grad for name, p in self.params.items() if p.grad is not None}
             self.model.zero_grad()
-        self.window.batches.append((rank, batch, gradients))
+        return gradients
+
+    def backward(self, rank, batch):
+        self.window.batches.append((rank, batch, self.gradients_of(batch)))
 
     def discard(self, rank=None):
         kept = [] if rank is None else [entry for entry in self.window.batches if entry[0] != rank]
@@ -137,6 +125,8 @@ class Oracle:
         """Returns what `last_step` must say, or None if there is no gradient."""
         gradients, report = self.gradients(), None
         if gradients:
+            for name, weight in self.weights.items():
+                weight.settle(self.params[name])
             nonfinite = {name for name, gradient in gradients.items() if not gradient.isfinite().all()}
             report = Report(bool(nonfinite) or not self.divisor(), self.scale.value, nonfinite)
             if self.divisor():
@@ -175,7 +165,7 @@ class Oracle:
         self.assign(snapshot.masters)
         for optimizer, state in zip(self.optimizers, snapshot.states):
             optimizer.load_state_dict(copy.deepcopy(state))
-        self.scale = Scale(self.options["loss_scale"], snapshot.scale)
+        self.scale = Scale(self.options["loss_scale"], snapshot.scale if snapshot.scale.rule else self.scale)
         self.discard()
 
 

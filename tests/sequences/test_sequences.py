@@ -1,37 +1,54 @@
+import contextlib
 import os
+import signal
+import sys
+import warnings
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from harness import RanksFailed
+from internals import patience, torch_kernels, using_kernels
 from small import rank_and_world, sgd
 
 import halfstep
-from sequences import actions
+from sequences import actions, edits, failures  # noqa: F401  (importing registers their actions)
+from sequences.model import Fault
 from sequences.trial import Trial
 
-DEFAULT_SEEDS = "0:18"
+DEFAULT_SEEDS = "0:20"
 ACTIONS_PER_SEQUENCE = 40
 SEQUENCES_PER_JOB = 25
 # Seeds take these in turn: a world, of which 0 is one process with no group, and whether its groups are strict.
-WORLDS = ((0, False), (2, True), (3, False), (1, False), (2, False), (3, True))
+WORLDS = (*[(0, False)] * 5, (1, False), (2, True), (2, False), (2, False), (3, False))
+WORLDS += (*WORLDS[:-1], (3, True))
+# Numba compiles for about a second for each new mix of options, so only every so many seeds use its kernels.
+NUMBA_EVERY = 23
 
 
 def jobs():
     first, _, end = os.environ.get("HALFSTEP_SEEDS", DEFAULT_SEEDS).partition(":")
     wanted = range(int(first), int(end or int(first) + 1))
-    for turn, (world, strict) in enumerate(WORLDS):
-        seeds = [seed for seed in wanted if seed % len(WORLDS) == turn]
+    for world, strict in dict.fromkeys(WORLDS):
+        seeds = [seed for seed in wanted if WORLDS[seed % len(WORLDS)] == (world, strict)]
         for start in range(0, len(seeds), SEQUENCES_PER_JOB):
             share = seeds[start : start + SEQUENCES_PER_JOB]
             yield pytest.param(world, strict, share, id=f"world{world}-seeds{share[0]}to{share[-1]}")
 
 
 def play(seeds, directory):
+    with patience(0.05), mock.patch("os.fsync"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".*temporary_weights")  # random edits may look like a habit
+        _play(seeds, directory)
+
+
+def _play(seeds, directory):
     rank, world = rank_and_world()
     for seed in seeds:
+        kernels = using_kernels(torch_kernels()) if seed % NUMBA_EVERY else contextlib.nullcontext()
         # A file, so that it outlives a rank that hangs or dies.
-        with open(directory / f"journal{rank}", "w", buffering=1) as journal:
+        with kernels, open(directory / f"journal{rank}", "w", buffering=1) as journal:
             print(f"Rerun with HALFSTEP_SEEDS={seed}. Rank {rank} of {world} got this far:\nwrap", file=journal)
             t = Trial(seed, directory / "checkpoint", journal)
             for action in sequence(t):
@@ -73,6 +90,63 @@ def test_a_checkpoint_keeps_the_state_of_a_frozen_parameter(tmp_path):
     resumed.load(tmp_path)
     actual, expected = (opt.unwrap()[1].state_dict()["state"] for opt in (resumed, unbroken))
     torch.testing.assert_close(actual, expected, atol=0, rtol=0)
+
+
+def test_a_backward_that_failed_before_any_gradient_does_not_decide_whether_the_next_has_a_weight():
+    model = torch.nn.Linear(1, 1)
+    opt = sgd(model)
+    with pytest.raises(ValueError, match="pretend"):
+        opt.backward(model(torch.ones(1)).sum() + Fault("backward", 0, ValueError).term("cpu"))
+    model.zero_grad()
+    assert not opt.minimize(model(torch.ones(1)).sum(), weight=2).skipped
+
+
+def test_a_plain_backward_after_one_layer_was_cast_and_cast_back():
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1))
+    opt = sgd(model)
+    for _ in range(2):
+        model(torch.ones(1)).sum().backward()
+        model[0].double().float()
+    assert opt.full_grad(model[0].bias).item() == 2
+
+
+def cleared_on_a_rank_that_had_nothing():
+    model = torch.nn.Linear(1, 1)
+    opt = sgd(model, zero_stage=1)
+    if dist.get_rank() == 0:
+        with patience(0.05):
+            opt.backward(model(torch.ones(1)).sum())
+    opt.export()  # the other rank joins the round here
+    model.zero_grad()
+    opt.backward(model(torch.ones(1)).sum())
+    assert opt.full_grad(model.bias).item() == 1
+
+
+def test_the_models_zero_grad_counts_on_a_rank_that_had_no_gradient(ranks):
+    ranks.run(2, cleared_on_a_rank_that_had_nothing)
+
+
+def first_step_stops_on_one_rank(error):
+    def stop(*_, **__):
+        if dist.get_rank() == 1:
+            signal.raise_signal(signal.SIGINT) if error is KeyboardInterrupt else Fault("step", 0, error).strike()
+
+    model = torch.nn.Linear(2, 2)
+    opt = halfstep.Optimizer(model, torch.optim.RMSprop(model.parameters()), precision="fp32")
+    raises = pytest.raises(error) if dist.get_rank() == 1 else contextlib.nullcontext()
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with mock.patch.object(sys.modules["torch.optim.rmsprop"], "rmsprop", stop), raises:
+            opt.minimize(model(torch.ones(2)).sum())
+    finally:
+        signal.signal(signal.SIGINT, handler)
+    with contextlib.nullcontext() if error is KeyboardInterrupt else pytest.raises(RuntimeError, match="halfway"):
+        opt.export()
+
+
+@pytest.mark.parametrize("error", [torch.OutOfMemoryError, KeyboardInterrupt])
+def test_a_rank_that_stops_in_a_stock_optimizers_first_step_leaves_none_waiting(ranks, error):
+    ranks.run(2, first_step_stops_on_one_rank, error)
 
 
 def test_accumulation_after_zeroing_in_place_and_loading(tmp_path):

@@ -1,6 +1,7 @@
 """Taking gradients from autograd, and what stands in `p.grad` in their place until the step."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
@@ -109,6 +110,10 @@ class Placeholder(Tensor):
             return None
         _refuse()
 
+    def share_memory_(self) -> "Placeholder":
+        """`Module.share_memory` calls this on gradients too, and torch would copy from a null pointer."""
+        return self
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<gradient of shape {tuple(self.shape)} held by halfstep: see Optimizer.full_grad>"
 
@@ -132,6 +137,21 @@ class Placeholders:
         for param in params:
             param.tensor.grad = self.shown[param.index] = None
             self._all[param.index].zeroed[0] = False
+
+    @contextmanager
+    def probing(self, params: Iterable[Param]) -> Iterator[list[Param]]:
+        """On exit the list holds those of `params` that had no gradient, and would have lost one inside."""
+        empty = [param for param in params if self.shown[param.index] is param.tensor.grad is None]
+        probes = {param: Placeholder(param.tensor) for param in empty}
+        cleared: list[Param] = []
+        try:
+            for param, probe in probes.items():
+                param.tensor.grad = probe
+            yield cleared
+            cleared += [param for param, probe in probes.items() if param.tensor.grad is None or probe.zeroed[0]]
+        finally:
+            for param in probes:
+                param.tensor.grad = None
 
     def renew(self) -> None:
         """After the parameters were cast or moved and came back, perhaps with their placeholders."""

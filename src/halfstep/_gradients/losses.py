@@ -54,6 +54,8 @@ class Losses:
     def retract(self) -> None:
         """The last loss's backward failed, and its weight would dilute the other gradients."""
         del self.values[-1:], self.weights[-1:]
+        if not self.values and Flag.PLAIN not in self.flags:  # there may be no p.grad for a zero_grad() to clear
+            self.flags -= {Flag.WEIGHTED, Flag.UNWEIGHTED}
 
     def gated(self, param: Param, value: Tensor) -> Tensor:
         """A gradient, or a factor of one: zeros if its loss has weight 0."""

@@ -139,7 +139,11 @@ class Window:
     def clear_by(self, zero_grad: Callable[[], Any]) -> None:
         """Run the model's or a stock optimizer's `zero_grad`, which counts even if there is nothing to clear."""
         agreement, clearings = self._reduction.agreement, self._reduction.agreement.clearings
-        zero_grad()
+        # Other ranks may have sent gradients that this one never had. It must drop those too.
+        with self._placeholders.probing(self._params if self._rounds.number else ()) as cleared:
+            zero_grad()
+        if cleared:
+            self._drop(cleared)
         self.review()
         agreement.clearings = clearings + 1
 

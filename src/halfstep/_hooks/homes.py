@@ -25,8 +25,13 @@ class Homes:
         self.has_left = False  # some parameter may have been away since autograd's accumulators were hooked
         self._link, self._alarms = undo.link(self), Undo()
         undo.push(partial(self._alarms.run, lasting_too=True))
-        for _, root in store.plan.model.roots:
-            undo.patch(root, CASTS_MODULE, _after_cast, self._link)
+        self._address_of = dict(zip(map(id, self._tensors), self._addresses))
+        roots = {id(root) for _, root in store.plan.model.roots}
+        for module in store.plan.model.distinct_modules():
+            if id(module) in roots:
+                undo.patch(module, CASTS_MODULE, _after_cast, self._link)
+            elif self._trained_in(module):
+                undo.patch(module, CASTS_MODULE, _after_cast_of_layer, self._link)
 
     def bring_back(self) -> list[Param]:
         """Copy home what has other memory of the same kind. Returns the parameters that cannot come."""
@@ -61,12 +66,28 @@ class Homes:
     def after_cast(self) -> None:
         """A model that is away may be evaluated, but its next forward for training is refused."""
         self._alarms.run(lasting_too=True)
-        for _, root in self._store.plan.model.roots if self.bring_back() else ():
-            self._alarms.push(root.register_forward_pre_hook(partial(self._link.call, "before_forward")).remove)
+        if self.bring_back():
+            self._set_alarms()
+
+    def after_cast_of_layer(self, layer: nn.Module) -> None:
+        """A cast gives a parameter a new accumulator, which must be hooked before a plain backward reaches it."""
+        with without_torch_function():
+            moved = any(local_part(p).data_ptr() != self._address_of[id(p)] for p in self._trained_in(layer))
+        if moved:
+            self.has_left = True
+            self._alarms.run(lasting_too=True)
+            self._set_alarms()
 
     def before_forward(self, _module: nn.Module, _inputs: Any) -> None:
         if torch.is_grad_enabled():
             self.require()
+
+    def _set_alarms(self) -> None:
+        for _, root in self._store.plan.model.roots:
+            self._alarms.push(root.register_forward_pre_hook(partial(self._link.call, "before_forward")).remove)
+
+    def _trained_in(self, module: nn.Module) -> list[Tensor]:
+        return [p for p in module.parameters(recurse=False) if id(p) in self._address_of]
 
     def _addresses_now(self) -> list[int]:
         with without_torch_function():  # which would wait for weights that are travelling
@@ -81,3 +102,9 @@ def _after_cast(cast: Callable[..., Any], link: Link[Homes], /, *args: Any, **kw
     module = cast(*args, **kwargs)
     link.call("after_cast")
     return module
+
+
+def _after_cast_of_layer(cast: Callable[..., Any], link: Link[Homes], /, *args: Any, **kwargs: Any) -> Any:
+    layer = cast(*args, **kwargs)
+    link.call("after_cast_of_layer", layer)
+    return layer

@@ -1,0 +1,164 @@
+"""Actions that edit or cast the weights, for good or for a while."""
+
+import contextlib
+
+import pytest
+import torch
+
+from sequences import checks
+from sequences.actions import action, backward, between_steps, not_clipped, sums_stay_exact
+
+CHANGES = {
+    "clamp": lambda weight, _: weight.clamp(-0.375, 0.375),
+    "clamp nothing": lambda weight, _: weight.clamp(-1000, 1000),
+    "halve the first row": lambda weight, _: torch.cat([(rows := torch.atleast_1d(weight))[:1] / 2, rows[1:]]),
+    "replace": lambda weight, generator: torch.randn(weight.shape, generator=generator),
+}
+ROUTES = ("in place", "through .data", "assigning .data", "load_state_dict", "load_state_dict in fp32")
+LOOKS = {
+    "nothing": lambda t: None,
+    "sync_masters": lambda t: t.opt.sync_masters(),
+    "full_param": lambda t: t.opt.full_param(t.param(t.choose("of", t.names))),
+    "export": lambda t: t.opt.export(),
+    "state_dict": lambda t: t.opt.state_dict(),
+}
+
+
+def _some_names(t):
+    return t.choose("of", [t.names, *(t.rng.sample(t.names, count) for count in (1, 1, 3))])
+
+
+def _draw_values(t):
+    change, weights = CHANGES[t.choose("change", CHANGES)], t.oracle.weights
+    generator = torch.Generator().manual_seed(t.rng.randrange(10**9))
+    values = {name: weights[name].value.float() for name in _some_names(t)}
+    return {name: change(value, generator).reshape(value.shape) for name, value in values.items()}
+
+
+def _write(t, values, route):
+    """On the wrapper's side. Returns the values in the type in which they were given."""
+    if route != "load_state_dict in fp32":
+        values = {name: value.to(t.oracle.dtype(name)) for name, value in values.items()}
+    if route.startswith("load_state_dict"):
+        twice = {"tied.weight": values["linear.weight"]} if "linear.weight" in values else {}
+        t.model.load_state_dict(values | twice, strict=False)
+        return values
+    for name, value in values.items():
+        p = t.param(name)
+        if route == "assigning .data":
+            p.data = torch.empty_like(p).copy_(value)
+        else:
+            with torch.no_grad():
+                (p if route == "in place" else p.data).copy_(value)
+    return values
+
+
+def _write_to_both(t, values):
+    route = t.choose("route", ROUTES)
+    for name, value in _write(t, values, route).items():
+        if route.startswith("load_state_dict"):
+            t.oracle.weights[name].load(value)
+        else:
+            t.oracle.weights[name].value = value.clone()
+    return route
+
+
+@action(6)
+def edit(t):
+    if _write_to_both(t, _draw_values(t)) == "through .data":
+        t.opt.sync_masters()
+
+
+@action(3)
+def undo_edits(t):
+    """Write what the last update left: the weights, or in fp32 the masters."""
+    weights = {name: t.oracle.weights[name] for name in _some_names(t)}
+    _write_to_both(t, {name: weight.rounded(weight.settled).float() for name, weight in weights.items()})
+    t.opt.sync_masters() if t.choose("sync_masters", (True, False)) else None
+
+
+@action(3)
+def edit_and_undo(t):
+    kept = {name: weight.value.float() for name, weight in t.oracle.weights.items()}
+    edit(t)
+    LOOKS[t.choose("look", LOOKS)](t)
+    if _write_to_both(t, kept) == "through .data":
+        t.opt.sync_masters()
+
+
+@action(1)
+def look(t):
+    LOOKS[t.choose("look", LOOKS)](t)
+
+
+@action(1, lambda t: t.world > 1)
+def edit_on_one_rank(t):
+    name, rank = t.choose("of", t.oracle.trained), t.choose("rank", range(t.world))
+    kept = t.oracle.weights[name].value
+    if rank == t.rank:
+        _write(t, {name: kept + 1}, "in place")
+    saves = between_steps(t) and t.choose("save", (True, False))
+    with pytest.raises(RuntimeError, match=f"{name!r} was edited differently"):
+        t.opt.save(t.directory) if saves else t.opt.step()
+    t.oracle.window.shared |= not between_steps(t)
+    route = t.choose("route", ROUTES[:3])
+    if rank == t.rank:
+        _write(t, {name: kept}, route)
+
+
+# Casts
+
+
+def _cast_back(t, module):
+    dtypes = {p: t.oracle.dtype(name) for name, p in t.model.named_parameters()}
+    if len(wanted := {dtypes[p] for p in module.parameters()}) == 1:
+        module.to(*wanted)
+        return
+    for p in module.parameters():  # one cast of them all would round those in keep_fp32
+        p.data = p.data.to(dtypes[p])
+
+
+@action(3)
+def cast_and_undo(t):
+    module = t.model.get_submodule(t.choose("module", ("", "", "linear")))
+    module.to(t.choose("to", (torch.float32, torch.float64)))
+    _cast_back(t, module)
+
+
+@action(1)
+def cast_that_stays_for_a_call(t):
+    t.model.double()
+    with pytest.raises(RuntimeError, match=r"'[\w.]+' changed after wrapping"):
+        getattr(t.opt, t.choose("call", ("step", "export", "sync_masters")))()
+    t.oracle.window.shared |= not between_steps(t)
+    _cast_back(t, t.model)
+
+
+@action(3)
+def temporary_weights(t):
+    calls = {
+        "step": t.opt.step,
+        "save": lambda: t.opt.save(t.directory),
+        "load": lambda: t.opt.load(t.directory),
+        "unwrap": t.opt.unwrap,
+    }
+    with contextlib.suppress(_Left), t.opt.temporary_weights():
+        for _ in range(t.choose("edits", (0, 1, 2))):
+            _write(t, _draw_values(t), t.choose("route", ROUTES))
+            LOOKS[t.choose("look", LOOKS)](t)
+        if not_clipped(t) and sums_stay_exact(t) and t.choose("backward", (True, False)):
+            backward(t)
+        if refused := t.choose("refused", (None, None, *calls)):
+            with pytest.raises(RuntimeError, match="inside temporary_weights"):
+                calls[refused]()
+            t.oracle.window.shared |= not between_steps(t)
+        if dtype := t.choose("cast", (None, None, torch.float64, torch.bfloat16)):
+            t.model.to(dtype)
+        if t.choose("raises", (True, False)):
+            raise _Left
+    if t.choose("check", (True, False)):
+        checks.weights(t)
+
+
+class _Left(Exception):
+    pass
