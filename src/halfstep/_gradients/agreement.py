@@ -162,7 +162,7 @@ class Agreement:
             raise Corrupted(
                 f"The gradient of {self._names[mixed.argmax()]!r} was discarded on some ranks only, after it had "
                 "been sent and summed, so this step's gradients are dropped. Call zero_grad() at the same point "
-                "on every rank, or pass sync=False to a backward that a rank may discard."
+                "on every rank or, with zero_stage 0 or 1, pass sync=False to a backward that a rank may discard."
             )
         return void[self.job_indices]
 

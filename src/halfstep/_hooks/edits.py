@@ -136,7 +136,8 @@ class Edits:
             if metadata.get("assign_to_params_buffers"):
                 raise RuntimeError(
                     f"load_state_dict(assign=True) would replace {param.name!r}, which halfstep trains. "
-                    "Leave assign out, or load before wrapping."
+                    "Leave assign out, or load before wrapping. Torch remembers assign in the state dict that it was "
+                    "given, so to load that one again, pass dict(state_dict)."
                 )
             at_home = local_part(param.tensor).data_ptr() == self._store.view(param).data_ptr()
             if not at_home and param in self._homes.bring_back():

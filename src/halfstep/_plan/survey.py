@@ -143,7 +143,7 @@ class _Survey:
             if value.numel() > 1 and value.shape != named.tensor.shape:  # a stock load_state_dict does not check
                 raise ValueError(
                     f"The optimizer's {key!r} for {name!r} has shape {tuple(value.shape)}, but the parameter has "
-                    f"{tuple(named.tensor.shape)}. Load this model's state, or delete that entry of optimizer.state."
+                    f"{tuple(named.tensor.shape)}. Load this model's state, or delete optimizer.state[parameter]."
                 )
         state = {key: (value.ndim, value.dtype) for key, value in kept.items()}
         return held._replace(rule=rules[where] + (f" with state {state}" if state else ""), group=where)
