@@ -95,3 +95,10 @@ def test_a_sparse_parameter_trains_as_its_refusal_advises():
     model.other = nn.Parameter(model.other.to_dense())
     sgd(model).minimize(model())
     assert model.other.tolist() == [0, 0]
+
+
+def test_full_param_keeps_the_imaginary_part_of_a_frozen_parameter():
+    model = torch.nn.Linear(2, 2)
+    model.phase = torch.nn.Parameter(torch.tensor([1 + 2j]), requires_grad=False)
+    opt = sgd(model, precision="bf16")
+    assert opt.full_param(model.phase).tolist() == [1 + 2j]

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from harness import delay_completion
+from internals import patience
 from reference import batch, mlp
 from torch.profiler import ProfilerActivity, profile
 
@@ -17,7 +18,7 @@ def profiled():
     opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16", bucket_mb=2e-4)
     if torch.distributed.get_world_size() > 1:
         delay_completion(seed=0, max_polls=10**6)  # so that the step has something to wait for
-    with profile(activities=[ProfilerActivity.CPU]) as trace:
+    with patience(30), profile(activities=[ProfilerActivity.CPU]) as trace:  # a profiler is slow to start
         opt.minimize(model(batch(0)[0]).sum())
     events = sorted(trace.events(), key=lambda event: event.time_range.start)
     return [(event.name.removeprefix("halfstep."), outermost(event)) for event in events if is_phase(event)]

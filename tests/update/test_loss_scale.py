@@ -155,3 +155,20 @@ def forgot_the_scale():
 
 def test_a_plain_backward_needs_the_scale_on_every_rank(ranks):
     ranks.run(2, forgot_the_scale)
+
+
+def test_a_step_without_gradients_leaves_a_scale_that_a_load_made_due_to_grow(tmp_path):
+    def wrapped(growth_interval):
+        model = torch.nn.Linear(2, 2)
+        rule = halfstep.LossScale(init_scale=8.0, growth_interval=growth_interval)
+        return model, halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="fp16", loss_scale=rule)
+
+    model, opt = wrapped(3)
+    for _ in range(2):
+        opt.minimize(model(torch.ones(2)).sum())
+    opt.save(tmp_path / "run")
+    _, opt = wrapped(2)
+    opt.load(tmp_path / "run")
+    with pytest.warns(UserWarning, match="no gradient"):
+        opt.step()
+    assert opt.loss_scale == 8

@@ -83,7 +83,7 @@ class Counters:
             return torch.zeros_like(overflow)
         overflows = torch.where(counts, (self.overflows + 1) * overflow, self.overflows)
         clean_steps = torch.where(counts, (self.clean_steps + 1) * ~overflow, self.clean_steps)
-        shrink, grow = overflows >= rule.backoff_after, clean_steps >= rule.growth_interval
+        shrink, grow = counts & (overflows >= rule.backoff_after), counts & (clean_steps >= rule.growth_interval)
         stuck = shrink & (self.scale <= (rule.min_scale or 0))
         scale = torch.where(shrink, self.scale * rule.backoff_factor, self.scale)
         scale = torch.where(grow, scale * rule.growth_factor, scale)

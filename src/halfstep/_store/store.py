@@ -84,7 +84,8 @@ class Store:
     def whole_frozen(self, name: str) -> Tensor:
         role, local = self.plan.topology.roles[name], local_part(self.plan.frozen[name]).detach()
         gives = role.sharing.leads and role.sharing.exchange[0] == self.plan.rank
-        given = Boxed(role.shape, torch.float32, [Box(role.offset, local.float())] if gives else [])
+        wide = local if local.is_complex() else local.float()
+        given = Boxed(role.shape, wide.dtype, [Box(role.offset, wide)] if gives else [])
         return self.teams[role.sharing.stage].assemble(given, given.whole(self.plan.device))
 
     def local(self, owned: Owned) -> Tensor:
