@@ -11,12 +11,14 @@ from collections.abc import Callable
 import torch
 
 from halfstep import _kernels
-from halfstep._kernels.interface import Action, Adam, Numbering, Operand, Segment, Segments, Sgd, Weights
+from halfstep._kernels.interface import Action, Adam, Numbering, Operand, Segment, Segments, Sgd, State, Weights
+from halfstep._kernels.packed import pack_moments
 
 TENSORS, TENSOR_SIZE = 32, 1 << 20
 ELEMENTS = TENSORS * TENSOR_SIZE
 ROUNDS = 15
 LR, BETA1, BETA2, EPS, WEIGHT_DECAY, MAX_NORM = 1e-3, 0.9, 0.999, 1e-8, 0.01, 1.0
+UNPACKED, PACKED = "adam, bf16 gradient", "adam, packed"  # both with bf16 weights, masters and gradients
 
 Work = Callable[[], object]
 
@@ -104,9 +106,11 @@ def cases(device: torch.device) -> dict[str, tuple[int, Work]]:
     split = Weights(operand(bf16), operand(torch.zeros_like(grad, dtype=torch.int16)))
     plain, backed = Weights(operand(grad.clone())), Weights(operand(fp16), operand(grad.clone()))
     printed = split._replace(prints=torch.zeros(TENSORS, dtype=torch.int32, device=device))
+    halves, sums, momentum = operand(parts[1]), operand(grad.bfloat16()), [operand(grad.bfloat16())]
+    packed = [operand(pack_moments(mean, square))]
 
-    def adam_on(weights: Weights) -> Work:
-        return lambda: k.update(Action.ADAM, rows, weights, grads, adam, state)
+    def adam_on(weights: Weights, lead: Operand = grads, moments: State = state) -> Work:
+        return lambda: k.update(Action.ADAM, rows, weights, lead, adam, moments, draw=1)
 
     return {
         "combine, fp32 = bf16": (6, lambda: k.combine(total, parts[0])),
@@ -115,13 +119,20 @@ def cases(device: torch.device) -> dict[str, tuple[int, Work]]:
         "combine, fp16 = fp32 + bf16": (8, lambda: k.combine(fp16, grad, parts[0])),
         "reduce, 2 bf16 rows": (8, lambda: k.reduce(rows, totals, parts, squares, False)),
         "reduce, 2 bf16 rows, adding": (12, lambda: k.reduce(rows, totals, parts, squares, True)),
+        "reduce, 2 bf16 rows, onto bf16": (8, lambda: k.reduce(rows, sums, parts, squares, True, draw=1)),
         "measure": (4, lambda: k.measure(rows, grads, squares)),
+        "measure, bf16": (2, lambda: k.measure(rows, halves, squares)),
         "adam, fp32": (28, adam_on(plain)),
         "adam, bf16 with masters": (28, adam_on(split)),
         "adam, bf16 with checksums": (28, adam_on(printed)),
         "adam, fp16 with masters": (30, adam_on(backed)),
         "adam, bf16 stochastic": (24, adam_on(Weights(operand(bf16), draw=1))),
         "adam, fp16 stochastic": (24, adam_on(Weights(operand(fp16), draw=1))),
+        UNPACKED: (26, adam_on(split, halves)),
+        PACKED: (14, adam_on(split, halves, packed)),
+        "adam, packed, with checksums": (14, adam_on(printed, halves, packed)),
+        "adam, packed, stochastic": (10, adam_on(Weights(operand(bf16), draw=1), halves, packed)),
+        "sgd, bf16 momentum": (14, lambda: k.update(Action.SGD, rows, split, halves, sgd, momentum, draw=1)),
         "sgd, bf16 with masters": (20, lambda: k.update(Action.SGD, rows, split, grads, sgd, state[:1])),
         "checksum, bf16": (2, lambda: k.update(Action.CHECKSUM, rows, printed, printed.values)),
         "read_masters, bf16": (8, lambda: k.update(Action.READ, rows, split, totals)),
@@ -129,15 +140,20 @@ def cases(device: torch.device) -> dict[str, tuple[int, Work]]:
     }
 
 
-def against_copy(device: torch.device) -> None:
+def against_copy(kernels: dict[str, tuple[int, Work]], device: torch.device) -> None:
     source = torch.randn(ELEMENTS, device=device)
     target = torch.empty_like(source)
     copy_bytes = 8  # read and written, for one element
     print(f"{'kernel':30}{'ms':>8}{'GB/s':>9}{'copy GB/s':>11}{'share':>8}")
-    for name, (size, work) in cases(device).items():
+    for name, (size, work) in kernels.items():
         ours, copy, (_, ratio, _) = race(work, lambda: target.copy_(source), device)
         rate, copy_rate = size * ELEMENTS / ours / 1e9, copy_bytes * ELEMENTS / copy / 1e9
         print(f"{name:30}{ours * 1e3:8.2f}{rate:9.1f}{copy_rate:11.1f}{ratio * size / copy_bytes:8.0%}")
+
+
+def against_fp32_moments(kernels: dict[str, tuple[int, Work]], device: torch.device) -> None:
+    _, _, (low, middle, high) = race(kernels[UNPACKED][1], kernels[PACKED][1], device)
+    print(f"\npacked moments take {middle:.2f} of the time of fp32 ones (quartiles {low:.2f} to {high:.2f})")
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -151,7 +167,9 @@ def main(argv: list[str] | None = None) -> None:
     name = torch.cuda.get_device_name(device) if device.type == "cuda" else "one CPU thread"
     print(f"{ELEMENTS:,} elements on {name}, torch {torch.__version__}\n")
     against_torch(device)
-    against_copy(device)
+    kernels = cases(device)
+    against_copy(kernels, device)
+    against_fp32_moments(kernels, device)
     print(f"\nkernels: {_kernels.select(device).description}")  # last, since a launch may fall back
 
 

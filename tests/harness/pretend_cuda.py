@@ -197,27 +197,71 @@ def _copy(target, source, non_blocking=False):
     if not isinstance(source, torch.Tensor):
         source = _as_tensor(source)
     to_host, to_card = not target.is_cuda, not source.is_cuda
-    with on_host("copy_", [source], [target]):
-        target.copy_(source)
     if not (to_host or to_card) or not target.numel():
-        return target
+        with on_host("copy_", [source], [target]):
+            return target.copy_(source)
     host = (target if to_host else source).data
     if not non_blocking:
         streams.block_host(f"a blocking copy to the {'host' if to_host else 'device'}")
-    elif not host.is_pinned():
-        if to_host:
-            streams.block_host("a copy to host memory that is not pinned")
-    elif to_host:
-        streams.when_host_knows(functools.partial(host.copy_, snapshot(host)))
-        poison(host)
-    else:
-        streams.when_host_knows(functools.partial(_check_unchanged, host, snapshot(host)))
+    elif to_host and not host.is_pinned():
+        streams.block_host("a copy to host memory that is not pinned")
+    earlier = _transfers_touching(host)
+    if any((to_host or each.writes) and not streams.follows(each.stream, each.tick) for each in earlier):
+        raise DeviceFault("a copy races with another stream's for pinned memory, with no wait between")
+    with _rewriting(host):
+        for each in earlier:  # the device sees what the host may not yet
+            if each.writes:
+                each.host.copy_(each.bytes)
+        with on_host("copy_", [source], [target]):
+            target.copy_(source)
+        if non_blocking and host.is_pinned():
+            _Transfer(host, writes=to_host)
+    if not non_blocking:
+        streams.block_host("a blocking copy")
     return target
 
 
-def _check_unchanged(pinned, earlier):
-    if not same_bytes(pinned, earlier):
+class _Transfer:
+    """A non-blocking copy from or to pinned memory, until the host has waited for it."""
+
+    def __init__(self, host, writes):
+        self.host, self.writes, self.span = host, writes, streams.byte_range(host)
+        self.bytes = snapshot(host)  # what it will have written, or what the host must leave alone
+        self.stream = streams.now.stream
+        self.tick = self.stream.clock[self.stream]
+        streams.now.transfers.append(self)
+        streams.when_host_knows(self.finish)
+
+    def finish(self):
+        try:
+            with _rewriting(self.host):
+                if self.writes:
+                    self.host.copy_(self.bytes)
+                self.writes = False
+        finally:
+            streams.now.transfers.remove(self)
+
+
+def _transfers_touching(host):
+    start, end = streams.byte_range(host)
+    return [each for each in streams.now.transfers if each.span[0] < end and start < each.span[1]]
+
+
+@contextlib.contextmanager
+def _rewriting(host):
+    """Lets the device change `host`: checks that the host has not, and afterwards hides what is still on its way."""
+    spans = [host, *(each.host for each in _transfers_touching(host) if each.writes)]
+    near = list(dict.fromkeys(each for span in spans for each in _transfers_touching(span)))
+    if not all(each.writes or same_bytes(each.host, each.bytes) for each in near):
         raise DeviceFault("pinned memory was overwritten while a non-blocking copy could still be reading it")
+    yield
+    near = list(dict.fromkeys(near + _transfers_touching(host)))
+    for each in near:
+        if each.writes:
+            poison(each.host)
+    for each in near:
+        if not each.writes:
+            each.bytes = snapshot(each.host)
 
 
 def _widened_product(product, *operands, out=None, **scalars):

@@ -34,6 +34,7 @@ class _Timeline:
         self.waits_banned_since = None
         self.on_completion = []  # (stream, tick, callback)
         self.starts, self.blocks = [], {}
+        self.transfers = []  # non-blocking copies from and to pinned memory that the host has not waited for
 
 
 class Stream:
@@ -136,6 +137,11 @@ def synchronize(device=None):
 def when_host_knows(callback):
     """Call back once the host has waited for the current stream's latest operation."""
     now.on_completion.append((now.stream, now.stream.clock[now.stream], callback))
+
+
+def follows(stream, tick):
+    """Whether the current stream's next operation is ordered after that one."""
+    return tick <= max(now.stream.clock.get(stream, 0), now.host_clock.get(stream, 0))
 
 
 def allocated(tensor):

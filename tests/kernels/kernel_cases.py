@@ -73,6 +73,14 @@ def operand(tensor, slots=SLOTS):
     return Operand(tensor.dtype, [tensor] * slots)
 
 
+def whole(length, key=0):
+    return Segments([Segment(0, 0, 0, length, numbering=Numbering(key))])
+
+
+def one_row(columns, **values):
+    return torch.tensor([[float(({"ACTIVE": 1} | values).get(column.name, 0)) for column in columns]])
+
+
 def random_weights(storage, size, slots=SLOTS):
     dtype, extra, draw = STORAGES[storage]
     if extra is not None:

@@ -11,6 +11,7 @@ from kernel_cases import (
     INF,
     INTERPRETING,
     LENGTHS,
+    NAN,
     SPEC,
     STORAGES,
     any_bits,
@@ -47,7 +48,8 @@ class Checker:
     def __init__(self, kernels, device):
         self.kernels, self.device = kernels, device
 
-    def __call__(self, method, *args):
+    def __call__(self, method, *args, exactly=None):
+        """In the 16-bit tensor `exactly`, even NaNs must have the same bits."""
         copies = {}
 
         def move(arg):
@@ -71,6 +73,8 @@ class Checker:
         for expected, actual in copies.values():
             if isinstance(expected, torch.Tensor):
                 assert_same(actual.detach().cpu(), expected.detach())
+        if exactly is not None:
+            assert torch.equal(copies[id(exactly)][1].cpu().view(torch.int16), exactly.view(torch.int16))
 
 
 def make_checker(request, monkeypatch):
@@ -177,6 +181,86 @@ def test_masters_are_read_and_written(check, storage):
     if storage == "fp16-backed":
         weights.extra.tensors[0].copy_(awkward(size))
         check("update", Action.WRITE, segments, weights, weights.extra)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[1:], ids=str)
+def test_a_16_bit_gradient_gives_the_bits_of_its_values_in_fp32(back_end, dtype):
+    def run(grad):
+        segments, size = random_layout(0, FEW_LENGTHS)
+        slots, on = len(segments.rows) + 2, functools.partial(torch.Tensor.to, device=back_end.device)
+        weight, extra, m, v = map(on, (torch.randn(size).bfloat16(), torch.zeros(size).short(), *torch.rand(2, size)))
+        weights, squares = Weights(operand(weight), operand(extra)), on(torch.zeros(slots).double())
+        grad, adam, sgd = operand(on(grad)), on(torch.rand(slots, len(Adam))), on(torch.rand(slots, len(Sgd)))
+        back_end.kernels.measure(segments, grad, squares)
+        back_end.kernels.update(Action.ADAM, segments, weights, grad, adam, [operand(m), operand(v)])
+        back_end.kernels.update(Action.SGD, segments, weights, grad, sgd, [operand(m)])
+        return squares, weight, extra, m, v
+
+    size = random_layout(0, FEW_LENGTHS)[1]
+    grad = (torch.randn(size) * 10 ** torch.empty(size).uniform_(-9, 3)).to(dtype)  # so that the order of a sum shows
+    assert all(map(torch.equal, run(grad), run(grad.float())))
+
+
+@pytest.mark.parametrize(("dtype", "ranks"), [(FLOATS[1], 2), (FLOATS[0], 5)], ids=str)
+def test_reduce_into_bf16(check, dtype, ranks):
+    for seed, add in enumerate([False, True]):
+        segments, size = random_layout(seed, FEW_LENGTHS)
+        for make in (torch.randn, awkward):
+            grad, squares = operand(make(size, dtype=torch.bfloat16)), torch.rand(len(segments.rows) + 2).double()
+            check("reduce", segments, grad, make(ranks, size, dtype=dtype), squares, add, 2**32 - 1 + seed)
+
+
+@pytest.mark.parametrize(
+    ("storage", "dtype", "printing"),
+    [("bf16-split", FLOATS[1], False), ("bf16-split", FLOATS[1], True), ("bf16-stochastic", FLOATS[0], False)],
+    ids=str,
+)
+def test_packed_adam(check, storage, dtype, printing):
+    for seed in SEEDS:
+        segments, size = random_layout(seed)
+        table, weights = random_coefficients(Adam, (Adam.L2, Adam.EPS), segments), random_weights(storage, size)
+        weights = weights._replace(prints=random_prints(segments) if printing else None)
+        words, grad = any_bits(size, dtype=torch.int16), awkward(size, dtype=dtype)
+        check("update", Action.ADAM, segments, weights, operand(grad), table, [operand(words)], seed)
+
+
+@pytest.mark.parametrize("printing", [False, True])
+@pytest.mark.parametrize("rare", [None, INF, NAN, 1e7, "weight"])
+def test_packed_adam_on_long_runs_of_ordinary_values(check, printing, rare):
+    """Numba takes those in explicit vectors, and must leave them at the first rare value."""
+    if INTERPRETING and (printing or rare):
+        pytest.skip("Triton treats all values alike")
+    torch.manual_seed(0)
+    size, strided = 4200 if INTERPRETING else 70_001, Numbering(3, 2**32 - 99, (1, 1, 9, 333), (3000, 0, 1, 9))
+    segments = Segments([Segment(0, 3, 3, 2000, numbering=strided), Segment(1, 2003, 2003, size - 2003)])
+    weight, grad = (torch.randn(size) * 10 ** torch.empty(size).uniform_(-20, 2) for _ in range(2))
+    weight[::7], grad[::5], grad[::10] = 0, 0, -0.0
+    if rare is not None:
+        (weight if rare == "weight" else grad)[[500, 4000]] = NAN if rare == "weight" else rare
+    prints = random_prints(segments) if printing else None
+    weights = Weights(operand(weight.bfloat16()), operand(any_bits(size, dtype=torch.int16)), prints=prints)
+    words, table = any_bits(size, dtype=torch.int16), torch.rand(2, len(Adam)) * 0.9 + 0.01
+    table[1, Adam.REST2] *= 1e-4  # so that the ratio can overflow
+    check("update", Action.ADAM, segments, weights, operand(grad.bfloat16()), table, [operand(words)], 9)
+
+
+def test_sgd_with_bf16_momentum(check):
+    for seed in SEEDS:
+        segments, size = random_layout(seed)
+        table = random_coefficients(Sgd, (Sgd.MOMENTUM, Sgd.FIRST, Sgd.NESTEROV), segments)
+        grad, buffer = (awkward(size, dtype=torch.bfloat16) for _ in range(2))
+        weights = random_weights("bf16-stochastic", size)
+        check("update", Action.SGD, segments, weights, operand(grad), table, [operand(buffer)], seed, exactly=buffer)
+
+
+def test_rounding_a_sum_or_state_needs_a_draw(back_end):
+    ones, segments = torch.ones(len(Sgd), device=back_end.device), Segments([Segment(0, 0, 0, 4)])
+    half, whole = operand(ones.bfloat16()), operand(ones.clone())
+    with pytest.raises(ValueError, match="needs a `draw`"):
+        back_end.kernels.reduce(segments, half, ones[None], ones.double(), True)
+    with pytest.raises(ValueError, match="needs a `draw`"):
+        back_end.kernels.update(Action.SGD, segments, Weights(whole), whole, ones[None], [half])
+    assert (half.tensors[0] == 1).all() and (whole.tensors[0] == 1).all()
 
 
 def random_prints(segments):

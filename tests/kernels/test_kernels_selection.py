@@ -69,7 +69,7 @@ def test_a_failure_to_launch_applies_the_call_once(select):
 
 
 SGD, SQUARES = torch.ones(1, len(Sgd)), torch.zeros(1, dtype=torch.float64)
-PRINTS = torch.zeros(1, dtype=torch.int32)
+ADAM, PRINTS = torch.ones(1, len(Adam)), torch.zeros(1, dtype=torch.int32)
 ONES, NOTHING = operand(torch.ones(4)), Operand(torch.float32, [None])
 # For each mistake, the message, and a call that is given four zeros as a tensor and as an operand.
 MISTAKES = {
@@ -81,7 +81,14 @@ MISTAKES = {
     "negative-start": ("negative", lambda k, x, o: k.measure(Segments([Segment(0, 0, -1, 4)]), o, SQUARES)),
     "short-parts": ("cover the segments", lambda k, x, o: k.reduce(FOUR, o, torch.ones(2, 3), SQUARES, False)),
     "short-grad": ("3 elements", lambda k, x, o: k.reduce(FOUR, operand(x[:3]), torch.ones(2, 4), SQUARES, False)),
-    "fp16-grad": ("float16", lambda k, x, o: k.measure(FOUR, operand(x.half()), SQUARES)),
+    "fp64-grad": ("float64", lambda k, x, o: k.measure(FOUR, operand(x.double()), SQUARES)),
+    "fp16-sum": ("float16", lambda k, x, o: k.reduce(FOUR, operand(x.half()), torch.ones(2, 4), SQUARES, False, 1)),
+    "bf16-masters": ("bfloat16", lambda k, x, o: k.update(Action.READ, FOUR, Weights(o), operand(x.bfloat16()))),
+    "one-fp32-moment": ("int16", lambda k, x, o: k.update(Action.ADAM, FOUR, Weights(o), ONES, ADAM, [o], 1)),
+    "int16-momentum": (
+        "int16",
+        lambda k, x, o: k.update(Action.SGD, FOUR, Weights(o), ONES, SGD, [operand(x.short())], 1),
+    ),
     "grad-elsewhere": ("share a device", lambda k, x, o: k.measure(FOUR, operand(x.to("meta")), SQUARES)),
     "too-few-slots": ("1 slots", lambda k, x, o: k.update(Action.WRITE, FOUR, Weights(operand(x, 0)), ONES)),
     "short-weights": ("weights.values", lambda k, x, o: k.update(Action.WRITE, FOUR, Weights(operand(x[:3])), ONES)),

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from kernel_cases import INF, NAN, SPEC, any_bits, assert_same, awkward, operand
+from kernel_cases import INF, NAN, SPEC, any_bits, assert_same, awkward, one_row, operand, whole
 
 from halfstep._kernels.interface import Action, Adam, Numbering, Segment, Segments, Sgd, Weights
 from halfstep._kernels.torch_kernels import random_bits
@@ -14,16 +14,8 @@ HALVES = [torch.bfloat16, torch.float16]
 CPU = torch.device("cpu")
 
 
-def whole(length, key=0):
-    return Segments([Segment(0, 0, 0, length, numbering=Numbering(key))])
-
-
 def split_weights(length):
     return Weights(*(operand(torch.empty(length, dtype=dtype)) for dtype in (torch.bfloat16, torch.int16)))
-
-
-def one_row(columns, **values):
-    return torch.tensor([[float(({"ACTIVE": 1} | values).get(column.name, 0)) for column in columns]])
 
 
 def rounded(values, dtype, draw=0, segments=None):

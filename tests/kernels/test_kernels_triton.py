@@ -1,6 +1,7 @@
 """The Triton kernels without a GPU: run in Triton's interpreter, and compiled for real cards."""
 
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -31,6 +32,7 @@ def call_everything(kernels, seed, lengths, ranks, draw, share):
     adam, sgd = (torch.zeros(slots, len(columns)) for columns in (Adam, Sgd))
     x, split, odd = operand(flat, slots), random_weights("bf16-split", size, slots), flat[: lengths[0]]
     printed = split._replace(prints=torch.zeros(slots, dtype=torch.int32))
+    half, words = operand(flat.bfloat16(), slots), [operand(flat.short(), slots)]
     calls = [
         (kernels.combine, odd.bfloat16(), odd, odd.half()),
         (kernels.combine, odd.half(), odd.bfloat16()),
@@ -43,15 +45,19 @@ def call_everything(kernels, seed, lengths, ranks, draw, share):
         (kernels.update, Action.WRITE, segments, Weights(operand(flat.half(), slots), draw=draw), x),
         (kernels.update, Action.READ, segments, split, x),
         (kernels.update, Action.CHECKSUM, segments, printed, printed.values),
-        (kernels.update, Action.ADAM, segments, printed, x, adam, [x, x]),
+        (kernels.update, Action.ADAM, segments, printed, half, adam, [x, x]),
+        (kernels.update, Action.ADAM, segments, printed, half, adam, words, draw),
+        (kernels.update, Action.ADAM, segments, Weights(half, draw=draw), half, adam, words, draw),
+        (kernels.update, Action.SGD, segments, split, operand(flat.half(), slots), sgd, [half], draw),
+        (kernels.reduce, segments, half, torch.zeros(ranks, size + seed).bfloat16(), squares, bool(seed), draw),
     ]
     for method, *args in calls[share]:
         method(*args)
     return len(calls[share])
 
 
-@pytest.mark.parametrize("capability", [80, 90])
-def test_each_call_is_one_program_that_compiles_once_and_moves_vectors(capability, monkeypatch):
+def compile_for(capability, monkeypatch):
+    """Kernels that compile their programs and launch nothing, and the list to which they add each."""
     from triton.backends.compiler import GPUTarget
 
     from halfstep._kernels import triton_kernels, triton_programs
@@ -74,8 +80,19 @@ def test_each_call_is_one_program_that_compiles_once_and_moves_vectors(capabilit
             compiled.append(run(*args, warmup=True, **options))
 
         monkeypatch.setattr(program, "run", compile_only)
+    return triton_kernels.TritonKernels(), compiled
 
-    kernels = triton_kernels.TritonKernels()
+
+def spills(program, tmp_path):
+    (tmp_path / "program.cubin").write_bytes(program.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "program.cubin"]
+    usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    return int(re.search(r"STACK:(\d+)", usage)[1])
+
+
+@pytest.mark.parametrize("capability", [80, 90])
+def test_each_call_is_one_program_that_compiles_once_and_moves_vectors(capability, monkeypatch, tmp_path):
+    kernels, compiled = compile_for(capability, monkeypatch)
     share = slice(int(capability == 90), None, 2)
     calls = call_everything(kernels, 0, [64], ranks=2, draw=1, share=share)
     assert len(compiled) == calls
@@ -83,6 +100,22 @@ def test_each_call_is_one_program_that_compiles_once_and_moves_vectors(capabilit
         ptx = program.asm["ptx"]
         assert program.asm["cubin"] and f".target sm_{capability}" in ptx and "ld.global.v4" in ptx
         assert ".ftz" not in ptx and "fma." not in ptx  # either would round unlike the specification
+        assert not spills(program, tmp_path)
 
     call_everything(kernels, 1, [1, 9001, *range(200)], ranks=1, draw=2**32 - 16, share=share)
     assert [id(program) for program in compiled[calls:]] == [id(program) for program in compiled[:calls]]
+
+
+def test_every_type_is_measured_in_the_same_order(monkeypatch):
+    """The interpreter cannot show this. On a card, the order follows how a sum's terms are dealt out to threads."""
+    kernels, compiled = compile_for(90, monkeypatch)
+    segments, size = random_layout(0, [64])
+    for dtype in (torch.float32, torch.bfloat16, torch.float16):
+        kernels.measure(segments, operand(torch.zeros(size, dtype=dtype)), torch.zeros(3, dtype=torch.float64))
+
+    def layouts(code):
+        squared = re.findall(r"arith.mulf .* : tensor<\d+xf64, (#\w+)>", code)
+        return [re.search(f"{name} = (.*)", code)[1] for name in squared]
+
+    first, *others = (layouts(program.asm["ttgir"]) for program in compiled)
+    assert len(first) == 2 and others == [first, first]  # the aligned copy and the plain one

@@ -15,7 +15,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .interface import INDEX_DIMS, Action, Adam, Kernels, Numbering, Operand, Segment, Segments, Sgd, State, Weights
+from .interface import (
+    INDEX_DIMS,
+    Action,
+    Adam,
+    Kernels,
+    Numbering,
+    Operand,
+    Segment,
+    Segments,
+    Sgd,
+    State,
+    Weights,
+    checked_draw,
+)
 
 UNBOUNDED = 1 << 62  # the size of a numbering's first dimension
 _T = TypeVar("_T")
@@ -54,7 +67,8 @@ class Update(NamedTuple):
     action: Action
     format: Format
     states: int
-    draw: int  # 32 bits
+    draw: int  # 32 bits, for the weights
+    state_draw: int
     coefficients: Tensor | None
     prints: Tensor | None
     # Weights, extra, the lead (the gradient, or the masters to read or write) and three states.
@@ -62,11 +76,28 @@ class Update(NamedTuple):
     operands: list[Operand]
 
 
+class Sum(NamedTuple):
+    """The arguments of the kernel that reduces or, without parts, measures."""
+
+    grad: Operand
+    parts: Tensor | None
+    squares: Tensor
+    add: bool
+    draw: int  # 32 bits
+
+
 FORMATS = {torch.float32: Format.FP32, torch.bfloat16: Format.BF16, torch.float16: Format.FP16}
 _WITH_EXTRA = {(torch.bfloat16, torch.int16): Format.BF16_SPLIT, (torch.float16, torch.float32): Format.FP16_BACKED}
 _STOCHASTIC = FORMATS | {torch.bfloat16: Format.BF16_STOCHASTIC, torch.float16: Format.FP16_STOCHASTIC}
 _FP32, _FP64 = (torch.float32,), (torch.float64,)
-_STATES = {Action.READ: (0,), Action.WRITE: (0,), Action.ADAM: (2, 3), Action.SGD: (0, 1)}
+_SUMS = (torch.float32, torch.bfloat16)
+# For each action, the numbers of states that it takes, and their types.
+_STATES: dict[Action, dict[int, Collection[torch.dtype]]] = {
+    Action.READ: {0: ()},
+    Action.WRITE: {0: ()},
+    Action.ADAM: {1: (torch.int16,), 2: _FP32, 3: _FP32},
+    Action.SGD: {0: (), 1: _SUMS},
+}
 
 
 def prepared(build: Callable[..., _T]) -> Callable[..., _T]:
@@ -131,10 +162,17 @@ class _Reach:
         self.slot_count, self.end = int(self.slots.max(initial=-1)) + 1, int(self.ends.max(initial=0))
         self._short_slots: WeakKeyDictionary[Operand, list[int]] = WeakKeyDictionary()
 
-    def check(self, name: str, operand: Operand, dtypes: Collection, lead: Operand, device: torch.device) -> None:
+    def check(
+        self,
+        name: str,
+        operand: Operand,
+        dtypes: Collection,
+        lead: Operand,
+        device: torch.device,
+        offloadable: bool = False,
+    ) -> None:
         """`operand` must cover the segments, but for those that `lead`, which is checked first, leaves out."""
-        if operand.device not in (device, None):
-            raise ValueError(f"a kernel's tensors must share a device: {name} is on {operand.device}, not {device}")
+        operand.check_place(name, device, offloadable)
         if operand.dtype not in dtypes or len(operand.tensors) < self.slot_count:
             found = f"it is {operand.dtype} with {len(operand.tensors)}"
             raise ValueError(f"{name} must be of a type in {list(dtypes)}, with {self.slot_count} slots; {found}")
@@ -174,7 +212,7 @@ class CompiledKernels(Kernels):
     def _run_combine(self, out: Tensor, a: Tensor, b: Tensor | None, length: int) -> None: ...
 
     @abstractmethod
-    def _run_sum(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None: ...
+    def _run_sum(self, segments: Segments, call: Sum) -> None: ...
 
     @abstractmethod
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None: ...
@@ -191,30 +229,38 @@ class CompiledKernels(Kernels):
         if length:
             self._run_combine(out, a, b, length)
 
-    def reduce(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
+    def reduce(
+        self,
+        segments: Segments,
+        grad: Operand,
+        parts: Tensor | None,
+        squares: Tensor,
+        add: bool,
+        draw: int | None = None,
+    ) -> None:
         device, owned = self.required_device or squares.device, _reach(segments, "owned")
         if not owned.slot_count:
             return
-        owned.check("grad", grad, _FP32, grad, device)
+        owned.check("grad", grad, FORMATS if parts is None else _SUMS, grad, device)
         _check("squares", squares, _FP64, owned.slot_count, device)
         if parts is not None:
             _check("parts", parts, FORMATS, 1, device)
             columns = _reach(segments, "column").end
             if parts.dim() != 2 or parts.shape[1] < columns:
                 raise ValueError(f"parts of shape {tuple(parts.shape)} must cover the segments' {columns} columns")
-        self._run_sum(segments, grad, parts, squares, add)
+        self._run_sum(segments, Sum(grad, parts, squares, add, 0 if parts is None else checked_draw(draw, grad)))
 
     def update(
-        self, action: Action, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
-    ) -> None:
+        self, action: Action, segments: Segments, weights: Weights, lead: Operand,
+        table: Any = None, state: State = (), draw: int | None = None,
+    ) -> None:  # fmt: skip
         if action == Action.WRITE and lead is weights.extra:
             weights = Weights(weights.values)  # the masters are in place already
         owned = _reach(segments, "owned")
         if not owned.slot_count or lead.device is None:
             return
-        device, (values, extra, draw, prints) = self.required_device or lead.device, weights
-        if action in (Action.READ, Action.WRITE):
-            prints = None
+        values, extra, moves_masters = weights.values, weights.extra, action in (Action.READ, Action.WRITE)
+        device, prints = self.required_device or values.device or lead.device, None if moves_masters else weights.prints
         if prints is not None:
             _check("weights.prints", prints, (torch.int32,), owned.slot_count, device)
         if action == Action.CHECKSUM:
@@ -224,19 +270,21 @@ class CompiledKernels(Kernels):
             self._run_checksum(segments, values, prints)
             return
         if len(state) not in _STATES[action]:
-            raise ValueError(f"the number of {action.name}'s states must be in {_STATES[action]}, not {len(state)}")
-        for operand in (lead, *state):
-            owned.check("a gradient, master or state", operand, _FP32, lead, device)
+            raise ValueError(f"the number of {action.name}'s states must be in {[*_STATES[action]]}, not {len(state)}")
+        owned.check("lead", lead, _FP32 if moves_masters else FORMATS, lead, device, offloadable=moves_masters)
+        for operand in state:
+            owned.check("a state", operand, _STATES[action][len(state)], lead, device, offloadable=True)
         _reach(segments, "first").check("weights.values", values, FORMATS, lead, device)
         if extra is not None:
-            owned.check("weights.extra", extra, (torch.int16, torch.float32), lead, device)
+            owned.check("weights.extra", extra, (torch.int16, torch.float32), lead, device, offloadable=True)
         if table is not None:
             columns = len(Adam if action == Action.ADAM else Sgd)
             _check("coefficients", table, _FP32, owned.slot_count * columns, device)
             if table.shape[-1] != columns:
                 raise ValueError(f"coefficients must have {columns} columns, not {table.shape[-1]}")
         operands = [values, extra or lead, lead, *state] + [lead] * (3 - len(state))
-        update = Update(action, _format(weights), len(state), (draw or 0) & 0xFFFFFFFF, table, prints, operands)
+        draws = (weights.draw or 0) & 0xFFFFFFFF, checked_draw(draw, state[0]) if state else 0
+        update = Update(action, _format(weights), len(state), *draws, table, prints, operands)
         if prints is not None and update.format != Format.BF16_SPLIT:
             raise ValueError(f"{action.name} takes checksums only of bf16 weights with an int16 extra")
         self._run_update(segments, update, device)

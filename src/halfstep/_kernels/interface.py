@@ -2,19 +2,24 @@
 
 Each parameter has a *slot*, under which every `Operand` holds one tensor for it, anywhere in memory. The weights'
 tensor is the parameter's own memory. Every other holds only what this rank *owns* of it: gradient, master or state.
-All tensors of a call are on one device. Elements outside the segments are never read or written.
+Elements outside the segments are never read or written.
+
+All tensors of a call are on one device, except that beside weights on CUDA, masters and state may lie in pinned host
+memory. The call is then only queued: the host must wait for its stream before it reads, writes or frees that memory.
 """
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from enum import IntEnum
+from functools import cached_property
 from typing import Any, Final, NamedTuple
 
 import torch
 from torch import Tensor
 
 INDEX_DIMS = 4
+PLACE_STEP = 0x61C88647  # 2**32 over the golden ratio squared: its multiples spread positions evenly over 32 bits
 
 
 class Numbering(NamedTuple):
@@ -28,6 +33,14 @@ class Numbering(NamedTuple):
     base: int = 0
     sizes: tuple[int, ...] = (1,) * INDEX_DIMS
     strides: tuple[int, ...] = (1,) + (0,) * (INDEX_DIMS - 1)
+
+
+class Noise(IntEnum):
+    """What is rounded. Each is added to the draw, so that the same draw gives them unrelated bits."""
+
+    WEIGHTS = 0x3C6EF372
+    STATE = 0x510E527F
+    SUMS = 0x1F83D9AB
 
 
 class Segment(NamedTuple):
@@ -72,6 +85,18 @@ class Operand:
                     f"{tensor.dtype} on {tensor.device} with shape {tuple(tensor.shape)} and strides {tensor.stride()}"
                 )
 
+    @cached_property
+    def _is_pinned(self) -> bool:
+        return all(tensor is None or not tensor.numel() or tensor.is_pinned() for tensor in self.tensors)
+
+    def check_place(self, name: str, device: torch.device, offloadable: bool = False) -> None:
+        if self.device in (device, None):
+            return
+        if not (offloadable and device.type == "cuda" and self.device == torch.device("cpu")):
+            raise ValueError(f"a kernel's tensors must share a device: {name} is on {self.device}, not {device}")
+        if not self._is_pinned:
+            raise ValueError(f"{name} is in host memory that is not pinned, which {device} cannot reach")
+
 
 class Weights(NamedTuple):
     """Weights and whatever makes fp32 masters of them.
@@ -102,6 +127,8 @@ class Adam(IntEnum):
     g = grad * FACTOR + L2 * w;  m += (g - m) * REST1;  v = v * BETA2 + g * g * REST2
     u = v, or with AMSGRAD the running maximum of v
     w = w * DECAY - STEP_SIZE * m / (sqrt(u) / ROOT_BIAS2 + EPS)
+
+    With packed moments ROOT_BIAS2 multiplies STEP_SIZE and EPS instead, which saves a division and differs in rounding.
     """
 
     ACTIVE = 0
@@ -141,12 +168,19 @@ class Action(IntEnum):
 
     READ = 0  # writes it to `lead`
     WRITE = 1  # sets it from `lead`, which may be `weights.extra` itself
-    ADAM = 2  # the state is m, v and optionally u
-    SGD = 3  # the state is b, or nothing
+    ADAM = 2  # the state is m, v and optionally u, or one operand of int16: see packed.py
+    SGD = 3  # the state is b, in fp32 or bf16, or nothing
     CHECKSUM = 4  # only reads the weights, whose own operand is `lead`
 
 
 State = Sequence[Operand]
+
+
+def checked_draw(draw: int | None, rounded: Operand) -> int:
+    """32 bits of `draw`. A 16-bit sum or state needs one: rounded to nearest, it would lose every small change."""
+    if draw is None and rounded.dtype != torch.float32:
+        raise ValueError(f"a sum or state in {rounded.dtype} is rounded stochastically, and needs a `draw`")
+    return (draw or 0) & 0xFFFFFFFF
 
 
 class Kernels(ABC):
@@ -159,14 +193,30 @@ class Kernels(ABC):
         """`out = a + b`, or `out = a`: 1-D, in any mix of fp32, bf16 and fp16, rounded once. `out` may be `a`."""
 
     @abstractmethod
-    def reduce(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
-        """Sum any rows of `parts` in order into `grad`, on top if `add`. Add its squares to `squares[slot]`."""
+    def reduce(
+        self,
+        segments: Segments,
+        grad: Operand,
+        parts: Tensor | None,
+        squares: Tensor,
+        add: bool,
+        draw: int | None = None,
+    ) -> None:
+        """Sum any rows of `parts` in order into `grad`, on top if `add`. Add its squares to `squares[slot]`.
+
+        A bf16 `grad` gets the fp32 sum, rounded once and stochastically; the squares are of what is stored.
+        """
 
     def measure(self, segments: Segments, grad: Operand, squares: Tensor) -> None:
+        """`grad` is fp32, bf16 or fp16. Equal values give equal bits in each, here and in `update`."""
         self.reduce(segments, grad, None, squares, True)
 
     @abstractmethod
     def update(
-        self, action: Action, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
-    ) -> None:
-        """`lead` is the gradient, or fp32 masters. `table` has the coefficients. An inactive slot is left untouched."""
+        self, action: Action, segments: Segments, weights: Weights, lead: Operand,
+        table: Any = None, state: State = (), draw: int | None = None,
+    ) -> None:  # fmt: skip
+        """`lead` is the gradient, or fp32 masters. `table` has the coefficients. An inactive slot is left untouched.
+
+        A 16-bit state is rounded stochastically from `draw`, after the weight's update has used it unrounded.
+        """

@@ -7,6 +7,7 @@ import os
 import zlib
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor, wait
+from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
 import numba
@@ -14,14 +15,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import Unavailable, numba_loops
-from .compiled import FORMATS, Column, CompiledKernels, Format, Update, addresses, prepared, tabulate
-from .interface import Action, Adam, Operand, Segments, Sgd
+from . import Unavailable, numba_loops, numba_vectors, packed
+from .compiled import FORMATS, Column, CompiledKernels, Format, Sum, Update, addresses, prepared, tabulate
+from .interface import PLACE_STEP, Action, Adam, Noise, Operand, Segments, Sgd
 from .numba_loops import PIECE_SIZE, Loop
 
 _ELEMENTS_PER_THREAD = 1 << 18  # below this, waking a thread costs more than it saves
 # Compiled into the loops from other files, so a change must rename the cache.
-_CONSTANTS = zlib.crc32(repr([list(kind) for kind in (Adam, Sgd, Column, Format, Action)]).encode())
+_ENUMS = [list(kind) for kind in (Adam, Sgd, Column, Format, Action, Noise)]
+_NUMBERS = [PLACE_STEP, packed.V_ZERO, packed.OFFSET_ZERO, packed.NON_FINITE]
+_CONSTANTS = zlib.crc32(repr([_ENUMS, _NUMBERS]).encode() + Path(numba_vectors.__file__).read_bytes())
 
 
 @functools.cache
@@ -124,24 +127,29 @@ class NumbaKernels(CompiledKernels):
         loop = _compile(numba_loops.combine, FORMATS[out.dtype], FORMATS[a.dtype], b_format, args[0] == args[1])
         _share_out(loop, length, args)
 
-    def _run_sum(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
+    def _run_sum(self, segments: Segments, call: Sum) -> None:
+        grad, parts, squares, add, draw = call
+        terms: Any
         if parts is None:
-            loop, terms = _compile(numba_loops.measure_pieces), []
+            loop, terms = _compile(numba_loops.measure_pieces), int(FORMATS[grad.dtype])
         else:
             ranks, stride = parts.shape
             group = next(size for size in (4, 3, 2, 1) if ranks % size == 0)
-            loop = _compile(numba_loops.sum_pieces, FORMATS[parts.dtype], group)
-            terms = [(parts.data_ptr(), ranks, stride, int(add))]
+            loop = _compile(numba_loops.sum_pieces, FORMATS[parts.dtype], group, grad.dtype == torch.bfloat16)
+            terms = (parts.data_ptr(), ranks, stride, int(add), draw)
         finish = _compile(numba_loops.add_partials)  # now, while a failure still leaves nothing half done
         plan = _plan(segments)
         partials = torch.zeros_like(plan.piece_rows, dtype=torch.float64)  # a slot that is left out adds nothing
-        plan.run(loop, partials.data_ptr(), _table_address(grad), *terms)
+        plan.run(loop, partials.data_ptr(), _table_address(grad), terms)
         finish(0, len(plan.starts), *map(_address, (plan.table, plan.piece_rows, partials, squares)))
 
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None:
-        loop = _compile(numba_loops.update, update.action, update.format, update.states, update.prints is not None)
+        lead, state = update.operands[2:4]
+        narrow, printing = update.states == 1 and state.dtype != torch.float32, update.prints is not None
+        variant = (update.action, update.format, FORMATS[lead.dtype], update.states, narrow, printing)
+        loop, draws = _compile(numba_loops.update, *variant), (update.draw, update.state_draw)
         operands = tuple(map(_table_address, update.operands))
-        _plan(segments).run(loop, update.draw, _address(update.coefficients), _address(update.prints), operands)
+        _plan(segments).run(loop, draws, _address(update.coefficients), _address(update.prints), operands)
 
     def _run_checksum(self, segments: Segments, weights: Operand, prints: Tensor) -> None:
         loop = _compile(numba_loops.checksum, weights.dtype.itemsize)

@@ -1,7 +1,7 @@
 """The CPU loops. Each factory returns one variant, in which its arguments are compile-time constants.
 
 Every loop takes only int64s, some in tuples: the range of work, then addresses and sizes. An operand is the address
-of its table of addresses. All compiled code is in this file, because Numba's disk cache notices a change to no other.
+of its table of addresses. Numba's disk cache notices a change to no other file: see `_CONSTANTS` in numba_kernels.py.
 """
 
 from collections.abc import Callable
@@ -14,12 +14,15 @@ from numba.extending import intrinsic, register_jitable
 from numpy import float32, float64, int16, int32, int64, uint32
 
 from .compiled import Column, Format
-from .interface import INDEX_DIMS, Action, Adam, Sgd
+from .interface import INDEX_DIMS, PLACE_STEP, Action, Adam, Noise, Sgd
+from .numba_vectors import packed_adam
+from .packed import NON_FINITE, OFFSET_ZERO, V_ZERO
 
 PIECE_SIZE = 1 << 15  # its fp32 gradient stays in cache while `reduce` makes several passes
 
 Loop = Callable[..., None]
-_Terms = tuple[int, int, int, int]
+_Terms = tuple[int, int, int, int, int]
+_Draws = tuple[int, int]
 _Tables = tuple[int, int, int, int, int, int]  # of `Update.operands`
 _intrinsic: Any = intrinsic  # callers leave out the first argument, which Numba's annotations do not say
 _inline = register_jitable(forceinline=True, error_model="numpy")
@@ -164,6 +167,21 @@ def _store(format: int, flat: int, extra: int, i: int, value: Any, noise: Any) -
 
 
 @_inline
+def _unpack(word: Any) -> tuple[Any, Any]:
+    offset = uint32(((word << 14) & 0x9F800000) + OFFSET_ZERO)
+    return _from_bits(offset + ((word & 63) << 20)) - _from_bits(offset), _from_bits(((word & 0x7FC0) << 15) + V_ZERO)
+
+
+@_inline
+def _pack(m: Any, v: Any, noise: Any) -> Any:
+    code = uint32(uint32(max(int32(_bits(v)), int32(V_ZERO)) - V_ZERO + (noise >> 11)) >> 21)
+    offset = uint32((code >> 3 << 23) + OFFSET_ZERO)
+    size = uint32(uint32(_bits(abs(m) + _from_bits(offset)) - offset + uint32(noise & 0xFFFFF)) >> 20)
+    word = uint32(((_bits(m) >> 16) & 0x8000) | (min(code, uint32(511)) << 6) | min(size, uint32(63)))
+    return word if (v < float32(np.inf)) & (abs(m) < float32(np.inf)) else uint32(NON_FINITE)
+
+
+@_inline
 def _add_square(total: Any, value: Any) -> Any:
     return _add_in_any_order(total, float64(value) * float64(value))
 
@@ -175,13 +193,22 @@ def _scramble(x: Any) -> Any:
     return uint32(x ^ (x >> 15))
 
 
-_PLACE_STEP = 0x61C88647  # a weight's place in a checksum is its position times this
+@_inline
+def _stream(row: Any, salted_draw: int) -> Any:
+    return _scramble(uint32(_scramble(uint32(salted_draw)) ^ row[Column.KEY.value]))
 
 
 @_inline
-def _add_print(total: Any, place: Any, bits: Any) -> tuple[Any, Any]:
-    """The checksum with one more weight in it, and the next weight's place."""
-    return _add32(total, _scramble(_add32(place, bits))), _add32(place, _PLACE_STEP)
+def _stir(counter: Any) -> Any:
+    """The noise for sums and state."""
+    return uint32(uint32(counter ^ (counter >> 16)) * 0x735A2D97)
+
+
+@_inline
+def _print_of_half(bits: Any, place: Any) -> Any:
+    """A 16-bit weight's term in a checksum."""
+    x = uint32(uint32(bits ^ place) * 0x21F0AAAD)
+    return uint32(x ^ (uint32(x << 15) | uint32(x >> 17)))
 
 
 @_inline
@@ -223,19 +250,36 @@ def combine(out_format: int, a_format: int, b_format: int, in_place: bool) -> Lo
     return loop
 
 
-def sum_pieces(format: int, group: int) -> Loop:
-    """Adds `group` rows of parts in each pass, and leaves each piece's sum of squares in `partials`."""
+@_inline
+def _start(array: Any) -> Any:
+    return int64(array.ctypes.data)
+
+
+@_inline
+def _widen(format: int, source: int, count: int, scratch: Any) -> None:
+    for i in range(count):
+        scratch[i] = _load(format, source, 0, i)
+
+
+def sum_pieces(format: int, group: int, narrow: bool) -> Loop:
+    """Adds `group` rows of parts in each pass, and leaves each piece's sum of squares in `partials`.
+
+    A `narrow` gradient is bf16: each piece is summed in an fp32 scratch space, and then rounded.
+    """
     width = 4 if format == Format.FP32 else 2
 
     def loop(first: int, last: int, table: int, piece_rows: int, partials: int, grad: int, terms: _Terms) -> None:
-        parts, ranks, stride, add = terms
+        parts, ranks, stride, add, draw = terms
+        scratch = np.empty(PIECE_SIZE if narrow else 0, float32)
         _widen_loops()
         for piece in range(first, last):
             row, begin, end = _locate(table, piece_rows, piece)
-            start = _address(grad, row[Column.SLOT.value], 4 * row[Column.OWNED.value])
+            start = _address(grad, row[Column.SLOT.value], (2 if narrow else 4) * row[Column.OWNED.value])
             if start == 0:
                 continue
-            target, squares = _f32(start), 0.0
+            target, squares = _f32(_start(scratch) - 4 * begin if narrow else start), 0.0
+            if narrow and add:
+                _widen(Format.BF16.value, start + 2 * begin, end - begin, scratch)
             for rank in range(0, ranks, group):
                 source = parts + width * (rank * stride + row[Column.PARTS_COLUMN.value])
                 on_top = add != 0 or rank > 0
@@ -246,18 +290,39 @@ def sum_pieces(format: int, group: int) -> Loop:
                         total += _load(format, source + width * part * stride, 0, i)
                     target[i] = total
                     squares = _add_square(squares, total)
+            if narrow:
+                stream, squares = _stream(row, draw + Noise.SUMS.value), 0.0
+                while begin < end:
+                    index, run = _linear_run(row, row[Column.FIRST.value] + begin)
+                    stop, counter = min(end, begin + run), uint32(index * PLACE_STEP + stream)
+                    step = uint32(row[Column.STRIDES.value] * PLACE_STEP)
+                    for i in range(begin, stop):
+                        _store(Format.BF16_STOCHASTIC.value, start, 0, i, target[i], _stir(counter))
+                        counter = _add32(counter, step)
+                        squares = _add_square(squares, _load(Format.BF16.value, start, 0, i))
+                    begin = stop
             _f64(partials)[piece] = squares
 
     return loop
 
 
 def measure_pieces() -> Loop:
-    def loop(first: int, last: int, table: int, piece_rows: int, partials: int, grad: int) -> None:
+    """16-bit pieces are widened first. The very same instructions then sum every type, so in the same order."""
+
+    def loop(first: int, last: int, table: int, piece_rows: int, partials: int, grad: int, format: int) -> None:
+        narrow = format != Format.FP32.value
+        scratch = np.empty(PIECE_SIZE if narrow else 0, float32)
         for piece in range(first, last):
             row, begin, end = _locate(table, piece_rows, piece)
-            start = _address(grad, row[Column.SLOT.value], 4 * row[Column.OWNED.value])
+            start = _address(grad, row[Column.SLOT.value], (2 if narrow else 4) * row[Column.OWNED.value])
             if start == 0:
                 continue
+            if format == Format.BF16.value:
+                _widen(Format.BF16.value, start + 2 * begin, end - begin, scratch)
+            elif format == Format.FP16.value:
+                _widen(Format.FP16.value, start + 2 * begin, end - begin, scratch)
+            if narrow:
+                start = _start(scratch) - 4 * begin
             values, quarter, squares = _f32(start), (end - begin) // 4, 0.0
             for i in range(begin, begin + quarter):  # one stream of reads would leave the memory half idle
                 for stream in range(4):
@@ -283,38 +348,46 @@ def checksum(width: int) -> Loop:
         _widen_loops()
         for piece in range(first, last):
             row, begin, end = _locate(table, piece_rows, piece)
-            slot, position = row[Column.SLOT.value], row[Column.FIRST.value] + begin
+            slot, position = row[Column.SLOT.value], row[Column.FIRST.value]
             start = _address(weights, slot, width * position)
             if start == 0:
                 continue
-            total, place = uint32(0), uint32(position * _PLACE_STEP)
-            for i in range(end - begin):
-                total, place = _add_print(total, place, uint32(_i32(start)[i] if width == 4 else _u16(start)[i]))
+            total, place = uint32(0), uint32((position + begin) * PLACE_STEP)
+            for i in range(begin, end):
+                term = (
+                    _scramble(uint32(_i32(start)[i] ^ place)) if width == 4 else _print_of_half(_u16(start)[i], place)
+                )
+                total, place = _add32(total, term), _add32(place, PLACE_STEP)
             _add_atomically(prints + 4 * slot, total)
 
     return loop
 
 
-def update(action: int, format: int, states: int, printing: bool) -> Loop:
+def update(action: int, format: int, lead_format: int, states: int, narrow: bool, printing: bool) -> Loop:
+    """A `narrow` state has 16 bits: Adam's packed moments, or SGD's momentum in bf16."""
     is_adam, is_sgd, is_read = action == Action.ADAM, action == Action.SGD, action == Action.READ
     columns = len(Adam if is_adam else Sgd)
     stochastic = format in (Format.BF16_STOCHASTIC, Format.FP16_STOCHASTIC)
     weight_width = 4 if format == Format.FP32 else 2
     extra_width = 4 if format == Format.FP16_BACKED else 2
+    lead_width = 4 if lead_format == Format.FP32 else 2
+    state_width, buffer_format = (2, Format.BF16_STOCHASTIC.value) if narrow else (4, Format.FP32.value)
+    in_vectors = is_adam and narrow and format == Format.BF16_SPLIT and lead_format == Format.BF16
 
     def loop(
-        first: int, last: int, table: int, piece_rows: int, draw: int, coefficients: int, prints: int, tables: _Tables
-    ) -> None:
+        first: int, last: int, table: int, piece_rows: int,
+        draws: _Draws, coefficients: int, prints: int, tables: _Tables,
+    ) -> None:  # fmt: skip
         weights, extra, lead, state0, state1, state2 = tables
         _widen_loops()
         for piece in range(first, last):
             row, begin, end = _locate(table, piece_rows, piece)
             slot, owned = row[Column.SLOT.value], row[Column.OWNED.value]
-            start = _address(lead, slot, 4 * owned)
+            start = _address(lead, slot, lead_width * owned)
             if start == 0:
                 continue
             weight = _address(weights, slot, weight_width * row[Column.FIRST.value])
-            rest, value = _address(extra, slot, extra_width * owned), _f32(start)
+            rest, moment = _address(extra, slot, extra_width * owned), _address(state0, slot, state_width * owned)
 
             # Coefficients are read up front: inside the loop, any store might seem to change them.
             if is_adam or is_sgd:  # SGD's first three columns are Adam's
@@ -326,50 +399,66 @@ def update(action: int, format: int, states: int, printing: bool) -> Loop:
                 rest1, beta2, rest2 = c[Adam.REST1.value], c[Adam.BETA2.value], c[Adam.REST2.value]
                 decay, step_size, root_bias2 = c[Adam.DECAY.value], c[Adam.STEP_SIZE.value], c[Adam.ROOT_BIAS2.value]
                 eps, amsgrad = c[Adam.EPS.value], states == 3 and c[Adam.AMSGRAD.value] != 0
-                mean, square = _f32(_address(state0, slot, 4 * owned)), _f32(_address(state1, slot, 4 * owned))
+                if narrow:
+                    step_size, eps, root_bias2 = step_size * root_bias2, eps * root_bias2, float32(1)
+                mean, square = _f32(moment), _f32(_address(state1, slot, 4 * owned))
                 peak = _f32(_address(state2, slot, 4 * owned))
             if is_sgd:
                 lr, momentum, undamped = c[Sgd.LR.value], c[Sgd.MOMENTUM.value], c[Sgd.UNDAMPED.value]
                 fresh, nesterov = c[Sgd.FIRST.value] != 0, c[Sgd.NESTEROV.value] != 0
-                moving, buffer = states == 1 and momentum != 0, _f32(_address(state0, slot, 4 * owned))
+                moving = states == 1 and momentum != 0
 
-            total, place = uint32(0), uint32((row[Column.FIRST.value] + begin) * _PLACE_STEP)
+            stream = _stream(row, draws[0] + Noise.WEIGHTS.value)
+            state_stream = _stream(row, draws[1] + Noise.STATE.value)
+            total, position = uint32(0), row[Column.FIRST.value]
             while begin < end:
-                stop, noise = end, uint32(0)
-                if stochastic:
-                    stream = _scramble(uint32(_scramble(uint32(draw + 0x3C6EF372)) ^ row[Column.KEY.value]))
-                    index, run = _linear_run(row, row[Column.FIRST.value] + begin)
+                stop, noise, state_noise = end, uint32(0), uint32(0)
+                if stochastic or narrow:
+                    index, run = _linear_run(row, position + begin)
                     stop, stride = min(end, begin + run), row[Column.STRIDES.value]
+                    counter, step = uint32(index * PLACE_STEP + state_stream), uint32(stride * PLACE_STEP)
+                if in_vectors:
+                    addresses, place = (weight, rest, start, moment), uint32((position + begin) * PLACE_STEP)
+                    done, part = packed_adam(printing, begin, stop, addresses, c, counter, step, place)
+                    begin, counter, total = done, uint32(counter + (done - begin) * step), _add32(total, part)
+                place = uint32((position + begin) * PLACE_STEP)
                 for i in range(begin, stop):
                     w = _load(format, weight, rest, i)
                     if is_read:
-                        value[i] = w
+                        _f32(start)[i] = w
                         continue
+                    value = _load(lead_format, start, 0, i)
+                    if narrow:
+                        state_noise, counter = _stir(counter), _add32(counter, step)
                     if is_adam:
-                        g = value[i] * factor + l2 * w
-                        m = mean[i] + (g - mean[i]) * rest1
-                        v = square[i] * beta2 + g * g * rest2
-                        mean[i], square[i] = m, v
+                        g = value * factor + l2 * w
+                        m, v = _unpack(int32(int16(_u16(moment)[i]))) if narrow else (mean[i], square[i])
+                        m += (g - m) * rest1
+                        v = v * beta2 + g * g * rest2
+                        if narrow:
+                            _u16(moment)[i] = _pack(m, v, state_noise)
+                        else:
+                            mean[i], square[i] = m, v
                         if amsgrad:
                             v = v if (v > peak[i]) | (v != v) else peak[i]
                             peak[i] = v
                         w = w * decay - step_size * m / (np.sqrt(v) / root_bias2 + eps)
                     elif is_sgd:
-                        g = value[i] * factor + l2 * w
+                        g = value * factor + l2 * w
                         if moving:
-                            b = buffer[i] * momentum + g * undamped
+                            b = _load(buffer_format, moment, 0, i) * momentum + g * undamped
                             b = g if fresh else b
-                            buffer[i] = b
+                            _store(buffer_format, moment, 0, i, b, state_noise)
                             g = g + momentum * b if nesterov else b
                         w -= lr * g
                     else:
-                        w = value[i]
+                        w = value
                     if stochastic:
                         noise = _scramble(uint32(_scramble(uint32(index ^ stream)) + stream + (index >> 32)))
                         index += stride
                     _store(format, weight, rest, i, w, noise)
                     if printing:
-                        total, place = _add_print(total, place, _u16(weight)[i])
+                        total, place = _add32(total, _print_of_half(_u16(weight)[i], place)), _add32(place, PLACE_STEP)
                 begin = stop
             if printing:
                 _add_atomically(prints + 4 * slot, total)

@@ -4,12 +4,27 @@ No value is ever read on the host, so a decision that depends on a coefficient i
 """
 
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .interface import Action, Adam, Kernels, Operand, Segment, Segments, Sgd, State, Weights
+from .interface import (
+    PLACE_STEP,
+    Action,
+    Adam,
+    Kernels,
+    Noise,
+    Operand,
+    Segment,
+    Segments,
+    Sgd,
+    State,
+    Weights,
+    checked_draw,
+)
+from .packed import moments_to_update, pack_stochastically
 
 _LOW32 = 0xFFFFFFFF
 
@@ -21,8 +36,8 @@ def scramble(x: Tensor) -> Tensor:
     return x ^ (x >> 15)
 
 
-def random_bits(row: Segment, draw: int, device: torch.device) -> Tensor:
-    """32 bits for each element of `row`, a function of its key, `draw` and its logical index alone."""
+def random_bits(row: Segment, draw: int, device: torch.device, noise: Noise = Noise.WEIGHTS) -> Tensor:
+    """32 bits for each element of `row`, a function of `noise`, its key, `draw` and its logical index alone."""
     key, base, sizes, strides = row.numbering
     position = torch.arange(row.first, row.first + row.length, device=device)
     index = torch.full_like(position, base)
@@ -31,15 +46,23 @@ def random_bits(row: Segment, draw: int, device: torch.device) -> Tensor:
             index += position % size * stride
             position = position // size
     index += position * strides[0]
-    stream = scramble(scramble(position.new_full((), (draw + 0x3C6EF372) & _LOW32)) ^ (key & _LOW32))
-    return scramble((scramble((index & _LOW32) ^ stream) + stream + (index >> 32)) & _LOW32)
+    stream = scramble(scramble(position.new_full((), (draw + noise) & _LOW32)) ^ (key & _LOW32))
+    if noise == Noise.WEIGHTS:
+        return scramble((scramble((index & _LOW32) ^ stream) + stream + (index >> 32)) & _LOW32)
+    # Sums and state get a hash that a CPU has time for. It is a bijection of `stream`, so each element's bits are
+    # uniform and new at every draw; only those of different elements are less well mixed. It repeats after 2**32.
+    counter = ((index & _LOW32) * PLACE_STEP + stream) & _LOW32
+    return ((counter ^ (counter >> 16)) * 0x735A2D97) & _LOW32
 
 
 def checksum(weights: Tensor, first: int) -> Tensor:
     """The int32 checksum of a flat run of weights that starts at position `first` of its parameter."""
-    bits = weights.view(torch.int32).long() if weights.itemsize == 4 else weights.view(torch.int16).long() & 0xFFFF
-    position = torch.arange(first, first + len(weights), device=weights.device) & _LOW32
-    return scramble((bits + position * 0x61C88647) & _LOW32).sum().to(torch.int32)
+    place = (torch.arange(first, first + len(weights), device=weights.device) & _LOW32) * PLACE_STEP
+    if weights.itemsize == 4:
+        return scramble((weights.view(torch.int32) ^ place) & _LOW32).sum().to(torch.int32)
+    # One product spreads 16 bits well enough, and an update has no time for two.
+    x = ((((weights.view(torch.int16).long() & 0xFFFF) ^ place) & _LOW32) * 0x21F0AAAD) & _LOW32
+    return ((x ^ (x << 15) ^ (x >> 17)) & _LOW32).sum().to(torch.int32)
 
 
 def round_stochastically(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
@@ -56,6 +79,11 @@ def round_stochastically(values: Tensor, dtype: torch.dtype, noise: Tensor) -> T
         rounded = torch.where(tiny, (fixed + (noise & 0xFFFFF)) >> 20, normal)
     rounded = rounded.masked_fill(values.isnan(), 0x7FFF)
     return (rounded | ((bits >> 16) & -0x8000)).to(torch.int16).view(dtype)
+
+
+def _round_to_bf16(values: Tensor, noise: Tensor) -> Tensor:
+    """With the one NaN that the other back ends store."""
+    return round_stochastically(values, torch.bfloat16, noise).masked_fill(values.isnan(), torch.nan)
 
 
 def split_master(values: Tensor) -> tuple[Tensor, Tensor]:
@@ -85,35 +113,59 @@ def _rows(segments: Segments, lead: Operand) -> Iterator[Segment]:
     return (row for row in segments.rows if row.length and lead.tensors[row.slot] is not None)
 
 
-def _add_checksum(weights: Weights, row: Segment, active: Tensor | None = None) -> None:
-    if weights.prints is not None:
-        total = checksum(_run(weights.values, row, row.first), row.first)
-        weights.prints[row.slot].add_(total if active is None else total * active)
+@contextmanager
+def _fetched(runs: Sequence[Tensor], device: torch.device, written: bool = True) -> Iterator[list[Tensor]]:
+    """The runs on `device`. Those in pinned memory are copied there and back in the stream's order, with no wait."""
+    copies = [run.to(device, non_blocking=True) for run in runs]
+    yield copies
+    for run, copy in zip(runs, copies):
+        if written and copy is not run:
+            run.copy_(copy, non_blocking=True)
+
+
+def _add_checksum(prints: Tensor | None, row: Segment, weight: Tensor, active: Tensor | bool = True) -> None:
+    if prints is not None:
+        prints[row.slot].add_(checksum(weight, row.first) * active)
 
 
 def _assign(target: Tensor, values: Tensor, condition: Tensor | None) -> None:
     target.copy_(values if condition is None else torch.where(condition, values, target))
 
 
-def _load(weights: Weights, row: Segment) -> Tensor:
-    weight = _run(weights.values, row, row.first)
-    if weights.extra is None:
+def _load(weight: Tensor, extra: Tensor | None = None) -> Tensor:
+    if extra is None:
         return weight.float()
-    extra = _run(weights.extra, row)
     return join_master(weight, extra) if extra.dtype == torch.int16 else extra
 
 
-def _store(weights: Weights, row: Segment, master: Tensor, active: Tensor | None = None) -> None:
-    values, extra, draw, _ = weights
+def _store(
+    master: Tensor, row: Segment, draw: int | None, active: Tensor | None, weight: Tensor, extra: Tensor | None = None
+) -> None:
     if extra is not None:
-        split = extra.dtype == torch.int16
-        weight, rest = split_master(master) if split else (master.to(values.dtype), master)
-        _assign(_run(extra, row), rest, active)
-    elif draw is not None and values.dtype != torch.float32:
-        weight = round_stochastically(master, values.dtype, random_bits(row, draw, master.device))
+        rounded, rest = split_master(master) if extra.dtype == torch.int16 else (master.to(weight.dtype), master)
+        _assign(extra, rest, active)
+    elif draw is not None and weight.dtype != torch.float32:
+        rounded = round_stochastically(master, weight.dtype, random_bits(row, draw, master.device))
     else:
-        weight = master.to(values.dtype)
-    _assign(_run(values, row, row.first), weight, active)
+        rounded = master.to(weight.dtype)
+    _assign(weight, rounded, active)
+
+
+@contextmanager
+def _widened(state: list[Tensor], row: Segment, draw: int, active: Tensor) -> Iterator[Sequence[Tensor]]:
+    """The state in fp32. A 16-bit one is rounded back afterwards, where `active`."""
+    if not state or state[0].dtype == torch.float32:
+        yield state
+        return
+    narrow, noise = state[0], random_bits(row, draw, active.device, Noise.STATE)
+    if narrow.dtype == torch.int16:
+        m, v = moments_to_update(narrow)
+        yield m, v
+        _assign(narrow, pack_stochastically(m, v, noise), active)
+    else:
+        buffer = narrow.float()
+        yield (buffer,)
+        _assign(narrow, _round_to_bf16(buffer, noise), active)
 
 
 class TorchKernels(Kernels):
@@ -125,33 +177,72 @@ class TorchKernels(Kernels):
         out.copy_(a if b is None else a.float() + b)
 
     @torch.no_grad()
-    def reduce(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
+    def reduce(
+        self,
+        segments: Segments,
+        grad: Operand,
+        parts: Tensor | None,
+        squares: Tensor,
+        add: bool,
+        draw: int | None = None,
+    ) -> None:
         for row in _rows(segments, grad):
-            total = _run(grad, row)
-            for rank, part in enumerate(() if parts is None else parts.narrow(1, row.column, row.length)):
-                if add or rank:
-                    total.add_(part)
-                else:
-                    total.copy_(part)
-            squares[row.slot].add_(total.double().square_().sum())
+            stored = _run(grad, row)
+            if parts is not None:
+                total = stored.float()  # the same tensor, if it is fp32
+                for rank, part in enumerate(parts.narrow(1, row.column, row.length)):
+                    if add or rank:
+                        total.add_(part)
+                    else:
+                        total.copy_(part)
+                if total is not stored:
+                    noise = random_bits(row, checked_draw(draw, grad), total.device, Noise.SUMS)
+                    stored.copy_(_round_to_bf16(total, noise))
+            squares[row.slot].add_(stored.double().square_().sum())
 
     @torch.no_grad()
     def update(
-        self, action: Action, segments: Segments, weights: Weights, lead: Operand, table: Any = None, state: State = ()
-    ) -> None:
+        self, action: Action, segments: Segments, weights: Weights, lead: Operand,
+        table: Any = None, state: State = (), draw: int | None = None,
+    ) -> None:  # fmt: skip
+        extras, moves_masters = [weights.extra] if weights.extra else [], action in (Action.READ, Action.WRITE)
         for row in _rows(segments, lead):
+            weight = _run(weights.values, row, row.first)
+            device = weight.device
             if action == Action.CHECKSUM:
-                _add_checksum(weights, row)
-            elif action == Action.READ:
-                _run(lead, row).copy_(_load(weights, row))
-            elif action == Action.WRITE:
-                _store(weights, row, _run(lead, row))
-            else:  # the first three coefficients are the same for both rules
-                c, w = table[row.slot].unbind(), _load(weights, row)
-                g, active = _run(lead, row) * c[Adam.FACTOR] + c[Adam.L2] * w, c[Adam.ACTIVE] != 0
-                formula = _adam if action == Action.ADAM else _sgd
-                _store(weights, row, formula(c, active, w, g, *(_run(operand, row) for operand in state)), active)
-                _add_checksum(weights, row, active)
+                _add_checksum(weights.prints, row, weight)
+                continue
+            lead.check_place("lead", device, offloadable=moves_masters)
+            for operand in (*extras, *state):
+                operand.check_place("a master or state", device, offloadable=True)
+            values = _run(lead, row)
+            with _fetched([_run(extra, row) for extra in extras], device, action != Action.READ) as rest:
+                if action == Action.READ:
+                    values.copy_(_load(weight, *rest), non_blocking=True)
+                elif action == Action.WRITE:
+                    _store(values.to(device, non_blocking=True), row, weights.draw, None, weight, *rest)
+                else:
+                    c = table[row.slot].unbind()
+                    master = _step(action, c, _load(weight, *rest), values.float(), row, state, draw)
+                    _store(master, row, weights.draw, c[Adam.ACTIVE] != 0, weight, *rest)
+                    _add_checksum(weights.prints, row, weight, c[Adam.ACTIVE] != 0)
+
+
+def _step(
+    action: Action, c: Sequence[Tensor], w: Tensor, grad: Tensor, row: Segment, state: State, draw: int | None
+) -> Tensor:
+    """Updates the state, and returns the new masters. The first three coefficients are the same for both rules."""
+    g, active = grad * c[Adam.FACTOR] + c[Adam.L2] * w, c[Adam.ACTIVE] != 0
+    formula, changing = (_adam, active) if action == Action.ADAM else (_sgd, active & (c[Sgd.MOMENTUM] != 0))
+    if state and state[0].dtype == torch.int16:
+        c, root = list(c), c[Adam.ROOT_BIAS2]
+        c[Adam.STEP_SIZE], c[Adam.EPS] = c[Adam.STEP_SIZE] * root, c[Adam.EPS] * root
+        c[Adam.ROOT_BIAS2] = torch.ones_like(root)
+    with (
+        _fetched([_run(operand, row) for operand in state], w.device) as stored,
+        _widened(stored, row, checked_draw(draw, state[0]) if state else 0, changing) as wide,
+    ):
+        return formula(c, active, w, g, *wide)
 
 
 def _adam(c: Sequence[Tensor], active: Tensor, w: Tensor, g: Tensor, *state: Tensor) -> Tensor:

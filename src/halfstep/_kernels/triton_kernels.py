@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .._torch.tensors import upload
 from . import Unavailable, triton_programs
-from .compiled import CompiledKernels, Update, addresses, prepared, tabulate
+from .compiled import CompiledKernels, Sum, Update, addresses, prepared, tabulate
 from .interface import Operand, Segments
 from .triton_programs import PIECE_SIZE, UPDATE_PIECE_SIZE
 
@@ -62,17 +62,19 @@ class TritonKernels(CompiledKernels):
     def _run_combine(self, out: Tensor, a: Tensor, b: Tensor | None, length: int) -> None:
         _launch(triton_programs.combine, -(-length // PIECE_SIZE), out.device, out, a, b, length)
 
-    def _run_sum(self, segments: Segments, grad: Operand, parts: Tensor | None, squares: Tensor, add: bool) -> None:
+    def _run_sum(self, segments: Segments, call: Sum) -> None:
+        grad, parts, squares, add, draw = call
         plan = _plan(segments, PIECE_SIZE, squares.device)
         ranks, stride = (0, 0) if parts is None else parts.shape
-        args = (*plan, squares, _table(grad, squares.device), parts, ranks, stride, int(add))
+        args = (*plan, squares, _table(grad, squares.device), parts, ranks, stride, int(add), draw)
         _launch(triton_programs.sum_pieces, len(plan.piece_rows), squares.device, *args)
 
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None:
         plan = _plan(segments, UPDATE_PIECE_SIZE, device)
         tables = [_table(operand, device) for operand in update.operands]
         variant = (int(update.action), int(update.format), update.states)
-        args = (plan.table, plan.piece_rows, update.draw, update.coefficients, update.prints, *tables, *variant)
+        draws = (update.draw, update.state_draw)
+        args = (plan.table, plan.piece_rows, *draws, update.coefficients, update.prints, *tables, *variant)
         _launch(triton_programs.update, len(plan.piece_rows), device, *args)
 
     def _run_checksum(self, segments: Segments, weights: Operand, prints: Tensor) -> None:

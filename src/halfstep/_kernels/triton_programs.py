@@ -10,9 +10,9 @@ bf16 is converted with integer arithmetic, which, unlike a cast, is exact in Tri
 import triton
 import triton.language as tl
 
-from . import compiled
+from . import compiled, interface, packed
 from .compiled import Column, Format
-from .interface import Action, Adam, Sgd
+from .interface import Action, Adam, Noise, Sgd
 
 PIECE_SIZE = 4096
 UPDATE_PIECE_SIZE = 1024  # an update holds several values for each element, and would run out of registers
@@ -32,6 +32,9 @@ READ, WRITE, ADAM, SGD = _constants(Action.READ, Action.WRITE, Action.ADAM, Acti
 BF16_SPLIT, FP16_BACKED, BF16_STOCHASTIC, FP16_STOCHASTIC = _constants(
     Format.BF16_SPLIT, Format.FP16_BACKED, Format.BF16_STOCHASTIC, Format.FP16_STOCHASTIC
 )
+FOR_WEIGHTS, FOR_STATE, FOR_SUMS = _constants(*Noise)
+V_ZERO, OFFSET_ZERO, NON_FINITE = _constants(packed.V_ZERO, packed.OFFSET_ZERO, packed.NON_FINITE)
+PLACE_STEP, INFINITY = tl.constexpr(interface.PLACE_STEP), tl.constexpr(float("inf"))
 
 
 @triton.jit
@@ -77,8 +80,8 @@ def _scramble(x):
 
 
 @triton.jit
-def _random_bits(row, begin, draw):
-    position = tl.load(row + FIRST) + begin + tl.arange(0, UPDATE_PIECE)
+def _logical_index(row, begin, SIZE: tl.constexpr):
+    position = tl.load(row + FIRST) + begin + tl.arange(0, SIZE)
     index = tl.load(row + BASE) + tl.zeros_like(position)
     dimension = row
     while tl.load(dimension + SIZES) != UNBOUNDED:  # never, for a linear numbering
@@ -86,9 +89,23 @@ def _random_bits(row, begin, draw):
         index += position % size * tl.load(dimension + STRIDES)
         position = position // size
         dimension += 1
-    index += position * tl.load(dimension + STRIDES)
-    stream = _scramble(_scramble(draw.to(tl.uint32) + 0x3C6EF372) ^ tl.load(row + KEY).to(tl.uint32))
-    return _scramble(_scramble(index.to(tl.uint32) ^ stream) + stream + (index >> 32).to(tl.uint32))
+    return index + position * tl.load(dimension + STRIDES)
+
+
+@triton.jit
+def _random_bits(row, index, draw, NOISE: tl.constexpr):
+    stream = _scramble(_scramble(draw.to(tl.uint32) + NOISE) ^ tl.load(row + KEY).to(tl.uint32))
+    if NOISE == FOR_WEIGHTS:
+        bits = _scramble(_scramble(index.to(tl.uint32) ^ stream) + stream + (index >> 32).to(tl.uint32))
+    else:
+        counter = index.to(tl.uint32) * PLACE_STEP + stream
+        bits = (counter ^ (counter >> 16)) * 0x735A2D97
+    return bits
+
+
+@triton.jit
+def _stochastic_bf16(value, noise):
+    return (_bits(value) + (noise & 0xFFFF)) >> 16
 
 
 @triton.jit
@@ -100,6 +117,27 @@ def _stochastic_fp16(value, noise):
     normal = tl.minimum((magnitude - (112 << 23) + (noise & 0x1FFF)) >> 13, 0x7C00).to(tl.uint32)
     half = tl.where(tiny, (fixed + (noise & 0xFFFFF)) >> 20, normal)
     return tl.where(value != value, 0x7E00, half) | ((bits >> 16) & 0x8000)
+
+
+@triton.jit
+def _float(bits):
+    return bits.to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _unpack(words):
+    word = words.to(tl.int32)
+    offset = ((word << 14) & -0x60800000) + OFFSET_ZERO
+    return _float(offset + ((word & 63) << 20)) - _float(offset), _float(((word & 0x7FC0) << 15) + V_ZERO)
+
+
+@triton.jit
+def _pack(m, v, noise):
+    code = (tl.maximum(v.to(tl.int32, bitcast=True), V_ZERO) - V_ZERO + (noise >> 11).to(tl.int32)) >> 21
+    offset = (code >> 3 << 23) + OFFSET_ZERO
+    size = ((tl.abs(m) + _float(offset)).to(tl.int32, bitcast=True) - offset + (noise & 0xFFFFF).to(tl.int32)) >> 20
+    word = ((m.to(tl.int32, bitcast=True) >> 16) & 0x8000) | (tl.minimum(code, 511) << 6) | tl.minimum(size, 63)
+    return tl.where((v < INFINITY) & (tl.abs(m) < INFINITY), word, NON_FINITE)
 
 
 @triton.jit
@@ -139,7 +177,7 @@ def combine(out, a, b, length: tl.int64):
 
 
 @triton.jit
-def _sum_piece(grad, parts, ranks, add, column, stride, count):
+def _sum_piece(grad, parts, ranks, add, column, stride, count, row, begin, draw):
     lanes = tl.arange(0, PIECE)
     mask = lanes < count
     total = _load(grad, _only_if(add != 0, mask))
@@ -150,25 +188,36 @@ def _sum_piece(grad, parts, ranks, add, column, stride, count):
                 part = _load(parts + rank * stride + column + lanes, _only_if(rank < ranks, mask))
                 total = tl.where(rank < ranks, tl.where((add | rank) != 0, total + part, part), total)
                 rank += 1
-        tl.store(grad, total, mask=mask)
+        if grad.dtype.element_ty == tl.bfloat16:
+            bits = _stochastic_bf16(total, _random_bits(row, _logical_index(row, begin, PIECE), draw, FOR_SUMS))
+            _store_bits(grad, bits, mask)
+            total = _float(bits << 16)
+        else:
+            tl.store(grad, total, mask=mask)
     wide = total.to(tl.float64)
     return tl.sum(wide * wide)
 
 
-@triton.jit(do_not_specialize=["ranks", "stride", "add"])
+@triton.jit(do_not_specialize=["ranks", "stride", "add", "draw"])
 def sum_pieces(
-    table, piece_rows, partials, arrivals, squares, grad, parts, ranks: tl.int64, stride: tl.int64, add: tl.int64
-):
+    table, piece_rows, partials, arrivals, squares, grad, parts,
+    ranks: tl.int64, stride: tl.int64, add: tl.int64, draw: tl.int64,
+):  # fmt: skip
+    WIDTH: tl.constexpr = grad.dtype.element_ty.primitive_bitwidth // 8
     row, begin, count = _locate(table, piece_rows, PIECE)
     address = _address(grad, tl.load(row + SLOT), tl.load(row + OWNED) + begin)
     column = 0 if parts is None else tl.load(row + PARTS_COLUMN) + begin
     if address == 0:
         return
-    if (address // 4 | column | stride | count) % 8 == 0:  # all counted in elements
-        aligned = _pointers(grad, address, PIECE, True)
-        partial = _sum_piece(aligned, parts, ranks, add, column // 8 * 8, stride // 8 * 8, count // 8 * 8)
+    if (address // WIDTH | column | stride | count) % 8 == 0:  # all counted in elements
+        # The order of the sum follows how many neighbours a thread loads at once. To measure, that is 4 of any type.
+        aligned = tl.multiple_of(address.to(grad.dtype), 4 * WIDTH if parts is None else 16) + tl.arange(0, PIECE)
+        partial = _sum_piece(
+            aligned, parts, ranks, add, column // 8 * 8, stride // 8 * 8, count // 8 * 8, row, begin, draw
+        )
     else:
-        partial = _sum_piece(_pointers(grad, address, PIECE, False), parts, ranks, add, column, stride, count)
+        plain = _pointers(grad, address, PIECE, False)
+        partial = _sum_piece(plain, parts, ranks, add, column, stride, count, row, begin, draw)
 
     # Whichever piece of a segment ends last adds up all their sums, always in the same order.
     tl.store(partials + tl.program_id(0), partial)
@@ -189,7 +238,13 @@ def sum_pieces(
 @triton.jit
 def _add_checksum(prints, row, begin, bits, mask, SIZE: tl.constexpr):
     position = (tl.load(row + FIRST) + begin).to(tl.uint32) + tl.arange(0, SIZE).to(tl.uint32)
-    terms = _scramble(bits.to(tl.uint32) + position * 0x61C88647).to(tl.int32, bitcast=True)
+    x = bits.to(tl.uint32) ^ (position * PLACE_STEP)
+    if bits.dtype == tl.uint32:
+        x = _scramble(x)
+    else:
+        x *= 0x21F0AAAD
+        x ^= (x << 15) | (x >> 17)
+    terms = x.to(tl.int32, bitcast=True)
     tl.atomic_add(prints + tl.load(row + SLOT), tl.sum(tl.where(mask, terms, 0)), sem="relaxed")
 
 
@@ -207,32 +262,43 @@ def checksum(table, piece_rows, weights, prints):
 
 
 @triton.jit
-def _adam(c, w, grad, mean, square, peak, mask, STATES: tl.constexpr):
+def _adam(c, w, grad, mean, square, peak, mask, noise, STATES: tl.constexpr):
     g = _load(grad, mask) * tl.load(c + FACTOR) + tl.load(c + L2) * w
     decay, step_size = tl.load(c + DECAY), tl.load(c + STEP_SIZE)
     root_bias2, eps = tl.load(c + ROOT_BIAS2), tl.load(c + EPS)
-    m, v = tl.load(mean, mask=mask), tl.load(square, mask=mask)
+    if STATES == 1:
+        m, v = _unpack(tl.load(mean, mask=mask))
+        step_size, eps = step_size * root_bias2, eps * root_bias2
+    else:
+        m, v = tl.load(mean, mask=mask), tl.load(square, mask=mask)
     m += (g - m) * tl.load(c + REST1)
     v = v * tl.load(c + BETA2) + g * g * tl.load(c + REST2)
-    tl.store(mean, m, mask=mask)
-    tl.store(square, v, mask=mask)
+    if STATES == 1:
+        _store_bits(mean, _pack(m, v, noise), mask)
+    else:
+        tl.store(mean, m, mask=mask)
+        tl.store(square, v, mask=mask)
     if STATES == 3:
         amsgrad = _only_if(tl.load(c + AMSGRAD) != 0, mask)
         highest = tl.load(peak, mask=amsgrad)
         v = tl.where(amsgrad & ((highest >= v) | (highest != highest)), highest, v)
         tl.store(peak, v, mask=amsgrad)
-    return w * decay - tl.div_rn(step_size * m, tl.div_rn(tl.sqrt_rn(v), root_bias2) + eps)
+    root = tl.sqrt_rn(v) if STATES == 1 else tl.div_rn(tl.sqrt_rn(v), root_bias2)
+    return w * decay - tl.div_rn(step_size * m, root + eps)
 
 
 @triton.jit
-def _sgd(c, w, grad, buffer, mask, STATES: tl.constexpr):
+def _sgd(c, w, grad, buffer, mask, noise, STATES: tl.constexpr):
     g = _load(grad, mask) * tl.load(c + FACTOR) + tl.load(c + L2) * w
     if STATES == 1:
         momentum = tl.load(c + MOMENTUM)
         moving = _only_if(momentum != 0, mask)
-        b = tl.load(buffer, mask=moving) * momentum + g * tl.load(c + UNDAMPED)
+        b = _load(buffer, moving) * momentum + g * tl.load(c + UNDAMPED)
         b = tl.where(tl.load(c + FIRST_STEP) != 0, g, b)
-        tl.store(buffer, b, mask=moving)
+        if buffer.dtype.element_ty == tl.bfloat16:
+            _store_bits(buffer, _stochastic_bf16(b, noise), moving)
+        else:
+            tl.store(buffer, b, mask=moving)
         g = tl.where(moving, tl.where(tl.load(c + NESTEROV) != 0, g + momentum * b, b), g)
     return w - tl.load(c + LR) * g
 
@@ -252,25 +318,28 @@ def _load_master(weight, extra, mask, FORMAT: tl.constexpr):
 
 
 @triton.jit
-def _store_master(weight, extra, mask, master, row, begin, draw, FORMAT: tl.constexpr):
+def _store_master(weight, extra, mask, master, row, index, draw, FORMAT: tl.constexpr):
     if FORMAT == BF16_SPLIT:
         _store_bits(weight, (_bits(master) + 0x8000) >> 16, mask)
         _store_bits(extra, _bits(master), mask)
     elif FORMAT == BF16_STOCHASTIC:
-        _store_bits(weight, (_bits(master) + (_random_bits(row, begin, draw) & 0xFFFF)) >> 16, mask)
+        _store_bits(weight, _stochastic_bf16(master, _random_bits(row, index, draw, FOR_WEIGHTS)), mask)
     elif FORMAT == FP16_STOCHASTIC:
-        _store_bits(weight, _stochastic_fp16(master, _random_bits(row, begin, draw)), mask)
+        _store_bits(weight, _stochastic_fp16(master, _random_bits(row, index, draw, FOR_WEIGHTS)), mask)
     else:
         _store(weight, master, mask)
         if FORMAT == FP16_BACKED:
             tl.store(extra, master, mask=mask)
 
 
-@triton.jit(do_not_specialize=["draw"])
+@triton.jit(do_not_specialize=["draw", "state_draw"])
 def update(
-    table, piece_rows, draw: tl.int64, coefficients, prints, weights, extra, lead, state0, state1, state2,
+    table, piece_rows, draw: tl.int64, state_draw: tl.int64, coefficients, prints,
+    weights, extra, lead, state0, state1, state2,
     ACTION: tl.constexpr, FORMAT: tl.constexpr, STATES: tl.constexpr,
 ):  # fmt: skip
+    STOCHASTIC: tl.constexpr = (FORMAT == BF16_STOCHASTIC) | (FORMAT == FP16_STOCHASTIC)
+    NARROW_STATE: tl.constexpr = STATES == 1 and state0.dtype.element_ty != tl.float32
     row, begin, count = _locate(table, piece_rows, UPDATE_PIECE)
     slot, owned = tl.load(row + SLOT), tl.load(row + OWNED) + begin
     at_weights, at_extra = _address(weights, slot, tl.load(row + FIRST) + begin), _address(extra, slot, owned)
@@ -288,17 +357,21 @@ def update(
             rest = _pointers(extra, at_extra, UPDATE_PIECE, ALIGNED)
             values = _pointers(lead, at_lead, UPDATE_PIECE, ALIGNED)
             moment = _pointers(state0, at_state0, UPDATE_PIECE, ALIGNED)
+            index, noise = 0, 0
+            if NARROW_STATE or STOCHASTIC:
+                index = _logical_index(row, begin, UPDATE_PIECE)
+                noise = _random_bits(row, index, state_draw, FOR_STATE)
             master = _load(values, mask) if ACTION == WRITE else _load_master(weight, rest, mask, FORMAT)
             if ACTION == ADAM:
                 square = _pointers(state1, at_state1, UPDATE_PIECE, ALIGNED)
                 peak = _pointers(state2, at_state2, UPDATE_PIECE, ALIGNED)
-                master = _adam(coefficients, master, values, moment, square, peak, mask, STATES)
+                master = _adam(coefficients, master, values, moment, square, peak, mask, noise, STATES)
             if ACTION == SGD:
-                master = _sgd(coefficients, master, values, moment, mask, STATES)
+                master = _sgd(coefficients, master, values, moment, mask, noise, STATES)
             if ACTION == READ:
                 tl.store(values, master, mask=mask)
             else:
-                _store_master(weight, rest, mask, master, row, begin, draw, FORMAT)
+                _store_master(weight, rest, mask, master, row, index, draw, FORMAT)
             if prints is not None:
-                _add_checksum(prints, row, begin, (_bits(master) + 0x8000) >> 16, mask, UPDATE_PIECE)
+                _add_checksum(prints, row, begin, ((_bits(master) + 0x8000) >> 16).to(tl.uint16), mask, UPDATE_PIECE)
             return  # or the addresses would hold registers throughout, for the other copy
