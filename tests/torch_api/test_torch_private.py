@@ -275,3 +275,108 @@ def test_a_backwards_mark_is_seen_in_its_hooks_and_on_no_other_thread():
 def test_leaves_of_nested_containers():
     nested = {"a": [torch.ones(1), 2], "b": (torch.zeros(1),)}
     assert private.leaves(private.map_leaves(torch.Tensor, torch.Tensor.item, nested)) == [1.0, 2, 0.0]
+
+
+def test_every_cast_and_move_of_a_module_goes_through_one_method():
+    model = nn.Sequential(nn.Linear(2, 2))
+    for cast in (model.double, model.bfloat16, model.cpu, model.share_memory, partial(model.to, torch.float16)):
+        with mock.patch.object(model[0], private.CASTS_MODULE) as spy:
+            cast()
+        assert spy.call_count == 1
+
+
+def test_a_function_outside_the_compiler_is_not_traced(fresh_compiler):
+    def ask():
+        return torch.compiler.is_compiling()
+
+    outside = private.outside_compiler(ask)
+    assert torch.compile(lambda x: (x + 1, ask(), outside()), backend="eager")(torch.ones(1))[1:] == (True, False)
+
+
+def parts_and_store():
+    from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+
+    whole = torch.arange(6.0).view(3, 2)
+    sharded = distribute_tensor(whole, init_device_mesh("cpu", (2,)), [Shard(0)])
+    travelling = sharded.redistribute(placements=[Replicate()], async_op=True)
+    assert type(private.local_part(travelling)) is not torch.Tensor
+    assert type(arrived := private.arrived_part(travelling)) is torch.Tensor and torch.equal(arrived, whole)
+    assert private.arrived_part(whole) is private.like_parameter(arrived, whole) is whole
+    assert_equal(private.like_parameter(sharded, 2 * sharded.to_local()).full_tensor(), 2 * whole)
+    private.default_store().add("arrivals", 1)
+    dist.barrier()
+    assert private.default_store().add("arrivals", 0) == 2
+
+
+def test_arrived_parts_uneven_dtensors_and_the_store_that_ranks_share(ranks):
+    ranks.run(2, parts_and_store)
+
+
+def test_however_backward_ends_tells_success_from_failure():
+    weight, ends = nn.Parameter(torch.ones(())), []
+
+    def loss():
+        product = weight * 2
+        product.register_hook(lambda _: private.however_backward_ends(ends.append))
+        return product
+
+    loss().backward()
+    weight.register_hook(lambda _: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        loss().backward()
+    assert ends == [True, False]
+
+
+def test_under_compiled_autograd(fresh_compiler):
+    from torch._dynamo import compiled_autograd
+
+    with compiled_autograd._enable(lambda graph: graph):
+        assert private.under_compiled_autograd()
+    assert not private.under_compiled_autograd()
+    with mock.patch.object(compiled_autograd, "in_compiled_autograd_region", True):
+        assert private.under_compiled_autograd()
+
+
+def test_past_cpu_autocast_skips_one_kernel_and_leaves_autocast_on():
+    with torch.library._scoped_library("halfstep_test", "DEF") as library:
+        library.define("square(Tensor x) -> Tensor")
+        library.impl("square", lambda x: x @ x, "CPU")
+        operator = torch.ops.halfstep_test.square.default
+        kernel = mock.Mock(wraps=partial(private.past_cpu_autocast, operator))
+        library.impl("square", kernel, "AutocastCPU", with_keyset=True)
+        with torch.autocast("cpu", torch.bfloat16):
+            assert operator(torch.eye(2)).dtype == torch.bfloat16
+    assert kernel.call_count == 1
+
+
+def packs():
+    for network in (nn.LSTM(3, 4, 2, bidirectional=True), nn.LSTM(3, 4, proj_size=2, bias=False), nn.GRU(3, 4)):
+        copies = [p.detach().cuda() for p in network.parameters()]
+        private.pack_for_cudnn(copies, network.mode, network.bias, network.num_layers, network.bidirectional)
+        assert len({weight.untyped_storage().data_ptr() for weight in copies}) == 1
+        assert_equal([weight.cpu() for weight in copies], [p.detach() for p in network.parameters()])
+
+
+@pytest.mark.cuda
+def test_pack_for_cudnn_leaves_the_values_in_one_buffer(ranks):
+    ranks.run(1, packs, device="cuda")
+
+
+def test_step_pre_hooks_are_listed_in_order():
+    optimizer, hooks = torch.optim.SGD([nn.Parameter(torch.ones(1))]), [mock.Mock(), mock.Mock()]
+    assert private.step_pre_hooks(optimizer) == []
+    for hook in hooks:
+        optimizer.register_step_pre_hook(hook)
+    assert private.step_pre_hooks(optimizer) == hooks
+
+
+@pytest.mark.parametrize("which", ["state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"])
+def test_state_dict_hooks_are_called_as_torch_calls_them(which):
+    optimizer = torch.optim.SGD([nn.Parameter(torch.ones(1))])
+    replacement = optimizer.state_dict()
+    hook = mock.Mock(return_value=replacement)
+    getattr(optimizer, f"register_{which}_hook")(hook)
+    optimizer.load_state_dict(optimizer.state_dict())
+    given = hook.call_args.args[1:]
+    assert private.run_state_dict_hooks(optimizer, which, *given) is (replacement if given else None)
+    assert hook.call_args_list == [mock.call(optimizer, *given)] * 2
