@@ -1,7 +1,7 @@
 """What a member of the public class checks before it does its work, and how it meets the other ranks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
@@ -14,6 +14,7 @@ from ._hooks.temporary import keeping_weights
 from ._plan.arena import Param
 from ._plan.settings import group_limit
 from ._store.store import Store
+from ._torch.signals import holding_signals
 
 Groups = list[dict[str, Any]]  # the wrapper's `param_groups`, which the user may have replaced
 
@@ -26,12 +27,17 @@ class Entry:
 
     @contextmanager
     def temporary_weights(self) -> Iterator[None]:
-        with self._edits.overlooking(), keeping_weights(self._plan):
+        self._counters.require_whole()
+        with ExitStack() as restoring:
+            restoring.callback(setattr, self, "_temporary", self._temporary)
             self._temporary += 1
+            restoring.enter_context(self._edits.overlooking())
+            restoring.enter_context(keeping_weights(self._plan))
             try:
                 yield
             finally:
-                self._temporary -= 1
+                with holding_signals(), self._counters.changing("the end of temporary_weights()"):
+                    restoring.close()
 
     # Checks on this rank
 

@@ -146,7 +146,7 @@ class Step:
             "step(closure)", partial(self._entry.outside_temporary, "step"), self._entry.to_read, checks_copies=True
         )
         self._edits.settle()
-        with torch.no_grad(), suppress(_Skipped), self._guard.lifted():
+        with holding_signals(), torch.no_grad(), suppress(_Skipped), self._guard.lifted():
             self._updater.search(evaluate)
         self._finish(reports[-1] if reports[-1].skipped else reports[0])
         return results[0]

@@ -37,8 +37,8 @@ def weighs_micro_batches():
     schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn)
     opt.attach(schedule, weight_fn=lambda target: None)
     with says("weight_fn returned None. Return the micro-batch's weight"):
-        schedule.step(x, target=y)
-    opt.attach(schedule := pipelining.ScheduleGPipe(stage, 2, loss_fn), weight_fn=len)
+        schedule.step(-x, target=y)
+    opt.attach(schedule, weight_fn=len)
     schedule.step(x, target=y)
     opt.step()
     loss_fn(whole(x), y).backward()

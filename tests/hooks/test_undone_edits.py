@@ -1,7 +1,9 @@
 """An edit that is undone leaves no trace, by whatever route it came and went. Neither does a cast."""
 
 import copy
+import signal
 import warnings
+from unittest import mock
 
 import harness
 import pytest
@@ -315,3 +317,64 @@ def test_temporary_weights_keep_gradients_and_statistics_and_restore_frozen_weig
                 refused()
     assert model[1].running_mean.any() and opt.full_grad(model[2].bias).tolist() == [8] * 3
     assert not opt.step() and not opt.last_step.skipped
+
+
+def swapped_pointers(precision):
+    for look in [*LOOKS.values(), lambda model, opt: model.to(harness.device)]:
+
+        def validate(model, opt, look=look):
+            opt.wait_for_params()
+            others = [p.detach() * 0.9 for p in model.parameters()]
+            for _ in range(2):
+                for p, other in zip(model.parameters(), others):
+                    p.data, other.data = other.data, p.data
+                look(model, opt)
+
+        assert_equal(trained(validate, precision=precision)[0], trained(precision=precision)[0])
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="it warns instead")
+@pytest.mark.parametrize(("world", "precision"), [(0, "fp16"), (0, "fp32"), (2, "bf16")])
+def test_a_backup_that_is_the_weights_own_memory_keeps_its_values(ranks, world, precision):
+    ranks.run(world, swapped_pointers, precision)
+
+
+def test_where_torch_cannot_keep_such_a_backup_it_warns_and_a_clone_works():
+    model = nn.Linear(2, 2, bias=False)
+    opt = sgd(model)
+    alias, clone = model.weight.data, model.weight.data.clone()
+    model.weight.data = alias + 1
+    with mock.patch("halfstep._hooks.homes.rehouse_aliases", return_value=False), pytest.warns(match="Keep a clone"):
+        opt.export()
+    model.weight.data = clone.clone()
+    assert opt.full_param(model.weight).equal(clone)
+
+
+def test_ctrl_c_as_temporary_weights_ends_waits_until_all_are_back():
+    class Interrupting(nn.Linear):
+        def __setattr__(self, name, value):
+            super().__setattr__(name, value)
+            if name == "weight" and getattr(self, "armed", False):
+                signal.raise_signal(signal.SIGINT)
+                reached.append(name)
+
+    model, reached = Interrupting(2, 2), []
+    opt = sgd(model, precision="bf16")
+    before = masters(opt, model)
+    with pytest.raises(KeyboardInterrupt), opt.temporary_weights():
+        model.bias.data.add_(1)
+        model.weight = nn.Parameter(model.weight + 1)
+        model.armed = True
+    assert reached == ["weight"]
+    assert_equal(masters(opt, model), before)
+
+
+def test_temporary_weights_undo_a_narrowing_cast_of_weights_and_buffers():
+    model = nn.Sequential(nn.Linear(2, 2), nn.BatchNorm1d(2))
+    opt = sgd(model, precision="bf16")
+    opt.minimize(model(torch.randn(4, 2)).square().sum())
+    before = opt.export()
+    with opt.temporary_weights():
+        model.half()
+    assert_equal(opt.export(), before)
+    assert model[1].running_mean.dtype == torch.float32

@@ -1,5 +1,6 @@
 """A trained parameter's home is its place in the arena. Casts, moves and `p.data = x` take it away from there."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 
 from .._plan.arena import Param
 from .._store.store import Store
-from .._torch.private import CASTS_MODULE, is_dtensor, local_part, point_at, without_torch_function
+from .._torch.private import CASTS_MODULE, is_dtensor, local_part, point_at, rehouse_aliases, without_torch_function
 from .undo import Link, Undo
 
 
@@ -44,11 +45,7 @@ class Homes:
             if (local.dtype, local.device, local.shape) != (view.dtype, view.device, view.shape):
                 away.append(param)
             elif now != home:
-                with torch.inference_mode(False):
-                    view = self._store.masters[param.arena].renew_view(param)  # share_memory() takes it along
-                    view.copy_(local.detach())
-                    point_at(param.tensor, view)
-                self.returned.add(param)
+                self._copy_home(param)
         self.has_left = bool(away)
         if not away:
             self._alarms.run(lasting_too=True)
@@ -59,8 +56,9 @@ class Homes:
         for param in self.bring_back():
             local, view = local_part(param.tensor), self._store.view(param)
             raise RuntimeError(
-                f"{param.name!r} changed after wrapping, from {_describe(view)} to {_describe(local)}. Change it back, "
-                "and nothing is lost. Otherwise cast, move and resize the model before wrapping, or after opt.unwrap()."
+                f"{param.name!r} changed after wrapping, from {_describe(view)} to {_describe(local)}. Change it "
+                "back, which loses only what a narrowing cast rounded. Otherwise cast, move and resize the model "
+                "before wrapping, or after opt.unwrap()."
             )
 
     def after_cast(self) -> None:
@@ -81,6 +79,21 @@ class Homes:
     def before_forward(self, _module: nn.Module, _inputs: Any) -> None:
         if torch.is_grad_enabled():
             self.require()
+
+    @torch.inference_mode(False)
+    def _copy_home(self, param: Param) -> None:
+        local, home = local_part(param.tensor).detach(), self._store.view(param)
+        # After `old = p.data; p.data = new`, the user counts on `old` to keep its values.
+        if not rehouse_aliases(home) and not home.equal(local):
+            warnings.warn(
+                f"{param.name!r} was given other memory, and its values are now copied back into halfstep's. That "
+                "overwrites a tensor that you took from it before, as `old = p.data` does. Keep a clone instead, or "
+                "use opt.temporary_weights().",
+                stacklevel=2,
+            )
+        view = self._store.masters[param.arena].renew_view(param)  # the old one may have gone with its storage
+        point_at(param.tensor, view.copy_(local))
+        self.returned.add(param)
 
     def _set_alarms(self) -> None:
         for _, root in self._store.plan.model.roots:

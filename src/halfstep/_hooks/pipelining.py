@@ -74,6 +74,7 @@ def _step(stock: Any, schedule: Any, link: Link[Callable[[Any], "_Run"]], /, *ar
     if link.target is None:
         return stock(*args, **kwargs)
     run = link.target(schedule)
+    schedule._internal_losses.clear()  # a step that failed leaves its losses, and torch would use them for this one
     undo = Undo()
     try:
         if schedule._loss_fn is not None:

@@ -26,6 +26,8 @@ def keeping_weights(plan: Plan) -> Iterator[None]:
                 if id(tensor) not in kept:
                     kept.add(id(tensor))
                     _keep(stack, tensor, plan.device if id(tensor) in plan.trained else "cpu")
+            for name, buffer in module.named_buffers(recurse=False):
+                stack.callback(_undo_cast, module, name, buffer)
             if next(module.buffers(recurse=False), None) is not None:
                 stack.callback(module.register_load_state_dict_pre_hook(partial(Link(keeper).call, "keep")).remove)
         yield
@@ -61,3 +63,9 @@ def _put_back(tensor: Tensor, memory: Tensor, values: Tensor) -> None:
 def _put_in_module(module: nn.Module, name: str, tensor: Tensor) -> None:
     if getattr(module, name, None) is not tensor:
         setattr(module, name, tensor)
+
+
+def _undo_cast(module: nn.Module, name: str, buffer: Tensor) -> None:
+    now = getattr(module, name, None)
+    if isinstance(now, Tensor) and (now.dtype, now.device) != (buffer.dtype, buffer.device):
+        setattr(module, name, buffer)

@@ -65,6 +65,16 @@ def point_at(param: Any, local: Tensor) -> None:
         param._local_tensor, param._spec = whole._local_tensor, whole._spec
 
 
+def rehouse_aliases(tensor: Tensor) -> bool:
+    """Give the other tensors on this one's storage a copy of it. Returns False if torch cannot, before 2.12."""
+    storage: Any = tensor.untyped_storage()
+    if torch._C._storage_Use_Count(storage._cdata) <= 2:  # `tensor` and `storage`
+        return True
+    if can := hasattr(storage, "_swap_data_ptr_"):
+        storage._swap_data_ptr_(storage.clone())
+    return can
+
+
 def has_tensor_hooks(tensor: Tensor) -> bool:
     return bool(tensor._backward_hooks)
 
