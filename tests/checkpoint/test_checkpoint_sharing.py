@@ -96,9 +96,10 @@ def on_two_ranks(path):
     assert made.called
     opt.load(path)
     model = torch.nn.Linear(1, 1)
+    timeout = dist.group.WORLD._get_backend(torch.device("cpu")).options._timeout
+    dist.group.WORLD.get_group_store().set_timeout(timeout)  # as init_process_group does for a store that it makes
     group = Wrapping(model, torch.optim.SGD(model.parameters()), {"precision": "fp32"}).host_group
-    own, default = (one._get_backend(torch.device("cpu")).options for one in (group, dist.group.WORLD))
-    assert own._timeout == default._timeout
+    assert group._get_backend(torch.device("cpu")).options._timeout == timeout
     if dist.get_rank() == 0:
         with mock.patch.object(background, "default_timeout", return_value=timedelta(seconds=0.05)):
             team = background.StoreTeam(Team((0, 1), 0), "alone")

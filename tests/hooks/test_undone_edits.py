@@ -1,6 +1,7 @@
 """An edit that is undone leaves no trace, by whatever route it came and went. Neither does a cast."""
 
 import copy
+import functools
 import signal
 import warnings
 from unittest import mock
@@ -75,6 +76,7 @@ IN = OUT | {"by_wide_load": by_wide_load}
 
 
 def in_and_out(sample):
+    undisturbed = functools.cache(trained)
     for case in sample:
 
         def validate(model, opt, case=case):
@@ -85,13 +87,14 @@ def in_and_out(sample):
             OUT[case["way_out"]](model, kept)
 
         options = {key: case[key] for key in ("precision", "zero_stage", "overlap_gather")}
-        assert_equal(trained(validate, **options), trained(**options))
+        assert_equal(trained(validate, **options), undisturbed(**options))
 
 
 @pytest.mark.parametrize("world", [0, 2])
 def test_other_weights_in_and_out_leave_no_trace_and_no_copy(ranks, world):
     options = {"precision": ["bf16", "fp16"], "zero_stage": [0, 1, 2], "overlap_gather": [False, True]}
-    ranks.run(world, in_and_out, cases(way_in=list(IN), way_out=list(OUT), look=list(LOOKS), **options))
+    sample = cases(way_in=list(IN), way_out=list(OUT), look=list(LOOKS), **options)
+    ranks.run(world, in_and_out, sample, timeout=180)
 
 
 def up_and_back(model, opt):
@@ -320,6 +323,7 @@ def test_temporary_weights_keep_gradients_and_statistics_and_restore_frozen_weig
 
 
 def swapped_pointers(precision):
+    expected, _ = trained(precision=precision)
     for look in [*LOOKS.values(), lambda model, opt: model.to(harness.device)]:
 
         def validate(model, opt, look=look):
@@ -330,7 +334,7 @@ def swapped_pointers(precision):
                     p.data, other.data = other.data, p.data
                 look(model, opt)
 
-        assert_equal(trained(validate, precision=precision)[0], trained(precision=precision)[0])
+        assert_equal(trained(validate, precision=precision)[0], expected)
 
 
 @pytest.mark.skipif(torch.__version__ < "2.12", reason="it warns instead")

@@ -11,8 +11,6 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from halfstep import Optimizer
-from halfstep._torch.collectives import is_nccl
-from halfstep._torch.private import default_timeout
 
 _MESH_OPTIONS = ("mesh", "placements", "tied")
 _UNWRAPPED_BYTES = 16  # for each trained element: an fp32 weight and up to three moments
@@ -102,8 +100,8 @@ class Wrapping:
 
 
 def _new_host_group() -> Any:
-    """A new group would not inherit the timeout that the trainer gave the default one."""
-    return dist.new_group(backend="gloo", timeout=default_timeout(torch.device("cuda" if is_nccl(None) else "cpu")))
+    """A new group would not inherit the trainer's timeout, which `init_process_group` also gives to its store."""
+    return dist.new_group(backend="gloo", timeout=dist.group.WORLD.get_group_store().timeout)  # type: ignore[union-attr]
 
 
 def _free_bytes(device: torch.device) -> float:

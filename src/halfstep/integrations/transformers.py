@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._checkpoint.format.index import TRAINER_FOLDER
 from ._wrapping import Wrapping, read_options
 
 try:
@@ -25,6 +24,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Trainer"]
 
+_STATE_FOLDER = "halfstep"
 _PATIENCE = timedelta(minutes=5)  # for ranks that save_model waits for
 _PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
 _OWN_OPTIONS = {
@@ -134,14 +134,14 @@ class Trainer(transformers.Trainer):
             return super()._save_optimizer_and_scheduler(output_dir)
         if self.control.should_training_stop or self.control.should_epoch_stop:
             self._wrapping.optimizer.zero_grad()  # a callback may have cut the window short
-        self._wrapping.optimizer.save(Path(output_dir, TRAINER_FOLDER), trainable_only=True)
+        self._wrapping.optimizer.save(Path(output_dir, _STATE_FOLDER), trainable_only=True)
         if self.args.should_save and self.lr_scheduler is not None:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
-        state, schedule = Path(checkpoint, TRAINER_FOLDER), Path(checkpoint, SCHEDULER_NAME)
+        state, schedule = Path(checkpoint, _STATE_FOLDER), Path(checkpoint, SCHEDULER_NAME)
         if not state.exists() and (Path(checkpoint, OPTIMIZER_NAME).exists() or not schedule.exists()):
             return super()._load_optimizer_and_scheduler(checkpoint)  # the stock trainer's, or save_only_model
         assert self._wrapping and self.lr_scheduler is not None
