@@ -16,10 +16,11 @@ WITH_PEERS = {"pack", "send", "wait_for_gradients", "sum", "send_weights", "wait
 def profiled():
     model = mlp()
     opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16", bucket_mb=2e-4)
-    if torch.distributed.get_world_size() > 1:
-        delay_completion(seed=0, max_polls=10**6)  # so that the step has something to wait for
+    loss = model(batch(0)[0]).sum()
+    if torch.distributed.get_world_size() > 1:  # once the ranks have met, so that the step has something to wait for
+        loss.register_hook(lambda _: delay_completion(seed=0, max_polls=10**6))
     with patience(30), profile(activities=[ProfilerActivity.CPU]) as trace:  # a profiler is slow to start
-        opt.minimize(model(batch(0)[0]).sum())
+        opt.minimize(loss)
     events = sorted(trace.events(), key=lambda event: event.time_range.start)
     return [(event.name.removeprefix("halfstep."), outermost(event)) for event in events if is_phase(event)]
 
