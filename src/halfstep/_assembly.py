@@ -46,7 +46,7 @@ class Parts:
         self.overlap = Overlap(plan, self.gather, self.undo)
         self.updater = Updater(self.store, self.gather, [self.edits.mark_written, self.overlap.end_step])
         guard = Guard(plan, self.window.clear_by, self.undo)
-        self.entry = Entry(self.store, self.window, self.edits, guard)
+        self.entry = Entry(self.store, self.window, self.homes, self.edits, guard)
         self.step = Step(self.store, self.window, self.updater, self.entry, self.edits, guard)
         self.modes: dict[str, Callable[[], None]] = {}
         for optimizer, rule in zip(plan.optimizers.stock, self.updater.rules):

@@ -10,9 +10,11 @@ from ._gradients.agreement import Facts, Local, Row
 from ._gradients.window import Window
 from ._hooks.edits import Edits
 from ._hooks.guard import Guard
+from ._hooks.homes import Homes
+from ._hooks.parking import parking
 from ._hooks.temporary import keeping_weights
 from ._plan.arena import Param
-from ._plan.settings import group_limit
+from ._plan.settings import group_limit, one_of
 from ._store.store import Store
 from ._torch.signals import holding_signals
 
@@ -20,9 +22,10 @@ Groups = list[dict[str, Any]]  # the wrapper's `param_groups`, which the user ma
 
 
 class Entry:
-    def __init__(self, store: Store, window: Window, edits: Edits, guard: Guard) -> None:
+    def __init__(self, store: Store, window: Window, homes: Homes, edits: Edits, guard: Guard) -> None:
         self._plan, self._counters = store.plan, store.counters
         self._window, self._edits, self._guard = window, edits, guard
+        self._store, self._homes, self._parked = store, homes, False
         self._temporary = 0  # how many `temporary_weights` contexts are open
 
     @contextmanager
@@ -38,6 +41,27 @@ class Entry:
             finally:
                 with holding_signals(), self._counters.changing("the end of temporary_weights()"):
                     restoring.close()
+
+    @contextmanager
+    def parked(self, weights: bool) -> Iterator[None]:
+        def check() -> None:
+            one_of("weights", weights, (True, False))
+            self.outside_temporary("parked")
+            if self._parked:
+                raise RuntimeError("The optimizer is parked already. Use one `with opt.parked()` block at a time.")
+            if not self._store.parked:  # as it is after an exit that ran out of memory
+                self._edits.follow()
+
+        self.meet("parked", check, about=[])
+        try:
+            self._parked = True
+            with parking(self._store, weights, self._window.has_gradients()):
+                yield
+        finally:
+            self._parked = False
+            self._homes.take_note()
+            self._homes.has_left |= weights
+            self._homes.bring_back()
 
     # Checks on this rank
 
@@ -61,6 +85,7 @@ class Entry:
 
     def between_steps(self, member: str) -> None:
         self.outside_temporary(member)
+        self._store.require_unparked()
         self._counters.require_whole()
         if self._window.has_gradients():
             raise RuntimeError(
@@ -85,6 +110,18 @@ class Entry:
             return Local(edited=self._edits.suspects if about is None else self._edits.suspects.intersection(about))
 
         self._judge_edits(self._window.catch_up(call, describe), checks_copies)
+
+    def ask_about(self, member: str, tensor: Any) -> Param | None:
+        """Meet the ranks that hold a parameter. Returns it, unless it is frozen."""
+        plan = self._plan
+        param, name = plan.trained.get(id(tensor)), plan.name_of(tensor)
+        about = [] if param is None else [param]
+        if plan.topology.same_names:
+            self.meet(f"{member}({plan.shared_name(name)})", self.to_read, about=about)
+        else:  # pipeline stages ask about different parameters, but a stage's ranks have all begun the same rounds
+            self._window.drain()
+            self.read_alone(about)
+        return param
 
     def settle(self, call: str, groups: Groups) -> Facts:
         """Finish the reduction too."""

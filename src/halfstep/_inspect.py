@@ -52,7 +52,6 @@ def _copies_share_a_layout(param: Param) -> bool:
 
 def summary(store: Store) -> list[str]:
     plan, settings, mesh = store.plan, store.plan.settings, store.plan.settings.meshes[0]
-    trained = sum(param.size for param in plan.params)
     ranks = " x ".join(f"{name} {size}" for name, size in zip(mesh.names, mesh.shape))
     counters = store.counters
     scale = "dynamic loss scale" if counters.dynamic else "static loss scale" if counters.scales else "no loss scale"
@@ -62,19 +61,27 @@ def summary(store: Store) -> list[str]:
     return [
         f"halfstep: {DTYPE_NAMES[settings.precision]}, storage {settings.storage}, {scale}, "
         f"zero_stage {plan.optimizers.stage}, {ranks}, on {plan.device.type}",
-        f"rank {plan.rank} trains {trained:,} parameters (tensors: {len(plan.params):,}, "
+        f"rank {plan.rank} trains {memory.trained:,} parameters (tensors: {len(plan.params):,}, "
         f"buckets: {sum(len(arena.buckets) for arena in plan.arenas):,})",
-        "bytes on this rank:",
-        *(_row(kind, size, trained) for kind, size in [*memory.items(), ("total", memory.total())]),
+        str(memory),
         "bytes sent per step" + (" and backward:" if plan.optimizers.stage == 2 else ":"),
-        _row(f"gradients ({', '.join(wires)})" if wires else "gradients", gradients, trained),
-        _row("weights", weights, trained),
+        memory.row(f"gradients ({', '.join(wires)})" if wires else "gradients", gradients),
+        memory.row("weights", weights),
+        *_savings(plan),
         f"kernels: {store.kernels.description}",
     ]
 
 
-def _row(label: str, size: float, trained: int) -> str:
-    return f"  {label:<24}{round(size):>16,}{size / max(trained, 1):>8.2f} per parameter"
+def _savings(plan: Plan) -> list[str]:
+    packed = sum(param.size for param in plan.params if param.arena.packs_moments)
+    lines = [f"moments: packed for {packed:,} parameters"] if packed else []
+    if plan.settings.grad_dtype:
+        lines.append("grad_dtype: bf16, rounded stochastically")
+    if plan.settings.offload:
+        lines.append(
+            "offload: " + ("on" if plan.offloads else f"nothing to move, as the model is on {plan.device.type}")
+        )
+    return lines
 
 
 def _sent(plan: Plan) -> tuple[float, float]:

@@ -53,6 +53,9 @@ class Optimizer(torch.optim.Optimizer):
         fuse_wgrad: whether linear layers write their weight gradient straight into the accumulator.
         overlap_gather: whether new weights travel during the next forward.
         update_scope: how much each optimizer must see at once. Known for the classes of `torch.optim`.
+        moments: "fp32", or "packed" for AdamW's and Adam's two moments in 16 bits together, or SGD's in bf16.
+        grad_dtype: None, or torch.bfloat16 to keep sums of gradients in bf16, rounded stochastically.
+        offload: whether masters and optimizer state live in pinned host memory.
         mesh: a `DeviceMesh` with named dimensions, or a list of them. By default all ranks are data-parallel.
         placements: for patterns of names, how tensors that were split by hand lie on the mesh.
         tied: tuples of names that are copies of one weight on different pipeline stages.
@@ -75,6 +78,9 @@ class Optimizer(torch.optim.Optimizer):
         fuse_wgrad: bool | None = None,
         overlap_gather: bool = False,
         update_scope: _Scope | Sequence[_Scope | None] | None = None,
+        moments: Literal["fp32", "packed"] = "fp32",
+        grad_dtype: torch.dtype | None = None,
+        offload: bool = False,
         mesh: DeviceMesh | Sequence[DeviceMesh] | None = None,
         placements: Mapping[str, Mapping[str, Any]] | None = None,
         tied: Sequence[Sequence[str]] | None = None,
@@ -83,10 +89,10 @@ class Optimizer(torch.optim.Optimizer):
         teams = Teams()
         try:
             plan = make_plan(arguments, teams)
+            self._live: Parts | None = Parts(plan, teams)
         except Exception:
             teams.close()
             raise
-        self._live: Parts | None = Parts(plan, teams)
         self._on_drop = weakref.finalize(self, self._parts.let_go)
         self._on_drop.atexit = False
         plain.carry_on(self._parts.store)
@@ -213,15 +219,14 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def full_param(self, p: Tensor) -> Tensor:
         """A copy of the whole fp32 master weight. Collective among the ranks that hold `p`."""
-        plan, store, entry = self._parts.plan, self._parts.store, self._parts.entry
-        param, name = plan.trained.get(id(p)), plan.name_of(p)
-        about = [] if param is None else [param]
-        if plan.topology.same_names:
-            entry.meet(f"full_param({plan.shared_name(name)})", entry.to_read, about=about)
-        else:  # pipeline stages ask about different parameters, but a stage's ranks have all begun the same rounds
-            self._parts.window.drain()
-            entry.read_alone(about)
-        return store.whole_frozen(name) if param is None else store.whole(store.master(param))
+        param, store = self._parts.entry.ask_about("full_param", p), self._parts.store
+        return store.whole_frozen(store.plan.name_of(p)) if param is None else store.whole(store.master(param))
+
+    @torch.no_grad()
+    def full_state(self, p: Tensor) -> dict[str, Any]:
+        """A copy of the optimizer's state for `p`, as whole fp32 tensors. Collective among the ranks that hold `p`."""
+        param = self._parts.entry.ask_about("full_state", p)
+        return {} if param is None else plain.whole_state(self._parts.store, param)
 
     def grad_norms(self) -> dict[str, float]:
         """The L2 norm of each used parameter's gradient; after `step`, of those it consumed. Collective."""
@@ -242,6 +247,10 @@ class Optimizer(torch.optim.Optimizer):
         Gradients that are made inside stay. `step` inside is an error.
         """
         return self._parts.entry.temporary_weights()
+
+    def parked(self, *, weights: bool = False) -> AbstractContextManager[None]:
+        """A context in which masters, state, gradients and, if asked, weights have left the GPU. Collective."""
+        return self._parts.entry.parked(weights)
 
     def wait_for_params(self) -> None:
         """With `overlap_gather`, wait until all new weights are in."""
@@ -327,22 +336,24 @@ class Optimizer(torch.optim.Optimizer):
         whole = plain.export_state(store, keeps) if optimizer_state else plain.export_weights(store, options, keeps)
         return run_state_dict_hooks(self, "state_dict_post", whole) if optimizer_state and whole else whole
 
-    def unwrap(self, *, keep_state: bool = True, widen_frozen: bool = True) -> tuple[Any, Any]:
+    def unwrap(self, *, keep_state: bool = True, widen_frozen: bool = True, on_cpu: bool = False) -> tuple[Any, Any]:
         """Give back the model, plain and fp32, and the stock optimizer holding the full state. Collective.
 
         `keep_state=False` drops the state. With `widen_frozen=False`, frozen weights get the type that they came in.
+        With `on_cpu=True`, trained weights and state are put together on the CPU, which takes no room on a GPU.
         """
         parts = self._parts
 
         def check() -> None:
             one_of("keep_state", keep_state, (True, False))
             one_of("widen_frozen", widen_frozen, (True, False))
+            one_of("on_cpu", on_cpu, (True, False))
             parts.entry.between_steps("unwrap")
             parts.homes.bring_back()  # what cannot come is handed over as it is
             parts.edits.notice()
 
-        parts.entry.meet(f"unwrap(keep_state={keep_state}, widen_frozen={widen_frozen})", check)
-        taken = plain.Plain(parts.store, keep_state)  # running out of memory here loses nothing
+        parts.entry.meet(f"unwrap(keep_state={keep_state}, widen_frozen={widen_frozen}, on_cpu={on_cpu})", check)
+        taken = plain.Plain(parts.store, keep_state, on_cpu)  # running out of memory here loses nothing
         parts.store.teams.close()
         self._on_drop.detach()
         parts.undo.run(lasting_too=True)

@@ -28,9 +28,10 @@ strict and take device tensors only, except those made with `backend="gloo"`, wh
 devices and races between streams raise `DeviceFault`. A non-blocking copy to the host holds NaN until the host
 has waited for it. `with no_device_waits():` raises a RuntimeError on whatever would block the host, but allows
 synchronizing an event recorded before the context. Recurrent networks behave as on cuDNN: they warn about
-scattered weights, and autocast to fp16. Not modelled: CUDA's generators and rounding, the reuse of freed memory
-(`record_stream`), sparse tensors and `torch.accelerator`'s streams. With real GPUs, the same jobs run on them
-and on NCCL. Mark a test that needs a real one `@pytest.mark.gpu`.
+scattered weights, and autocast to fp16. `torch.cuda.memory_allocated` and its peak count the card's bytes, and
+`cudaHostRegister` pins. Not modelled: CUDA's generators and rounding, the reuse of freed memory (`record_stream`),
+sparse tensors and `torch.accelerator`'s streams. With real GPUs, the same jobs run on them and on NCCL.
+Mark a test that needs a real one `@pytest.mark.gpu`.
 """
 
 import contextlib

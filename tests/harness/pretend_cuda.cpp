@@ -86,5 +86,12 @@ void relabel(c10::TensorImpl* tensor, bool as_cuda) {
   if (tensor->storage_) tensor->storage_.unsafeGetStorageImpl()->data_ptr_.unsafe_set_device(device);
 }
 
+// As cudaHostRegister does; a size of 0 undoes it.
+void set_pinned(const char* data, size_t size) {
+  std::lock_guard lock(pinned_mutex);
+  pinned_sizes.erase(data);
+  if (size) pinned_sizes[data] = size;
+}
+
 void mark_as_number(c10::TensorImpl* tensor) { tensor->set_wrapped_number(true); }
 }

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from harness import pretend_cudnn, streams
+from harness import pretend_cudnn, pretend_memory, streams
 from harness.streams import CARD, DeviceFault
 
 aten = torch.ops.aten
@@ -54,6 +54,7 @@ def install():
     _native = ctypes.PyDLL(str(build()))
     _native.relabel.argtypes = [ctypes.c_void_p, ctypes.c_bool]
     _native.mark_as_number.argtypes = [ctypes.c_void_p]
+    _native.set_pinned.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
     _native.install()
     _register_kernels()
     _replace_torch_cuda()
@@ -142,6 +143,7 @@ class _Operator:
         fresh += [tensor for tensor, address in zip(writes, addresses) if tensor.data_ptr() != address]
         for tensor in fresh:
             streams.allocated(tensor)
+            pretend_memory.allocated(tensor)
         if fresh and not self.name.startswith("empty"):
             streams.access(self.label, [], fresh)
         if waits:
@@ -328,8 +330,17 @@ def _clone_storage(storage):
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
 
+def _set_pinned(address, size):
+    _native.set_pinned(address, size)
+    return 0  # cudaSuccess
+
+
 def _replace_torch_cuda():
-    properties = types.SimpleNamespace(name="pretend", major=9, minor=0, total_memory=2**33)
+    properties = types.SimpleNamespace(name="pretend", major=9, minor=0, total_memory=pretend_memory.TOTAL)
+    runtime = types.SimpleNamespace(
+        cudaHostRegister=lambda address, size, flags: _set_pinned(address, size),
+        cudaHostUnregister=lambda address: _set_pinned(address, 0),
+    )
     vars(torch.cuda).update(
         _initialized=True,
         default_generators=(torch.default_generator,),
@@ -342,6 +353,12 @@ def _replace_torch_cuda():
         device=_DeviceContext,
         device_of=_DeviceContext,
         empty_cache=lambda: None,
+        cudart=lambda: runtime,
+        mem_get_info=pretend_memory.free_and_total,
+        memory_allocated=pretend_memory.in_use,
+        memory_reserved=pretend_memory.in_use,
+        max_memory_allocated=pretend_memory.peak,
+        reset_peak_memory_stats=pretend_memory.reset_peak,
         get_device_properties=lambda device=None: properties,
         get_rng_state=lambda device=None: torch.get_rng_state(),
         set_rng_state=lambda state, device=None: torch.set_rng_state(state),

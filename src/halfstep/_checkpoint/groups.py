@@ -12,7 +12,7 @@ from .._torch.tensors import copied
 from .format import values
 
 # These say who is in a group and how this machine runs it, not what it computes.
-_NOT_LOADED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable")
+_NOT_LOADED = ("params", "param_names", "foreach", "fused", "capturable", "differentiable", "moments")
 
 Group = dict[str, Any]  # "class", "position" (of its optimizer, and in it), "params" (names) and "options"
 
@@ -87,7 +87,9 @@ def set_options(plan: Plan, options: Sequence[Mapping[str, Any]]) -> None:
 
 def _equal(one: Any, other: Any) -> bool:
     if isinstance(one, dict) and isinstance(other, dict):
-        return one.keys() == other.keys() and all(key == "name" or _equal(one[key], other[key]) for key in one)
+        return one.keys() ^ other.keys() <= {"moments"} and all(
+            key in ("name", "moments") or _equal(one[key], other[key]) for key in one
+        )
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(map(_equal, one, other))
     one, other = (value.tolist() if isinstance(value, Tensor) else value for value in (one, other))

@@ -30,7 +30,8 @@ class Plain:
     """Constructing it is collective, and changes nothing."""
 
     @torch.no_grad()
-    def __init__(self, store: Store, keep_state: bool) -> None:
+    def __init__(self, store: Store, keep_state: bool, on_cpu: bool) -> None:
+        self._place = torch.device("cpu") if on_cpu else store.plan.device
         self._store, params = store, store.plan.trained.values()
         own = {param: store.state(param).read(param) if keep_state else {} for param in params}
 
@@ -38,16 +39,13 @@ class Plain:
             """The owner of a parameter's first element tells the others what state it has."""
             background.finish()
             return {
-                _key(param): {
-                    key: Boxed(param.role.shape, value.dtype, []) if isinstance(value, Owned) else copied(value, "cpu")
-                    for key, value in own[param].items()
-                }
+                _key(param): _described(own[param])
                 for param in params
                 if param.arena.family.sharded and param.segments and param.segments[0].first == 0
             }
 
         told = {key: state for reply in together(store.teams.host, tell) for key, state in reply.items()}
-        self._weights = {param: store.local(store.master(param)) for param in params}
+        self._weights = {param: store.local(store.master(param)).to(self._place) for param in params}
         self._states = {param: self._state(param, own[param], told.get(_key(param), own[param])) for param in params}
         self._run = store.counters.describe()
 
@@ -93,12 +91,35 @@ class Plain:
         for key, value in told.items():
             if isinstance(value, Owned | Boxed):
                 owned = own.get(key) or Owned.of(param, torch.empty(0, dtype=value.dtype))
-                state[key] = like_parameter(param.tensor, store.local(owned))
+                state[key] = like_parameter(param.tensor, store.local(owned).to(self._place))
             elif key == "step" and isinstance(value, Tensor):
                 state[key] = value.to(step_device(param), store.state(param).step_dtype or value.dtype)
             else:
-                state[key] = own[key] if key in own else copied(value, store.plan.device)
+                state[key] = own[key] if key in own and self._place == store.plan.device else copied(value, self._place)
         return state
+
+
+def whole_state(store: Store, param: Param) -> dict[str, Any]:
+    """Collective among the ranks that hold some of the parameter in this pipeline stage."""
+    holder, state = store.state(param), {}
+    own = holder.read(param)
+    told = store.teams[param.role.sharing.stage].gather_objects(_described(own))
+    for key, value in next(filter(None, told), {}).items():
+        if isinstance(value, Boxed):
+            state[key] = store.whole(own.get(key) or Owned.of(param, torch.empty(0, dtype=value.dtype)))
+        elif key == "step" and isinstance(value, Tensor):
+            state[key] = value.to(step_device(param), holder.step_dtype or value.dtype)
+        else:
+            state[key] = copied(value, store.plan.device)
+    return state
+
+
+def _described(state: dict[str, Any]) -> dict[str, Any]:
+    """For other ranks: the shape and type of what has a value for each element, and all else itself."""
+    return {
+        key: Boxed(value.param.role.shape, value.dtype, []) if isinstance(value, Owned) else copied(value, "cpu")
+        for key, value in state.items()
+    }
 
 
 def _key(param: Param) -> tuple[str, int]:

@@ -3,38 +3,47 @@
 from collections.abc import Container
 from itertools import groupby
 
+import torch
 from torch import Tensor
 
 from .._plan.arena import Bucket, Param
-from .._store.buffer import Loan
+from .._store.pool import Loan
+from .._store.shared_sums import SharedSums
 from .._store.store import Store
 from .ledger import IN_ACCUMULATOR, IN_SEND_BUFFER, Held, Ledger
 
 
 class Outbox:
     def __init__(self, bucket: Bucket, store: Store, ledger: Ledger) -> None:
-        self.bucket, self.sums, self._pool, self._ledger = bucket, store.sums[bucket.arena], store.pool, ledger
+        self.bucket, self.sums, self._store, self._ledger = bucket, store.sums[bucket.arena], store, ledger
         self.job_indices = bucket.arena.job_indices[bucket.slots]
         self.open = False  # the running round will send it, and has not sealed it yet
         self.awaited = 0  # gradients still to arrive before it is sealed
         self.received = False  # the owners' sums hold something of this step
         self.measured = False  # ... and the squares are theirs
         self._buffer: Loan | None = None
-        idle = self.sums.idle_memory(bucket) if bucket.arena.travels else None
-        self._idle = None if idle is None else Loan(idle, {})
+
+    @property
+    def shared(self) -> SharedSums:
+        """The sums of a bucket that travels."""
+        return self._store.shared_sums[self.bucket.arena]
 
     def expect(self) -> None:
         self.open, self.awaited = True, sum(param.tensor.requires_grad for param in self.bucket.params)
         self._ledger.expect(self.bucket.indices)
 
-    def destination(self, param: Param, synced: bool) -> tuple[Tensor, bool]:
-        """Where to put more of a gradient, and whether to add to what is there rather than overwrite it."""
-        if self.open and synced and not self._ledger.arrived.item(param.index):
-            values, views, _ = self._buffer or self._send_buffer()
-            if param not in views:
-                views[param] = param.shaped(values, param.offset - self.bucket.start)
-            return views[param], self._ledger.stage(param.index)
-        return self.sums.accumulator(param), self._ledger.accumulate(param.index)
+    def take(self, param: Param, value: Tensor, synced: bool, may_keep: bool) -> None:
+        if self._stages(param, synced):
+            self.sums.write(self._staged(param), value, self._ledger.stage(param.index))
+        else:
+            self.sums.accumulate(param, value, self._ledger.accumulate(param.index), may_keep)
+
+    def destination(self, param: Param, synced: bool, dtype: torch.dtype) -> tuple[Tensor, bool] | None:
+        """Where a product can go in place of `take`, and whether it adds to what is there or overwrites it."""
+        if self._stages(param, synced):
+            return self._staged(param), self._ledger.stage(param.index)
+        out = self.sums.destination(param, self._ledger.held.item(param.index) in IN_ACCUMULATOR, dtype)
+        return None if out is None else (out, self._ledger.accumulate(param.index))
 
     def seal(self, round_number: int) -> None:
         """Fix what this round sends: all that is here. What comes later waits for another round."""
@@ -49,7 +58,7 @@ class Outbox:
             params = [param for _, param in run]
             out = buffer[params[0].offset - start : params[-1].offset + params[-1].size - start]
             if held in IN_ACCUMULATOR:
-                self.sums.pack(out, params, add=held in IN_SEND_BUFFER)
+                self.shared.pack(out, params, add=held in IN_SEND_BUFFER)
             else:
                 out.zero_()
         self._ledger.send(self.bucket.indices, round_number)
@@ -86,8 +95,20 @@ class Outbox:
                 self.sums.clear(param)
         self.measured = False
 
+    def _stages(self, param: Param, synced: bool) -> bool:
+        return self.open and synced and not self._ledger.arrived.item(param.index)
+
+    def _staged(self, param: Param) -> Tensor:
+        values, views, _ = self._buffer or self._send_buffer()
+        if param not in views:
+            views[param] = param.shaped(values, param.offset - self.bucket.start)
+        return views[param]
+
     def _send_buffer(self) -> Loan:
         if self._buffer is None:
-            bucket, idle = self.bucket, None if self.received else self._idle
-            self._buffer = idle or self._pool.take(bucket.stop - bucket.start, bucket.arena.family.wire_dtype)
+            bucket = self.bucket
+            if not self.received and (idle := self.shared.idle_memory(bucket)) is not None:
+                self._buffer = Loan(idle, self.shared.idle_views)
+            else:
+                self._buffer = self._store.pool.take(bucket.stop - bucket.start, bucket.arena.family.wire_dtype)
         return self._buffer

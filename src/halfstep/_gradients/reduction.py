@@ -23,7 +23,7 @@ from .rounds import Rounds
 
 class Reduction:
     def __init__(self, store: Store) -> None:
-        self._params, self._sums = store.plan.params, store.sums
+        self._params, self._sums, self._shared = store.plan.params, store.sums, store.shared_sums
         self.ledger = Ledger([param.arena.travels for param in self._params])
         self.rounds = Rounds(store, self.ledger)
         self.agreement = Agreement(store.plan, store.teams.host, self.ledger)
@@ -45,6 +45,8 @@ class Reduction:
         """Forget these on this rank, never waiting for a peer. What has left is forgotten by its owners."""
         left = self.rounds.withdraw(set(params), everything=len(params) == len(self._params))
         self.ledger.discard([param.index for param in params], left)
+        for param in params:
+            self._sums[param.arena].release([param])
         if left:
             self._dropped.update(params)
 
@@ -56,7 +58,7 @@ class Reduction:
         """Prepare for more gradient after copies were summed."""
         if self._copies_summed:
             self._copies_summed = False
-            for sums in self._sums.values():
+            for sums in self._shared.values():
                 sums.keep_one_copy()
 
     def catch_up(self, call: str, error: Exception | None, mine: Local) -> Facts:
@@ -92,6 +94,8 @@ class Reduction:
     def reset(self) -> None:
         self.rounds.reset()
         self.ledger.reset()
+        for arena, sums in self._sums.items():
+            sums.release(arena.params)
         self.agreement.clearings = 0
         self._dropped, self._completed_after, self._copies_summed = set(), 0, False
 
@@ -127,10 +131,10 @@ class Reduction:
         for index in self.ledger.settle(used, self.rounds.number):
             self._sums[self._params[index].arena].clear(self._params[index])
         with phase("halfstep.share_gradients"), waiting_for("the other ranks' gradients"):
-            for work in [work for sums in self._sums.values() for work in sums.start_sharing()]:
+            for work in [work for sums in self._shared.values() for work in sums.start_sharing()]:
                 work.wait()
-            for sums in self._sums.values():
-                sums.add_copies()
+            for sums in self._shared.values():
+                sums.add_copies(self.rounds.number)
             self._copies_summed = True
         with phase("halfstep.norm"):
             for outbox in self.rounds.outboxes:

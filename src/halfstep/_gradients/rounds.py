@@ -12,7 +12,7 @@ import numpy as np
 from torch import Tensor
 
 from .._plan.arena import Param
-from .._store.buffer import IN_FLIGHT
+from .._store.pool import IN_FLIGHT
 from .._store.store import Store
 from .._torch.collectives import Scatter, waiting_for
 from .._torch.private import phase
@@ -153,7 +153,7 @@ class Rounds:
         buffer, _, give_back = outbox.hand_over()
         for parcel in bucket.parcels:
             data = buffer[parcel.bounds[0] - bucket.start : parcel.bounds[-1] - bucket.start]
-            add_up = partial(outbox.sums.receive, bucket, parcel, outbox.received)
+            add_up = partial(outbox.shared.receive, bucket, parcel, self.number - len(self.backlog), outbox.received)
             sent = give_back if parcel is bucket.parcels[-1] else lambda: None
-            self._parcels.append(Shipment(team, parcel.bounds, data, add_up, outbox.sums.memory, sent))
+            self._parcels.append(Shipment(team, parcel.bounds, data, add_up, outbox.shared.memory, sent))
         outbox.received = outbox.measured = True

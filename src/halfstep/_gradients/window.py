@@ -5,10 +5,12 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from .._plan.arena import Bucket, Param
 from .._store.store import Store
+from .._torch.ownership import holders_of_a_fresh_gradient, is_only_holder
 from .._torch.private import (
     after_this_backward,
     after_whole_backward,
@@ -20,6 +22,7 @@ from .._torch.private import (
 from .agreement import Corrupted, Facts, Flag, Local
 from .capture import Capture, Placeholders, plain_gradient
 from .losses import Losses, refuse_mixtures
+from .outbox import Outbox
 from .reduction import Reduction
 from .schedule import Schedule
 
@@ -28,7 +31,7 @@ _NO_GRADIENT = (None,)
 
 class Window:
     def __init__(self, store: Store) -> None:
-        self._params, self._sums, self._counters = store.plan.params, store.sums, store.counters
+        self._params, self._counters, self._require_unparked = store.plan.params, store.counters, store.require_unparked
         self._teams, self._device = store.teams, store.plan.device
         self._reduction = Reduction(store)
         self._rounds = self._reduction.rounds
@@ -38,6 +41,7 @@ class Window:
         self.capture = Capture(self._params)
         self._inside = False  # within `backward` below
         self._last_backward = -1
+        holders_of_a_fresh_gradient()
         self._writes = 0  # of gradients, ever
         self._open()
 
@@ -68,6 +72,7 @@ class Window:
 
     def prepare(self) -> None:
         """Before a run of backward calls, on ranks that may see neither a loss nor a gradient in it."""
+        self._require_unparked()
         self.review()
         self._refuse_after_clip()
         self.settled = False
@@ -204,16 +209,21 @@ class Window:
     def is_bystander(self) -> bool:
         return not self._inside and is_marked_backward()
 
-    def destination(self, param: Param) -> tuple[Tensor, bool]:
-        """Where backward puts more of a gradient, and whether it adds rather than overwrites."""
+    def destination(self, param: Param, dtype: torch.dtype) -> tuple[Tensor, bool] | None:
+        """Where backward can put a product of this type, and whether it adds rather than overwrites."""
         self._admit(param)
-        return self._claim(param, self._schedule.sends)
+        return self._claim(param).destination(param, self._schedule.sends, dtype)
+
+    def take_product(self, param: Param, product: Tensor) -> None:
+        """One that has no `destination`."""
+        self._claim(param).take(param, product, self._schedule.sends, may_keep=True)
 
     def _on_gradient(self, param: Param, grads: tuple[Tensor | None, ...]) -> tuple[None]:
         if self._inside or not self.is_bystander():
             self._admit(param)
             if grads[0] is not None and param.tensor.requires_grad:  # it may have been frozen since the forward
-                self._store(param, grads[0], self._schedule.sends)
+                may_keep = param.arena.is_alone and is_only_holder(grads)
+                self._store(param, grads[0], self._schedule.sends, may_keep)
             self._schedule.arrive(param)
         return _NO_GRADIENT
 
@@ -239,6 +249,7 @@ class Window:
         # A plain backward is first seen here, and must not begin its round before what was cleared is dropped.
         if running_backward() != self._last_backward:
             _refuse_compiled_autograd()
+            self._require_unparked()
             self._last_backward = running_backward()
             self.review()
             self._refuse_after_clip()
@@ -260,16 +271,15 @@ class Window:
         self._placeholders.hide(params)
         self._schedule.begun &= self._rounds.number > 0  # a round that was set aside may have gone too
 
-    def _claim(self, param: Param, synced: bool) -> tuple[Tensor, bool]:
+    def _claim(self, param: Param) -> Outbox:
         self._reduction.reopen()
         self.settled, self._writes = False, self._writes + 1
         self._placeholders.show(param)
-        return self._rounds.outbox_of[param.index].destination(param, synced)
+        return self._rounds.outbox_of[param.index]
 
-    def _store(self, param: Param, grad: Tensor, synced: bool) -> None:
+    def _store(self, param: Param, grad: Tensor, synced: bool, may_keep: bool = False) -> None:
         grad = self.losses.gated(param, plain_gradient(grad, param))
-        out, add = self._claim(param, synced)
-        self._sums[param.arena].write(out, grad, add)
+        self._claim(param).take(param, grad, synced, may_keep)
 
 
 def _outcome(check: Callable[[], Local]) -> tuple[Exception | None, Local]:

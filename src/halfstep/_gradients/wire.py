@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._store.buffer import IN_FLIGHT, Pool
+from .._store.pool import IN_FLIGHT, Pool
 from .._torch.collectives import Team
 
 

@@ -41,6 +41,7 @@ class Edits:
 
     def follow(self) -> None:
         """Find the suspects, and refuse a weight that has left for good."""
+        self._store.require_unparked()
         self._homes.require()
         self.notice()
 
@@ -139,6 +140,7 @@ class Edits:
                     "Leave assign out, or load before wrapping. Torch remembers assign in the state dict that it was "
                     "given, so to load that one again, pass dict(state_dict)."
                 )
+            self._store.require_unparked()
             at_home = local_part(param.tensor).data_ptr() == self._store.view(param).data_ptr()
             if not at_home and param in self._homes.bring_back():
                 continue  # it will be seen as an edit when it comes back

@@ -8,13 +8,14 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
+from .._plan.moments import PackedGroups
 from .._plan.plan import Plan
 from .._plan.survey import CLAIMED, TAKEN
 from .._torch.private import note_step, step_hooks, step_pre_hooks
 from .undo import Link, Undo
 
 STATE_IS_ELSEWHERE = (
-    "halfstep spreads the optimizer's state over the ranks. Read it through the wrapper's state_dict() or unwrap(), "
+    "halfstep spreads the optimizer's state over the ranks. Read it with the wrapper's full_state(p), "
     "and reset it by loading a fresh optimizer's state dict. Give torch.distributed.checkpoint the wrapper itself, "
     "without get_state_dict."
 )
@@ -42,6 +43,7 @@ class Guard:
         self._plan, self._lifted = plan, False
         self._members = [list(group["params"]) for group in plan.optimizers.groups]
         self._frozen = {name: tensor for name, tensor in plan.frozen.items() if id(tensor) in plan.optimizers.places}
+        self._packed = PackedGroups(plan)
         self._no_states: list[tuple[Any, NoState]] = []
         self._step_hooks: list[tuple[Any, int]] = []
         CLAIMED.update(plan.trained)
@@ -71,6 +73,7 @@ class Guard:
             if optimizer.state is not no_state:
                 vars(optimizer)["state"] = no_state
                 raise RuntimeError(f"The stock optimizer's `state` was replaced, to no effect. {STATE_IS_ELSEWHERE}")
+        self._packed.check()
         again = "Call opt.unwrap(), make the change, and wrap again; the state carries over."
         for name, tensor in self._frozen.items():
             if tensor.requires_grad:

@@ -21,7 +21,7 @@ class Homes:
         self._store, self._params, self._wait, self._on_return = store, store.plan.params, wait, on_return
         self._tensors = [param.tensor for param in self._params]
         self._distributed = any(map(is_dtensor, self._tensors))
-        self._addresses = self._addresses_now()
+        self.take_note()
         self.returned: set[Param] = set()  # with values that may be new
         self.has_left = False  # some parameter may have been away since autograd's accumulators were hooked
         self._link, self._alarms = undo.link(self), Undo()
@@ -34,8 +34,14 @@ class Homes:
             elif self._trained_in(module):
                 undo.patch(module, CASTS_MODULE, _after_cast_of_layer, self._link)
 
+    def take_note(self) -> None:
+        """Of where the homes are now."""
+        self._addresses = [self._store.view(param).data_ptr() for param in self._params]
+
     def bring_back(self) -> list[Param]:
         """Copy home what has other memory of the same kind. Returns the parameters that cannot come."""
+        if self._store.parked:
+            return []
         if (addresses := self._addresses_now()) == self._addresses and not self.has_left:
             return []
         self._wait()

@@ -61,15 +61,19 @@ class FusedLinears:
 
     def accumulate(self, param: Param, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to a gradient."""
-        out, add = self.window.destination(param)
         left, right = self.window.losses.gated(param, left), self.window.losses.gated(param, right)
         if left.dtype in self._emulated:
             left, right = left.float(), right.float()
+        into_fp32 = left.is_cuda and left.dtype != torch.float32 and _multiplies_into_fp32(left.device, left.dtype)
+        if (destination := self.window.destination(param, torch.float32 if into_fp32 else left.dtype)) is None:
+            product = torch.mm(left, right, out_dtype=torch.float32) if into_fp32 else torch.mm(left, right)
+            return self.window.take_product(param, product)
+        out, add = destination
         if not out.is_contiguous():
             out, left, right = out.t(), right.t(), left.t()
         if out.dtype == left.dtype:
             torch.addmm(out, left, right, out=out) if add else torch.mm(left, right, out=out)
-        elif out.dtype == torch.float32 and out.is_cuda and _multiplies_into_fp32(out.device, left.dtype):
+        elif out.dtype == torch.float32 and into_fp32:
             if add:
                 torch.addmm(out, left, right, out_dtype=out.dtype, out=out)
             else:

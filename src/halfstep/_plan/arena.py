@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from functools import cached_property
 from typing import Any, Final, NamedTuple
 
 import numpy as np
@@ -29,6 +30,7 @@ class Code(Enum):
 
     PLAIN = "the value, rounded to nearest"
     STOCHASTIC = "the value, rounded stochastically"
+    PACKED = "both of Adam's moments, rounded stochastically"
     LOW_BITS = "the 16 bits of a master that its bf16 weight lacks"
 
 
@@ -45,6 +47,11 @@ class Forms(NamedTuple):
     masters: Form | None  # None: the weights are the masters
     gradients: Form
     state: Form | None  # None: the optimizer runs its own step(), and keeps its own state
+
+    @property
+    def draw(self) -> bool:
+        """Whether some are rounded stochastically."""
+        return any(form and form.code in (Code.STOCHASTIC, Code.PACKED) for form in self)
 
 
 class Family(NamedTuple):
@@ -81,12 +88,22 @@ class Param(Member):
     slot: int  # ... and among the arena's
     offset: int  # in weight space
     owned: slice  # in owned space
+    numbering: Numbering
     segments: list[Segment]  # what this rank updates
     reduced: list[Segment]  # what this rank sums; no two ranks' overlap
 
     @property
     def owned_size(self) -> int:
         return self.owned.stop - self.owned.start
+
+    @property
+    def all_of_it(self) -> Segment:
+        """All that this rank holds, for operands that have only this parameter."""
+        return Segment(0, 0, 0, self.size, 0, self.numbering)
+
+    @cached_property
+    def as_segments(self) -> Segments:
+        return Segments([self.all_of_it])
 
     def shaped(self, flat: Tensor, offset: int = 0) -> Tensor:
         """View `flat[offset:]` as the parameter lies in memory."""
@@ -155,6 +172,8 @@ class Arena:
         self.forms: Final = family.forms
         self.position: Final = family.exchange.index(rank)
         self.travels: Final = len(family.exchange) > 1
+        self.is_alone: Final = not self.travels and len(family.summed) == 1
+        self.packs_moments: Final = self.forms.state is not None and self.forms.state.code is not Code.PLAIN
         self.params: Final[list[Param]] = []
         self.buckets: Final[list[Bucket]] = []
         sizes = [member.size for member in members]
@@ -168,8 +187,7 @@ class Arena:
     def _lay_out(self, plan: BucketPlan, members: Sequence[Member], sizes: Sequence[int], first_index: int) -> Bucket:
         sharded, first_slot = self.family.sharded, len(self.params)
         held = [members[member] for member in plan.members]
-        stochastic = self.forms.weights.code is Code.STOCHASTIC
-        numberings = [_numbering(member) if stochastic else Numbering() for member in held]
+        numberings = [_numbering(member) if self.forms.draw else Numbering() for member in held]
         updated: list[list[Segment]] = [[] for _ in held]
         reduced: list[list[Segment]] = [[] for _ in held]
         owned = [slice(0, 0)] * len(held)
@@ -201,6 +219,7 @@ class Arena:
                 slot=first_slot + at,
                 offset=plan.offsets[at],
                 owned=owned[at],
+                numbering=numberings[at],
                 segments=updated[at],
                 reduced=reduced[at],
             )

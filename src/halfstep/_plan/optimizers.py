@@ -63,6 +63,10 @@ class Optimizers:
         }
 
 
+def is_torchs_own(optimizer: optim.Optimizer) -> bool:
+    return type(optimizer) in _KNOWN
+
+
 def fused_state_keys(optimizer: optim.Optimizer, options: dict[str, Any]) -> tuple[str, ...]:
     """The element-wise state of a group of one of the `FUSED` classes."""
     if not isinstance(optimizer, optim.SGD):

@@ -43,7 +43,9 @@ class Plan:
         for name, role in self.topology.roles.items():
             if self.tensors[name].kind == "trained":
                 tensor = self.tensors[name].tensor
-                tp_dim = tensor_parallel_dim(tensor, self.settings.meshes, self.rank) if is_dtensor(tensor) else None
+                tp_dim = (
+                    tensor_parallel_dim(tensor, self.settings.meshes, self.rank) if self._is_on_a_mesh(tensor) else None
+                )
                 local, options = local_part(tensor), self.optimizers.group_at(self.optimizers.places[id(tensor)])
                 member = Member(
                     name, tensor, role, options, tp_dim, tuple(local.shape), dense_strides(local), local.numel()
@@ -70,6 +72,10 @@ class Plan:
     def frozen(self) -> dict[str, Tensor]:
         return {name: named.tensor for name, named in self.tensors.items() if named.kind == "frozen"}
 
+    @property
+    def offloads(self) -> bool:
+        return self.settings.offload and self.device.type == "cuda"
+
     def name_of(self, tensor: Any) -> str:
         if param := self.trained.get(id(tensor)):
             return param.name
@@ -83,6 +89,9 @@ class Plan:
         role = self.topology.roles[name]
         return role.name if self.topology.same_names and len(role.sharing.stage) == len(self.hosts) else "..."
 
+    def _is_on_a_mesh(self, tensor: Tensor) -> bool:
+        return is_dtensor(tensor) and "tp" in {name for mesh in self.settings.meshes for name in mesh.names}
+
     def _family_of(self, member: Member) -> Family:
         sharing, position = member.role.sharing, self.optimizers.places[id(member.tensor)][0]
         dtype, fused = self.precision.dtype_of(member.tensor), self.optimizers.is_fused(position)
@@ -93,14 +102,25 @@ class Plan:
         element = 4 if self.nccl and len(sharing.summed) > 1 else wire.itemsize
         capacity = max(1, int((self.settings.bucket_mb or _BUCKET_MB.get(self.device.type, 50.0)) * 2**20 / element))
         whole = sharing.sharded and self.optimizers.scopes[position] != "element" and not fused
-        forms = self._forms(dtype, fused)
+        forms = self.forms_of(member.tensor)
         return Family(forms, wire, position, sharing.exchange, sharing.summed, sharing.sharded, whole, capacity)
 
-    def _forms(self, dtype: torch.dtype, fused: bool) -> Forms:
-        fp32 = Form(torch.float32, self.device)
-        weights, masters = Form(dtype, self.device), None
-        if dtype != torch.float32 and self.settings.storage == "stochastic":
-            weights = Form(dtype, self.device, Code.STOCHASTIC)
+    def forms_of(self, tensor: Tensor) -> Forms:
+        settings, device, place = self.settings, self.device, self.optimizers.places[id(tensor)]
+        weights = Form(dtype := self.precision.dtype_of(tensor), device)
+        aside = torch.device("cpu") if self.offloads else device
+        masters, gradients, state = None, Form(torch.float32, device), None
+        if dtype != torch.float32 and settings.storage == "stochastic":
+            weights = Form(dtype, device, Code.STOCHASTIC)
         elif dtype != torch.float32:
-            masters = Form(torch.int16, self.device, Code.LOW_BITS) if dtype == torch.bfloat16 else fp32
-        return Forms(weights, masters, fp32, fp32 if fused else None)
+            masters = Form(torch.int16, aside, Code.LOW_BITS) if dtype == torch.bfloat16 else Form(torch.float32, aside)
+        if settings.grad_dtype is not None:
+            gradients = Form(settings.grad_dtype, device, Code.STOCHASTIC)
+        if self.optimizers.is_fused(place[0]):
+            state = Form(torch.float32, aside)
+            if self.optimizers.group_at(place).get("moments", settings.moments) == "packed":
+                is_sgd = isinstance(self.optimizers.stock[place[0]], torch.optim.SGD)
+                state = (
+                    Form(torch.bfloat16, aside, Code.STOCHASTIC) if is_sgd else Form(torch.int16, aside, Code.PACKED)
+                )
+        return Forms(weights, masters, gradients, state)

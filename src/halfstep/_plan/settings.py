@@ -13,6 +13,7 @@ from .mesh import read_meshes, read_placements
 T = TypeVar("T")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+MOMENTS = ("fp32", "packed")
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # With a bound lifted, the scale and its inverse must still be ordinary fp32 numbers.
 _SMALLEST, _LARGEST = 2.0**-100, 2.0**100
@@ -78,6 +79,9 @@ class Settings:
         self.bucket_mb: Final = optional("bucket_mb", _positive)
         self.fuse_wgrad: Final = one_of("fuse_wgrad", given["fuse_wgrad"], (None, True, False))
         self.overlap_gather: Final = one_of("overlap_gather", given["overlap_gather"], (True, False))
+        self.moments: Final = one_of("moments", given["moments"], MOMENTS)
+        self.grad_dtype: Final = _grad_dtype(given["grad_dtype"])
+        self.offload: Final = one_of("offload", given["offload"], (True, False))
         self.placements: Final = read_placements(given["placements"], self.meshes)
         self.tied: Final = _tied(given["tied"])
 
@@ -115,6 +119,11 @@ def _positive(name: str, value: Any) -> float:
     if not (is_number(value) and 0 < value < math.inf):
         raise ValueError(f"{name} must be a positive, finite number, not {value!r}.")
     return float(value)
+
+
+def _grad_dtype(value: Any) -> torch.dtype | None:
+    one_of("grad_dtype", value, (None, torch.bfloat16, "bf16"))
+    return None if value is None else torch.bfloat16
 
 
 def _loss_scale(value: Any, precision: torch.dtype) -> LossScale | float | None:

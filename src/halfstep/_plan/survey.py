@@ -16,9 +16,11 @@ from .._torch.tensors import checksum
 from .arena import logical_runs
 from .mesh import place
 from .model import Model, Named, Precision, has_own_operators, memory_order
+from .moments import check_moments
 from .optimizers import ELEMENTWISE, Optimizers, warn_about_unknown
 from .plan import Plan
 from .quantised import refuse_quantised_state
+from .room import check_room
 from .settings import DTYPE_NAMES, Settings, group_limit
 from .topology import Held, list_ranks, plan_topology
 
@@ -50,9 +52,26 @@ def make_plan(arguments: dict[str, Any], teams: Teams) -> Plan:
     together(teams.host, lambda: _check_roles(plan))
     together(teams.host, lambda: refuse_quantised_state(plan))
     _check_copies(together(teams.host, lambda: _checksums(plan)))
+    check_room(plan, teams.host)
     _warn(plan)
     warn_about_unknown(optimizers)
     return plan
+
+
+def imagine_plan(arguments: dict[str, Any], ranks: int, device: torch.device) -> Plan:
+    """The first rank's plan for AdamW, if every rank had this model on such a device."""
+    settings, model = Settings(arguments, ranks), Model(arguments["model"], pipelined=False)
+    trained = {id(p): p for module in model.listed for p in module.parameters() if p.requires_grad}
+    optimizers = Optimizers(
+        torch.optim.AdamW([{"params": list(trained.values())}]), arguments["update_scope"], settings.zero_stage
+    )
+    tensors = model.tensors(trained)
+    precision = Precision(model, tensors, settings)
+    held = tuple(Held(name, named.kind, tuple(local_part(named.tensor).shape)) for name, named in tensors.items())
+    matched = {("keep_fp32", pattern) for pattern in precision.matched}
+    _check_descriptions([_Description({}, held, matched, {}, "", 0)], settings)
+    topology = plan_topology(settings.meshes, [held] * ranks, (), 0, optimizers.stage > 0)
+    return Plan(settings, model, tensors, optimizers, precision, topology, device, True, 0, [""] * ranks, 0)
 
 
 class _Survey:
@@ -69,6 +88,7 @@ class _Survey:
         self.nccl = teams.uses_nccl(self.device)
         self.precision = Precision(self.model, self.tensors, settings)
         self._check_groups()
+        check_moments(self.optimizers, settings.moments)
         rules = {where: self._describe_rule(where) for where in set(self.optimizers.places.values())}
         matched = {("keep_fp32", pattern) for pattern in self.precision.matched}
         held = []
@@ -180,8 +200,8 @@ def _check_roles(plan: Plan) -> None:
                 f"{repr(name) if is_split else 'the model'}. Use an element-wise optimizer for what is split "
                 "or, if this is one, pass update_scope='element'."
             )
-        if plan.settings.storage == "stochastic" and len(logical_runs(local, role.shape)) > INDEX_DIMS:
-            raise ValueError(f"{name!r} has strides that storage='stochastic' cannot follow. Make it contiguous.")
+        if plan.forms_of(named.tensor).draw and len(logical_runs(local, role.shape)) > INDEX_DIMS:
+            raise ValueError(f"{name!r} has strides that stochastic rounding cannot follow. Make it contiguous.")
 
 
 def _checksums(plan: Plan) -> dict[tuple[str, int], int]:

@@ -1,36 +1,97 @@
-"""Buffers, the runs that are read from them, and memory borrowed for a moment: send buffers and scratch space."""
+"""A buffer, and the runs of values that are read from it."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .._kernels.interface import Operand, Segment
-from .._plan.arena import Arena, Form, Param, runs
-from .._plan.plan import Plan
+from .._plan.arena import Arena, Bucket, Form, Param, runs
 from .._torch.boxes import Boxed
-
-# Two parcels keep a link busy while a third is filled; more only hold memory.
-IN_FLIGHT = 3
+from .._torch.pinned import pinned_zeros
 
 
 class Buffer:
-    """One kind of value for the parameters of an arena, in a type, a place and a code."""
+    """One kind of value for the parameters of an arena, in a type, a place and a code.
 
-    def __init__(self, form: Form, size: int, spans: Iterable[slice]) -> None:
-        self.form = form
-        self.flat = torch.empty(size, dtype=form.dtype, device=form.place)
-        self.parts = [self.flat[span] for span in spans]  # by slot
-        self.operand = Operand(form.dtype, self.parts)
+    It is allocated in chunks of whole buckets, so that a model can move in or out a chunk at a time. In host memory
+    it is only ever reached by the device's kernels and copies, which keeps every access in the stream's order.
+    """
+
+    def __init__(self, arena: Arena, form: Form, owned: bool) -> None:
+        self.form, self._owned, self._device = form, owned, arena.forms.weights.place
+        self._parts: list[Tensor | None] = [None] * len(arena.params)
+        self._chunks: list[tuple[Sequence[Bucket], Tensor]] = []
+        self._memory: dict[Bucket, Tensor] = {}
 
     @classmethod
-    def in_owned_space(cls, arena: Arena, form: Form) -> "Buffer":
-        return cls(form, arena.owned_size, (param.owned for param in arena.params))
+    def whole(cls, arena: Arena, form: Form, owned: bool = True) -> "Buffer":
+        buffer = cls(arena, form, owned)
+        buffer.allocate(arena.buckets)
+        return buffer
 
-    @classmethod
-    def in_weight_space(cls, arena: Arena, form: Form) -> "Buffer":
-        return cls(form, arena.size, (slice(param.offset, param.offset + param.size) for param in arena.params))
+    def allocate(self, buckets: Sequence[Bucket]) -> Tensor:
+        """One chunk, for neighbouring buckets."""
+        size, (dtype, place, _) = self._span(buckets[-1]).stop - self._span(buckets[0]).start, self.form
+        on_device = place == self._device
+        chunk = torch.empty(size, dtype=dtype, device=place) if on_device else pinned_zeros(size, dtype, self._device)
+        self._chunks.append((buckets, chunk))
+        self._cut(buckets, chunk)
+        return chunk
+
+    def move(self, place: torch.device, keep: bool = True) -> None:
+        """Go to the host and back, unless it is there anyway. Views that were taken earlier stay behind."""
+        for at, (buckets, chunk) in enumerate(self._chunks) if self.form.place == self._device else ():
+            self._chunks[at] = buckets, chunk.to(place) if keep else torch.empty_like(chunk, device=place)
+            self._cut(*self._chunks[at])
+
+    @property
+    def flat(self) -> Tensor:
+        """Of a buffer that is one chunk."""
+        ((_, chunk),) = self._chunks
+        return chunk
+
+    @property
+    def nbytes(self) -> int:
+        return sum(chunk.nbytes for _, chunk in self._chunks)
+
+    @cached_property
+    def operand(self) -> Operand:
+        return Operand(self.form.dtype, self._parts)
+
+    def of(self, bucket: Bucket) -> Tensor:
+        return self._memory[bucket]
+
+    def part(self, param: Param) -> Tensor:
+        part = self._parts[param.slot]
+        assert part is not None
+        return part
+
+    def run(self, param: Param, run: Segment) -> Tensor:
+        """A view, for a kernel."""
+        return self.part(param).narrow(0, run.owned if self._owned else run.first, run.length)
+
+    def get(self, param: Param, run: Segment) -> Tensor:
+        """On the device, perhaps as a view."""
+        return self.run(param, run).to(self._device)
+
+    def put(self, param: Param, run: Segment, values: Tensor) -> None:
+        self.run(param, run).copy_(values.to(self._device).to(self.form.dtype))
+
+    def _span(self, bucket: Bucket) -> slice:
+        return bucket.owned if self._owned else slice(bucket.start, bucket.stop)
+
+    def _cut(self, buckets: Sequence[Bucket], chunk: Tensor) -> None:
+        vars(self).pop("operand", None)
+        start = self._span(buckets[0]).start
+        for bucket in buckets:
+            span = self._span(bucket)
+            self._memory[bucket] = chunk[span.start - start : span.stop - start]
+            for param in bucket.params:
+                first, size = (param.owned.start, param.owned_size) if self._owned else (param.offset, param.size)
+                self._parts[param.slot] = chunk.narrow(0, first - start if size else 0, size)
 
 
 class Owned(NamedTuple):
@@ -57,47 +118,11 @@ def fill(param: Param, segments: Iterable[Segment], owned: Tensor, source: Boxed
     return owned
 
 
-class Loan(NamedTuple):
-    values: Tensor
-    views: dict[Any, Tensor]  # of the same memory, kept for as long as it is: making one costs as much as a small copy
-    give_back: Callable[[], None] = lambda: None
+def fp32_run(param: Param, run: Segment, source: Boxed | None) -> Tensor:
+    """One run of a whole tensor, on the device. Zeros stand for none."""
+    values = torch.zeros(run.length, dtype=torch.float32, device=param.arena.forms.weights.place)
+    return values if source is None else fill(param, [run._replace(owned=0)], values, source)
 
 
-class Pool:
-    """Reuses memory: a fresh allocation of a bucket's size costs a page fault every 4 KiB."""
-
-    def __init__(self, plan: Plan) -> None:
-        self._size = max((_largest_parcel(arena) for arena in plan.arenas if arena.travels), default=0)
-        self._device = plan.device
-        self._free: list[tuple[Tensor, dict[Any, Tensor]]] = []
-        self._scratch = torch.empty(0, dtype=torch.uint8)
-
-    @property
-    def nbytes(self) -> int:
-        return len(self._free) * self._size
-
-    def take(self, count: int, dtype: torch.dtype) -> Loan:
-        if count * dtype.itemsize > self._size:
-            return Loan(torch.empty(count, dtype=dtype, device=self._device), {})
-        if not self._free:
-            self._free.append((torch.empty(self._size, dtype=torch.uint8, device=self._device), {}))
-        memory, views = self._free.pop()
-        return Loan(memory[: count * dtype.itemsize].view(dtype), views, lambda: self._keep(memory, views))
-
-    def scratch(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
-        """Valid until the next call."""
-        size = shape.numel() * dtype.itemsize
-        if len(self._scratch) < size:
-            self._scratch = torch.empty(size, dtype=torch.uint8, device=self._device)
-        return self._scratch[:size].view(dtype).view(shape)
-
-    def _keep(self, memory: Tensor, views: dict[Any, Tensor]) -> None:
-        if len(self._free) < 2 * IN_FLIGHT:
-            self._free.append((memory, views))
-
-
-def _largest_parcel(arena: Arena) -> int:
-    """In bytes. A whole parameter above the capacity gets a buffer of its own instead."""
-    sizes = [parcel.bounds[-1] - parcel.bounds[0] for bucket in arena.buckets for parcel in bucket.parcels]
-    limit = 2 * arena.family.capacity if arena.family.whole else max(sizes)
-    return min(max(sizes), limit) * arena.family.wire_dtype.itemsize
+def only(tensor: Tensor) -> Operand:
+    return Operand(tensor.dtype, [tensor])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Operand, Segment, Segments
-from .._plan.arena import Arena
+from .._plan.arena import Arena, Code
 from .store import Store
 
 _ALIGNED = 8  # elements, which are a multiple of 16 bytes in every type
@@ -28,13 +28,17 @@ def _load_writes(store: Store, arena: Arena) -> None:
     """A gradient, or a fused layer's product, goes into the accumulator or a send buffer."""
     sums, device = store.sums[arena], store.plan.device
     sources = {arena.forms.weights.dtype, store.plan.settings.precision}
-    targets = {arena.forms.gradients.dtype} | ({arena.family.wire_dtype} if arena.travels else set())
+    targets = {arena.forms.gradients.dtype, *(sources if arena.is_alone else ())} | (
+        {arena.family.wire_dtype} if arena.travels else set()
+    )
     # `write` has a kernel of its own for long gradients.
     lengths = {_SHORT, min(max(_SHORT, *(param.size for param in arena.params)), 2**13)}
     for source, target, add in product(sources, targets, (False, True)):
         for length, out_skew, value_skew in product(lengths, _skews(arena), (0, 1)):  # a gradient may be a view
             sums.write(_scratch(device, target, out_skew, length), _scratch(device, source, value_skew, length), add)
         sums.write(_scratch(device, target).view(8, -1).t(), _scratch(device, source).view(-1, 8), add)
+    for source in sources if arena.forms.gradients.code is Code.STOCHASTIC else ():
+        _load_sum(store, arena, source)
     for source in sources:  # for a loss whose weight may be 0
         torch.where(torch.ones((), dtype=torch.bool, device=device), _scratch(device, source), 0)
 
@@ -46,11 +50,18 @@ def _load_sending(store: Store, arena: Arena) -> None:
         out, accumulated = _scratch(device, wire, out_skew).zero_(), _scratch(device, kept, kept_skew)
         store.kernels.combine(out, accumulated)
         store.kernels.combine(out, out, accumulated)
-    squares, segments = _scratch(device, torch.float64), Segments([Segment(0, 0, 0, _SHORT)])
     for first in (1, 2):
-        squares[first:].zero_()
-    terms = _scratch(device, wire).view(1, -1)
-    store.kernels.reduce(segments, Operand(kept, [_scratch(device, kept)]), terms, squares, False)
+        _scratch(device, torch.float64)[first:].zero_()
+    _load_sum(store, arena, wire)
+
+
+def _load_sum(store: Store, arena: Arena, dtype: torch.dtype) -> None:
+    device, kept = store.plan.device, arena.forms.gradients
+    segments, out = Segments([Segment(0, 0, 0, _SHORT)]), Operand(kept.dtype, [_scratch(device, kept.dtype)])
+    draw = 0 if kept.code is Code.STOCHASTIC else None
+    store.kernels.reduce(
+        segments, out, _scratch(device, dtype).view(1, -1), _scratch(device, torch.float64), False, draw
+    )
 
 
 def _skews(arena: Arena) -> tuple[int, ...]:

@@ -2,22 +2,26 @@
 
 import inspect
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
+from functools import partial
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
-from .._kernels.interface import Operand
-from .._plan.arena import Arena, Form, Param
+from .._kernels.interface import Operand, Segment
+from .._kernels.packed import pack_moments, unpack_moments
+from .._plan.arena import Arena, Code, Form, Param, runs
 from .._plan.optimizers import fused_state_keys
 from .._torch.boxes import Box, Boxed
+from .._torch.pinned import pinned_zeros
 from .._torch.tensors import HALVES, copied, is_dense
-from .buffer import Buffer, Owned, fill
+from .buffer import Buffer, Owned, fill, fp32_run
 
 # In torch.optim these are one number for a parameter, even for a parameter that is itself one number.
 _SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
+_PACKED_KEYS = ("exp_avg", "exp_avg_sq")
 
 
 class State(Protocol):
@@ -35,6 +39,9 @@ class State(Protocol):
     def expected(self, options: dict[str, Any]) -> dict[str, torch.dtype]:
         """The element-wise state that a group with these options will create."""
 
+    def move(self, place: torch.device) -> None:
+        """To the host and back."""
+
 
 class FlatState:
     by_element = True
@@ -44,40 +51,49 @@ class FlatState:
         self._arena, self._form, self._optimizer = arena, form, optimizer
         self.groups = list({id(param.options): param.options for param in arena.params}.values())
         self.counts = torch.zeros(len(arena.params), dtype=torch.float64, device=arena.forms.weights.place)
-        self._buffers: dict[str, Buffer] = {}
+        self._is_packed = form.code is Code.PACKED
+        self._buffers: dict[str, Buffer] = {}  # the first moment's key stands for packed ones
         self.operands()
-
-    def footprint(self) -> dict[str, int]:
-        return {"optimizer state": sum(buffer.flat.nbytes for buffer in self._buffers.values())}
 
     def operands(self) -> list[Operand]:
         """What the groups need now: their options may have changed."""
         keys = max((fused_state_keys(self._optimizer, options) for options in self.groups), key=len)
-        return [self._buffer(key).operand for key in keys]
+        return [self._buffer(key).operand for key in (keys[:1] if self._is_packed else keys)]
 
     def read(self, param: Param) -> dict[str, Any]:
         keys, step = self.expected(param.options), float(self.counts[param.slot])
         if not (keys and step):
             return {}
-        state = {key: Owned.of(param, self._buffer(key).parts[param.slot]) for key in keys}
+        state = {key: Owned(param, torch.float32, partial(self._read_run, param, key)) for key in keys}
         return state if "momentum_buffer" in state else {"step": torch.tensor(step, dtype=torch.float64), **state}
 
     def write(self, param: Param, state: Mapping[str, Any]) -> None:
         state = {key: value for key, value in _as_sources(param, state).items() if value is not None}
-        for key, value in state.items():
-            if isinstance(value, Boxed):
-                fill(param, param.segments, self._buffer(key).parts[param.slot], value)
-        for key in self._buffers.keys() - state.keys():
-            self._buffers[key].parts[param.slot].zero_()
+        given = [key for key, value in state.items() if isinstance(value, Boxed)]
+        for run in runs(param.segments):
+            if self._is_packed:
+                words = pack_moments(*(fp32_run(param, run, state.get(key)) for key in _PACKED_KEYS))
+                self._buffer(_PACKED_KEYS[0]).put(param, run, words)
+            for key in () if self._is_packed else {*self._buffers, *given}:
+                self._buffer(key).put(param, run, fp32_run(param, run, state.get(key)))
         count = state.get("step", "momentum_buffer" in state)  # the stock SGD counts nothing
         self.counts[param.slot].copy_(torch.as_tensor(count).reshape(()))
+
+    def move(self, place: torch.device) -> None:
+        for buffer in self._buffers.values():
+            buffer.move(place)
 
     def expected(self, options: dict[str, Any]) -> dict[str, torch.dtype]:
         return dict.fromkeys(fused_state_keys(self._optimizer, options), torch.float32)
 
+    def _read_run(self, param: Param, key: str, run: Segment) -> Tensor:
+        if self._is_packed:
+            return unpack_moments(self._buffer(_PACKED_KEYS[0]).get(param, run))[_PACKED_KEYS.index(key)]
+        return self._buffer(key).get(param, run).float()
+
     def _buffer(self, key: str) -> Buffer:
         if key not in self._buffers:
-            self._buffers[key] = Buffer.in_owned_space(self._arena, self._form)
+            self._buffers[key] = Buffer.whole(self._arena, self._form)
             self._buffers[key].flat.zero_()
         return self._buffers[key]
 
@@ -87,7 +103,9 @@ class StockState:
 
     step_dtype: torch.dtype | None = None
 
-    def __init__(self, arena: Arena, optimizer: torch.optim.Optimizer, scope: str) -> None:
+    def __init__(self, arena: Arena, optimizer: torch.optim.Optimizer, scope: str, offloads: bool) -> None:
+        self._offloads = offloads
+        self._away: dict[tuple[Param, str], Tensor] = {}  # host memory for state that belongs on the device
         self._optimizer, self._device, self.by_element = optimizer, arena.forms.weights.place, scope == "element"
         self.stand_ins = {
             param: nn.Parameter(torch.empty(0, dtype=torch.float32, device=self._device))
@@ -107,7 +125,9 @@ class StockState:
             if self.by_element and is_elementwise(key, value, (param.owned_size,)):
                 state[key] = Owned.of(param, value)
             elif not self.by_element and is_elementwise(key, value, param.shape) and is_dense(value):
-                state[key] = Owned.of(param, param.flattened(value, value.dtype, self._device))
+                state[key] = Owned.of(param, param.flattened(value, value.dtype, value.device))
+            elif isinstance(value, Tensor) and self._away.get((param, key)) is value:
+                state[key] = value.to(self._device)
         return state
 
     def write(self, param: Param, state: Mapping[str, Any]) -> None:
@@ -117,6 +137,39 @@ class StockState:
         if state := _as_sources(param, state) if self.by_element else state:
             own = {key: self._own_copy(key, value, param) for key, value in state.items()}
             self._optimizer.state[self.stand_ins[param]] = own
+            self.put_away([param])
+
+    def move(self, place: torch.device) -> None:
+        if not self._offloads:
+            self.fetch(self.stand_ins) if place == self._device else self._send_away(self.stand_ins, pins=False)
+
+    def put_away(self, params: Iterable[Param]) -> None:
+        """With `offload`, after a step. The copies wait for the device, so the host may then read them."""
+        if self._offloads:
+            self._send_away(params, pins=True)
+
+    def fetch(self, params: Iterable[Param]) -> None:
+        for param in params if self._away else ():
+            state = self.kept(param)
+            for key, value in state.items():
+                if self._away.get((param, key)) is value:
+                    state[key] = value.to(self._device)
+                    if not self._offloads:
+                        del self._away[param, key]
+
+    def _send_away(self, params: Iterable[Param], pins: bool) -> None:
+        for param in params:
+            state = self.kept(param)
+            for key, value in state.items():
+                if type(value) is Tensor and value.is_cuda and value.ndim and is_dense(value):
+                    away = self._away.get((param, key))
+                    if away is None or (away.shape, away.dtype) != (value.shape, value.dtype):
+                        away = torch.empty_like(value, device="cpu")
+                        if pins:
+                            away = pinned_zeros(away.numel(), away.dtype, self._device).as_strided(
+                                away.shape, away.stride()
+                            )
+                    state[key] = self._away[param, key] = away.copy_(value)
 
     def expected(self, options: dict[str, Any]) -> dict[str, torch.dtype]:
         """Found by stepping a tiny optimizer like this one. If that fails, loading still notices what is missing."""

@@ -1,6 +1,6 @@
 """All of a wrapper's memory, and whole tensors put together from it."""
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,19 +9,22 @@ from torch import Tensor
 
 from .. import _kernels
 from .._plan.arena import Arena, Param
+from .._plan.footprint import Estimate, footprint, out_of_room
 from .._plan.layout import fill_buckets
 from .._plan.plan import Plan
+from .._plan.room import device_room
 from .._torch.boxes import Box, Boxed
-from .._torch.collectives import Ranks, Teams
-from .._torch.private import local_part, point_at
+from .._torch.collectives import Ranks, Teams, together
+from .._torch.private import leaves, local_part, point_at
 from .._torch.tensors import bytes_in, copied
-from .buffer import Owned, Pool
+from .buffer import Owned
 from .counters import Counters
+from .lone_sums import LoneSums
 from .masters import Masters
+from .pool import Pool
+from .shared_sums import SharedSums
 from .state import FlatState, State, StockState
 from .sums import Sums
-
-_KINDS = ("weights", "frozen weights", "masters", "optimizer state", "gradients", "accumulator", "wire buffers")
 
 
 class Store:
@@ -31,19 +34,17 @@ class Store:
         self.plan, self.teams, self.kernels = plan, teams, _kernels.select(plan.device)
         self.counters, self.pool = Counters(plan), Pool(plan)
         self.masters = {arena: Masters(arena, self.kernels) for arena in plan.arenas}
-        self.sums = {arena: Sums(arena, self.kernels, teams) for arena in plan.arenas}
+        self.sums: dict[Arena, Sums] = {}
+        self.shared_sums: dict[Arena, SharedSums] = {}  # those of them that have peers
         self.flat_states: dict[Arena, FlatState] = {}
         self.stock_states: dict[Arena, StockState] = {}
+        self.parked = self.weights_parked = False
         with torch.no_grad():
             self._copy_from_first_ranks()
-            self._take_weights()
-            for arena in plan.arenas:
-                self._take_state(arena)
-                if unsettled := self.masters[arena].unsettled:
-                    unsettled.note_written()
+            together(teams.host, self._fill)
 
     def view(self, param: Param) -> Tensor:
-        return self.masters[param.arena].views[param.slot]
+        return self.masters[param.arena].views[param]
 
     def master(self, param: Param) -> Owned:
         return self.masters[param.arena].read(param)
@@ -56,7 +57,7 @@ class Store:
         optimizer = self.plan.optimizers.stock[arena.family.optimizer]
         stand_ins = self.stock_states[arena].stand_ins.values() if arena in self.stock_states else ()
         had_state = any([optimizer.state.pop(stand_in, None) for stand_in in stand_ins])
-        in_buffers = arena in self.flat_states and any(self.flat_states[arena].footprint().values())
+        in_buffers = arena in self.flat_states and bool(self.flat_states[arena].operands())
         return had_state or ((in_buffers or arena.forms.masters is not None) and self.counters.steps > 0)
 
     def loose_state(self) -> dict[str, dict[Any, Any]]:
@@ -95,18 +96,29 @@ class Store:
         team = self.teams[family.exchange if family.sharded else (self.plan.rank,)]
         return team.assemble(owned.boxed(param.segments), zeros)
 
-    def footprint(self) -> Counter[str]:
-        """Bytes by kind."""
-        total = Counter(dict.fromkeys(_KINDS, 0))
-        total["frozen weights"] = bytes_in([local_part(tensor) for tensor in self.plan.frozen.values()])
-        total["optimizer state"] = bytes_in(
-            [list(optimizer.state.values()) for optimizer in self.plan.optimizers.stock]
-        )
-        total["wire buffers"] = self.pool.nbytes
-        for holders in (self.masters, self.sums, self.flat_states):
-            for holder in holders.values():
-                total.update(holder.footprint())
-        return total
+    def move(self, arena: Arena, place: torch.device, weights: bool, has_gradients: bool) -> None:
+        """An arena's memory, to the host or back."""
+        self.pool.empty()
+        self.masters[arena].move(place, weights)
+        self.sums[arena].move(place, has_gradients)
+        self.state(arena.params[0]).move(place)
+
+    def require_unparked(self) -> None:
+        if self.parked:
+            raise RuntimeError(
+                "The optimizer is parked, so its memory is not on the GPU. Do this after the `with opt.parked()` "
+                "block. If leaving that block failed, free memory, and enter and leave it again."
+            )
+
+    def footprint(self) -> Estimate:
+        """The plan's bytes, with what only running shows."""
+        planned = footprint(self.plan, accumulating=any(sums.has_accumulator for sums in self.sums.values()))
+        planned.on_device["masters"] += sum(held.unsettled.nbytes for held in self.masters.values() if held.unsettled)
+        for leaf in leaves([list(optimizer.state.values()) for optimizer in self.plan.optimizers.stock]):
+            is_away = self.plan.offloads and isinstance(leaf, Tensor) and leaf.is_cpu
+            (planned.on_host if is_away else planned.on_device)["optimizer state"] += bytes_in(leaf)
+        planned.on_device["wire buffers"] = self.pool.nbytes
+        return planned
 
     def _copy_from_first_ranks(self) -> None:
         plan = self.plan
@@ -119,16 +131,33 @@ class Store:
             for batch in fill_buckets([bytes_in(tensor) for tensor in tensors], 2**24):
                 self.teams[ranks].copy_from_first([tensors[member] for member in batch], plan.device)
 
-    def _take_weights(self) -> None:
-        """One tensor at a time, so that no second copy of the model is made."""
-        for param in self.plan.params:
-            param.tensor.grad = None
-            self.masters[param.arena].assign(param, local_part(param.tensor))
-            point_at(param.tensor, self.view(param))
-        for tensor in self.plan.frozen.values():
-            tensor.grad = None
-            if (dtype := self.plan.precision.dtype_of(tensor)) != tensor.dtype:
-                point_at(tensor, local_part(tensor).detach().to(dtype))
+    def _fill(self) -> None:
+        """Whatever shrinks goes first, so that construction never holds more than training does."""
+        plan, room = self.plan, device_room(self.plan)
+        try:
+            for named in plan.tensors.values():
+                if named.is_parameter:
+                    named.tensor.grad = None
+            for tensor in plan.frozen.values():
+                if (dtype := plan.precision.dtype_of(tensor)) != tensor.dtype:
+                    point_at(tensor, local_part(tensor).detach().to(dtype))
+            for masters in self.masters.values():
+                masters.take_weights()
+            for arena in plan.arenas:
+                self._take_state(arena)
+                if arena.is_alone:
+                    self.sums[arena] = LoneSums(arena, self.kernels, self.teams, self.counters)
+                else:
+                    self.sums[arena] = self.shared_sums[arena] = SharedSums(
+                        arena, self.kernels, self.teams, self.counters
+                    )
+        except RuntimeError as error:
+            if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+                raise
+            raise torch.OutOfMemoryError(
+                f"Wrapping ran out of memory. {out_of_room(plan, room)} Some weights have been cast by now, so "
+                "build the model and the optimizer again."
+            ) from error
 
     def _take_state(self, arena: Arena) -> None:
         optimizers, position = self.plan.optimizers, arena.family.optimizer
@@ -136,7 +165,7 @@ class Store:
         if arena.forms.state:
             self.flat_states[arena] = FlatState(arena, arena.forms.state, optimizer)
         else:
-            self.stock_states[arena] = StockState(arena, optimizer, optimizers.scopes[position])
+            self.stock_states[arena] = StockState(arena, optimizer, optimizers.scopes[position], self.plan.offloads)
         for param in arena.params:
             if state := optimizer.state.pop(param.tensor, None):
                 self.state(param).write(param, {key: local_part(value) for key, value in state.items()})

@@ -1,55 +1,77 @@
-"""An arena's gradients: what this rank has accumulated, and the sums that it owns."""
+"""An arena's gradients: what this rank has accumulated, and the sums that it owns.
 
-from collections.abc import Sequence
-from typing import Any
+Nothing here is zeroed in advance: the ledger knows whether a write adds or overwrites.
+"""
+
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
 
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Kernels
-from .._plan.arena import Arena, Bucket, Param, Parcel
+from .._kernels.interface import Kernels, Operand
+from .._plan.arena import Arena, Bucket, Code, Param
 from .._torch.collectives import Teams
-from .._torch.private import phase
-from .buffer import Buffer, Owned
+from .buffer import Owned, only
+from .counters import Counters
 
 
-class Sums:
-    """Nothing here is ever zeroed in advance: the ledger knows whether a write adds or overwrites."""
+class Sums(ABC):
+    has_accumulator = False  # whether any step has added one gradient to another
 
-    def __init__(self, arena: Arena, kernels: Kernels, teams: Teams) -> None:
-        self._arena, self._kernels = arena, kernels
+    def __init__(self, arena: Arena, kernels: Kernels, teams: Teams, counters: Counters) -> None:
+        self._arena, self._kernels, self._counters, self._form = arena, kernels, counters, arena.forms.gradients
         self._exchange, self._summed = teams[arena.family.exchange], teams[arena.family.summed]
-        self._reduced = Buffer.in_owned_space(arena, arena.forms.gradients)
-        # Without peers, what is accumulated is the reduced gradient itself.
-        self._accumulated = None if arena.travels else self._reduced
-        self._views: dict[Param, Tensor] = {}
-        self.squares = torch.zeros(len(arena.params), dtype=torch.float64, device=arena.forms.gradients.place)
-        self.operand = self._reduced.operand
-        self.memory = self._reduced.flat, self.squares  # all that `receive` writes
+        self._rounds = self._form.code is Code.STOCHASTIC
+        self._writes: Counter[Param] = Counter()  # since each gradient was last overwritten
+        self.squares = torch.zeros(len(arena.params), dtype=torch.float64, device=self._form.place)
 
-    def footprint(self) -> dict[str, int]:
-        apart = self._accumulated.flat.nbytes if self._accumulated and self._arena.travels else 0
-        return {"gradients": self._reduced.flat.nbytes, "accumulator": apart}
+    @abstractmethod
+    def operands(self) -> Sequence[Operand]:
+        """The reduced gradient. Each used slot is in one of them."""
 
-    def read(self, param: Param) -> Owned:
-        return Owned.of(param, self._reduced.parts[param.slot])
+    @abstractmethod
+    def accumulate(self, param: Param, value: Tensor, add: bool, may_keep: bool) -> None:
+        """More of this rank's own gradient. With `may_keep`, nothing else refers to `value`."""
 
+    @abstractmethod
+    def destination(self, param: Param, add: bool, dtype: torch.dtype) -> Tensor | None:
+        """Where a product of this type can be written or added in place of `accumulate`, if anywhere."""
+
+    @abstractmethod
     def lend(self, param: Param, factor: float) -> Tensor:
         """The owned gradient in fp32, times `factor`. This consumes it."""
-        return self._reduced.parts[param.slot].mul_(factor)
 
-    def holds(self, tensor: Tensor) -> bool:
-        return 0 <= tensor.data_ptr() - self._reduced.flat.data_ptr() < self._reduced.flat.nbytes
+    @abstractmethod
+    def clear(self, param: Param) -> None: ...
 
-    def accumulator(self, param: Param) -> Tensor:
-        """Where this rank's own gradient waits, in the parameter's shape."""
-        if param not in self._views:
-            self._accumulated = self._accumulated or Buffer.in_weight_space(self._arena, self._arena.forms.gradients)
-            self._views[param] = param.shaped(self._accumulated.parts[param.slot])
-        return self._views[param]
+    @abstractmethod
+    def move(self, place: torch.device, keep: bool) -> None:
+        """To the host and back. Without `keep`, it holds no gradient."""
+
+    @abstractmethod
+    def holds(self, param: Param, tensor: Tensor) -> bool:
+        """Whether a later gradient will overwrite this tensor."""
+
+    @abstractmethod
+    def _owned(self, param: Param) -> Tensor: ...
+
+    def read(self, param: Param) -> Owned:
+        return Owned(param, torch.float32, lambda run: self._owned(param).narrow(0, run.owned, run.length).float())
+
+    def measure(self, bucket: Bucket) -> None:
+        self.squares[bucket.slots].zero_()
+        for operand in self.operands():
+            for parcel in bucket.parcels:
+                self._kernels.measure(parcel.reduced, operand, self.squares)
+
+    def release(self, params: Iterable[Param]) -> None:  # noqa: B027
+        """These gradients have been consumed or discarded."""
 
     def write(self, out: Tensor, value: Tensor, add: bool) -> None:
-        """Into an `accumulator`, or a send buffer."""
+        """Rounding to nearest, as for a send buffer."""
         if not add:
             out.copy_(value)
         elif out.dtype != value.dtype and out.numel() > 4096 and out.is_contiguous() and value.is_contiguous():
@@ -58,48 +80,16 @@ class Sums:
         else:
             out.add_(value)
 
-    def pack(self, out: Tensor, neighbours: Sequence[Param], add: bool) -> None:
-        """Move what is accumulated into a send buffer."""
-        assert self._accumulated is not None
-        accumulated = self._accumulated.flat.narrow(0, neighbours[0].offset, len(out))
-        self._kernels.combine(out, *((out, accumulated) if add else (accumulated,)))
+    def _write_rounded(self, param: Param, out: Tensor, value: Tensor, add: bool) -> None:
+        """Sum in fp32 and round stochastically, with draws that no other write or data-parallel rank has."""
+        self._writes[param] = self._writes[param] + 1 if add else 0
+        draw = self._draw(1, self._writes[param], self._exchange.position, self._summed.position)
+        terms = param.flattened(value, value.dtype, value.device)[None]
+        self._kernels.reduce(param.as_segments, only(out), terms, self._spare_square, add, draw)
 
-    def idle_memory(self, bucket: Bucket) -> Tensor | None:
-        """Until its first sum arrives, the bucket's reduced gradient is idle, and may serve as its send buffer.
+    def _draw(self, *occasion: int) -> int | None:
+        return hash((self._counters.draw, *occasion)) % 2**31 if self._rounds else None
 
-        On two ranks with a 16-bit wire it is just large enough, so a queue of buckets costs no memory.
-        """
-        idle, needed = self._reduced.flat[bucket.owned].view(self._arena.family.wire_dtype), bucket.stop - bucket.start
-        # A parcel's sum must not overwrite a later parcel that is still to be sent.
-        fits = len(idle) == needed or (len(idle) > needed and len(bucket.parcels) == 1)
-        return idle[:needed] if fits else None
-
-    def receive(self, bucket: Bucket, parcel: Parcel, add: bool, terms: Tensor) -> None:
-        """Sum the ranks' terms for this rank's part of a parcel, and take the squares in the same pass."""
-        with phase("halfstep.sum"):
-            if parcel is bucket.parcels[0]:
-                self.squares[bucket.slots].zero_()
-            self._kernels.reduce(parcel.reduced, self._reduced.operand, terms, self.squares, add)
-
-    def measure(self, bucket: Bucket) -> None:
-        self.squares[bucket.slots].zero_()
-        for parcel in bucket.parcels:
-            self._kernels.measure(parcel.reduced, self._reduced.operand, self.squares)
-
-    def clear(self, param: Param) -> None:
-        self._reduced.parts[param.slot].zero_()
-
-    def start_sharing(self) -> list[Any]:
-        """Where every rank updates everything, send each the sums that the others own."""
-        arena = self._arena
-        parcels = [parcel for bucket in arena.buckets for parcel in bucket.parcels]
-        shared = parcels if arena.travels and not arena.family.sharded else []
-        return [work for parcel in shared for work in self._exchange.start_gather(self._reduced.flat, parcel.bounds)]
-
-    def add_copies(self) -> None:
-        self._summed.sum(self._reduced.flat)
-
-    def keep_one_copy(self) -> None:
-        """After `add_copies`, so that it can be called again with more gradient."""
-        if self._summed.position:
-            self._reduced.flat.zero_()
+    @cached_property
+    def _spare_square(self) -> Tensor:
+        return self.squares.new_zeros(1)

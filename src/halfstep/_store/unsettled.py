@@ -49,13 +49,13 @@ class Unsettled:
 
     def extra(self, param: Param, run: Segment) -> Tensor:
         """What makes masters of a run's weights as they are now."""
-        extra, loaded = _part(self._extra.parts[param.slot], run), self._loaded.get(param)
-        weights = self._weights.parts[param.slot].narrow(0, run.first, run.length)
-        if loaded is not None and loaded.extra is not None:
-            extra = _part(loaded.extra, run)
+        loaded, weights = self._loaded.get(param), self._weights.get(param, run)
+        if loaded is None or loaded.extra is None:
+            extra = self._extra.get(param, run)
+        else:
+            extra = _part(loaded.extra, run).to(weights.device)
         if param not in self._edited:
-            return extra if loaded is None else extra.to(weights.device)
-        extra = extra.to(weights.device)
+            return extra
         if not self._split:
             return torch.where(extra.to(weights.dtype) == weights, extra, weights)
         before = self._followed.get(param) if loaded is None else loaded.weights
@@ -92,7 +92,7 @@ class Unsettled:
         rewritten = [param for param in self._edited if self._is_rewritten(param)]
         for param in {*self._edited, *self._loaded}:
             for run in runs(param.segments):
-                _part(self._extra.parts[param.slot], run).copy_(self.extra(param, run))
+                self._extra.put(param, run, self.extra(param, run))
             if self._split and param in self._edited:
                 self._followed[param] = self._owned(param)
             self._recount = True
@@ -115,6 +115,9 @@ class Unsettled:
                 self._add_checksums(parcel.updated, self.checksums)
         self._recount = False
 
+    def move(self, place: torch.device) -> None:
+        self._followed = {param: weights.to(place) for param, weights in self._followed.items()}
+
     def snapshot(self) -> tuple[set[Param], dict[Param, _Loaded]]:
         return set(self._edited), dict(self._loaded)
 
@@ -136,19 +139,19 @@ class Unsettled:
         )
 
     def _owned(self, param: Param) -> Tensor:
-        return param.owned_part(self._weights.parts[param.slot])
+        return param.owned_part(self._weights.part(param))
 
     def _changed(self, param: Param, run: Segment) -> Tensor:
         """Which elements differ from the last update's, for masters that can tell."""
-        weights = self._weights.parts[param.slot].narrow(0, run.first, run.length)
-        before = self._followed[param] if self._split else self._extra.parts[param.slot]
-        return _part(before, run).to(weights.device, weights.dtype).view(torch.int16) != weights.view(torch.int16)
+        weights = self._weights.get(param, run)
+        before = _part(self._followed[param], run) if self._split else self._extra.get(param, run)
+        return before.to(weights.dtype).view(torch.int16) != weights.view(torch.int16)
 
     def _is_rewritten(self, param: Param) -> bool:
         if param in self._loaded or not param.segments or (self._split and param not in self._followed):
             return False
         run = next(runs(param.segments))  # a sample
-        weights = self._weights.parts[param.slot].narrow(0, run.first, run.length)
+        weights = self._weights.get(param, run)
         inside = (weights > weights.min()) & (weights < weights.max()) & (weights != 0)
         return int((self._changed(param, run) & inside).sum()) > max(4, run.length // 16)
 

@@ -232,7 +232,11 @@ def _destroy(groups: Iterable[Any]) -> None:
 def raise_together(host: Team, error: Exception | None, payload: Any = None) -> list[Any]:
     """Gather every rank's payload or, if any rank has an error, raise on all of them."""
     kind = next(
-        (kind for kind in (TypeError, ValueError, OSError, torch.OutOfMemoryError) if isinstance(error, kind)),
+        (
+            kind
+            for kind in (TypeError, ValueError, OSError, MemoryError, torch.OutOfMemoryError)
+            if isinstance(error, kind)
+        ),
         RuntimeError,
     )
     replies = host.gather_objects((None if error is None else (kind, str(error)), payload))

@@ -60,6 +60,9 @@ def like_parameter(param: Any, local: Tensor) -> Any:
 
 def point_at(param: Any, local: Tensor) -> None:
     """Make `param` use the memory and dtype of `local`, keeping its identity and attributes."""
+    if is_dtensor(param) and local.device.type != param.device.type:  # `from_local` would take it back to the mesh
+        param._local_tensor = local
+        return
     param.data = whole = like_parameter(param, local)
     if is_dtensor(param):
         param._local_tensor, param._spec = whole._local_tensor, whole._spec
@@ -73,6 +76,16 @@ def rehouse_aliases(tensor: Tensor) -> bool:
     if can := hasattr(storage, "_swap_data_ptr_"):
         storage._swap_data_ptr_(storage.clone())
     return can
+
+
+def use_count(tensor: Any) -> int:
+    return tensor._use_count()
+
+
+def graphs_reuse_memory() -> bool:
+    """Whether torch.compile's CUDA graphs may be in use, whose next replay overwrites the gradients of the last."""
+    trees = sys.modules.get("torch._inductor.cudagraph_trees")
+    return trees is not None and torch.cuda.is_available()
 
 
 def has_tensor_hooks(tensor: Tensor) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Action, Adam, Sgd
+from .._kernels.interface import Action, Adam, Operand, Segments, Sgd, Weights
 from .._plan.arena import Arena
 from .._store.store import Store
 from .._torch.tensors import upload
@@ -26,16 +26,20 @@ class FusedRule:
 
     def prepare(self, orders: Orders) -> Writers:
         store, writers = self._store, Writers()
-        update = partial(store.kernels.update, self._formula.action)
         for arena, group_of in self._group_of.items():
             state, order = store.flat_states[arena], orders[arena]
             options = _table([self._formula.read(group) for group in state.groups], store.plan.device)
             active = upload(order.used, store.plan.device) * ~order.skip
             columns = self._formula.coefficients(state.counts, active, order.factors, *options[group_of].unbind(1))
             coefficients = torch.stack([columns[column] for column in sorted(columns)], dim=1).float()
-            weights, grad = store.masters[arena].to_update(store.counters.draw, active != 0), store.sums[arena].operand
-            writers[arena] = partial(update, weights=weights, lead=grad, table=coefficients, state=state.operands())
+            weights = store.masters[arena].to_update(store.counters.draw, active != 0)
+            arguments = coefficients, state.operands(), store.counters.draw if arena.packs_moments else None
+            writers[arena] = partial(self._write, weights, store.sums[arena].operands(), arguments)
         return writers
+
+    def _write(self, weights: Weights, grads: Sequence[Operand], arguments: Any, segments: Segments) -> None:
+        for grad in grads:  # one for each type that gradients came in
+            self._store.kernels.update(self._formula.action, segments, weights, grad, *arguments)
 
 
 def _table(rows: Sequence[Sequence[Any]], device: torch.device) -> Tensor:

@@ -9,11 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._plan.arena import Arena, Param
+from .._plan.arena import Arena, Bucket, Param
+from .._plan.optimizers import is_torchs_own
 from .._store.buffer import Buffer
 from .._store.store import Store
 from .rule import Orders, Writers
 
+Buckets = Mapping[Arena, Sequence[Bucket]]
 _SEES = {"element": "flat slices", "parameter": "whole parameters", "model": "the whole model"}
 
 
@@ -36,6 +38,9 @@ class StockRule:
             if "param_names" in group:
                 lists["param_names"] = [n for n, p in zip(group["param_names"], group["params"]) if id(p) in by_id]
             self._other_lists.append(lists)
+        # With offload, torch's own classes step a bucket at a time. Others may count their calls of step().
+        self._goes_by_bucket = store.plan.offloads and scope != "model" and is_torchs_own(optimizer)
+        self._present: dict[Param, Tensor] = {}  # the stand-ins that have memory
         self._lent: dict[Arena, Buffer] = {}  # the masters that the stand-ins are views of
 
     def prepare(self, orders: Orders) -> Writers:
@@ -43,8 +48,17 @@ class StockRule:
             self._give_gradients(orders)
             self._optimizer.step()
 
-        # The one wait for the device.
-        return self._run(step) if self._arenas and not orders[self._arenas[0]].skip else {}
+        if not self._arenas or orders[self._arenas[0]].skip:  # the one wait for the device
+            return {}
+        if not self._goes_by_bucket:
+            return self._run(step)
+        for bucket in (bucket for arena in self._arenas for bucket in arena.buckets):
+            if any(orders[bucket.arena].used[bucket.slots]):
+                write = self._run(step, {bucket.arena: [bucket]})[bucket.arena]
+                for parcel in bucket.parcels:
+                    write(parcel.updated)
+                del write  # and with it the bucket's masters
+        return {arena: lambda segments: None for arena in self._arenas}
 
     def search(self, evaluate: Callable[[], tuple[Tensor, Orders]], publish: Callable[[Writers], None]) -> None:
         """A step that moves the weights and evaluates again, as LBFGS's does. If `evaluate` raises, nothing moves."""
@@ -60,22 +74,22 @@ class StockRule:
             return loss
 
         with self._standing_in():
-            values = {arena: lent.flat.clone() for arena, lent in self._lent.items()}
+            values = {param: self._master(param).clone() for param in self._present}
             state = {key: copy.deepcopy(value) for key, value in self._optimizer.state.items()}
             try:
                 self._optimizer.step(closure)  # type: ignore[arg-type]
             except BaseException:
                 self._optimizer.state.clear()
                 self._optimizer.state.update(state)
-                for arena, flat in values.items():
-                    self._lent[arena].flat.copy_(flat)
+                for param, master in values.items():
+                    self._master(param).copy_(master)
                 raise
             finally:
                 publish(self._writers())
                 self._store.counters.steps += 1
 
-    def _run(self, method: Callable[[], Any]) -> Writers:
-        with self._standing_in():
+    def _run(self, method: Callable[[], Any], buckets: Buckets | None = None) -> Writers:
+        with self._standing_in(buckets):
             method()
             return self._writers()
 
@@ -86,9 +100,14 @@ class StockRule:
                 group[key][:], other[:] = list(other), list(group[key])
 
     @contextmanager
-    def _standing_in(self) -> Iterator[None]:
-        self._lent = {arena: self._store.masters[arena].lend() for arena in self._arenas}
-        for param, stand_in in self._stand_ins.items():
+    def _standing_in(self, buckets: Buckets | None = None) -> Iterator[None]:
+        buckets = buckets or {arena: arena.buckets for arena in self._arenas}
+        params = {arena: [param for bucket in some for param in bucket.params] for arena, some in buckets.items()}
+        self._lent = {arena: self._store.masters[arena].lend(some) for arena, some in buckets.items()}
+        self._present = {p: self._stand_ins[p] for some in params.values() for p in some if p in self._stand_ins}
+        for arena, some in params.items():
+            self._store.stock_states[arena].fetch(some)
+        for param, stand_in in self._present.items():
             stand_in.data = self._master(param)
         self._swap()
         try:
@@ -96,28 +115,30 @@ class StockRule:
         finally:
             self._swap()
             self._lent = {}
-            for param, stand_in in self._stand_ins.items():
+            for param, stand_in in self._present.items():
                 self._copy_borrowed(param, self._optimizer.state.get(stand_in, {}))
                 stand_in.grad = None
                 stand_in.data = stand_in.new_empty(0)
+            for arena, some in params.items():
+                self._store.stock_states[arena].put_away(some)
 
     def _give_gradients(self, orders: Orders) -> None:
-        factors = {arena: orders[arena].factors.tolist() for arena in self._arenas}
-        for param, stand_in in self._stand_ins.items():
+        factors = {arena: orders[arena].factors.tolist() for arena in self._lent}
+        for param, stand_in in self._present.items():
             stand_in.grad = None
             if orders[param.arena].used[param.slot]:
                 grad = self._store.sums[param.arena].lend(param, factors[param.arena][param.slot])
                 stand_in.grad = self._shaped(param, grad)
 
     def _writers(self) -> Writers:
-        for param, stand_in in self._stand_ins.items():
+        for param, stand_in in self._present.items():
             if stand_in.data_ptr() != (master := self._master(param)).data_ptr():  # some optimizers assign p.data
                 stand_in.data = master.copy_(stand_in.detach())
         masters, draw = self._store.masters, self._store.counters.draw
         return {arena: partial(masters[arena].take_back, lent, draw) for arena, lent in self._lent.items()}
 
     def _master(self, param: Param) -> Tensor:
-        return self._shaped(param, self._lent[param.arena].parts[param.slot])
+        return self._shaped(param, self._lent[param.arena].part(param))
 
     def _shaped(self, param: Param, owned: Tensor) -> Tensor:
         return owned if self._scope == "element" else param.shaped(owned)
@@ -125,5 +146,9 @@ class StockRule:
     def _copy_borrowed(self, param: Param, state: dict[str, Any]) -> None:
         """An optimizer may keep `p.grad` itself, as torch would allocate the next one. Here the next overwrites it."""
         for key, value in state.items():
-            if type(value) is Tensor and value.layout == torch.strided and self._store.sums[param.arena].holds(value):
+            if (
+                type(value) is Tensor
+                and value.layout == torch.strided
+                and self._store.sums[param.arena].holds(param, value)
+            ):
                 state[key] = value.clone()

@@ -27,9 +27,10 @@ class Gather:
     def send(self, bucket: Bucket, parcel: Parcel) -> None:
         store, family = self._store, bucket.arena.family
         if family.sharded:
-            flat, may_outlive = store.masters[bucket.arena].weights.flat, store.plan.settings.overlap_gather
+            flat, may_outlive = store.masters[bucket.arena].weights.of(bucket), store.plan.settings.overlap_gather
+            bounds = [bound - bucket.start for bound in parcel.bounds]
             with phase("halfstep.send_weights"):
-                works = store.teams[family.exchange].start_gather(flat, parcel.bounds, may_outlive)
+                works = store.teams[family.exchange].start_gather(flat, bounds, may_outlive)
             self.pending.setdefault(bucket, []).extend(works)
 
     def wait(self) -> None:

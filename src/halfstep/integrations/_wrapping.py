@@ -1,5 +1,6 @@
 """What the trainers share: a model is wrapped for one run of training, and is plain before and after it."""
 
+import gc
 import inspect
 import warnings
 from collections.abc import Mapping
@@ -90,9 +91,25 @@ class Wrapping:
                 "ended. The weights are kept. To train on with that state, resume from a checkpoint of this run.",
                 stacklevel=2,
             )
-        self.optimizer.unwrap(keep_state=not lacks_room, widen_frozen=False)
+        # Beside halfstep's buffers there may be no room for fp32 weights either, so they go by way of the host.
+        device = next(self.model.parameters()).device
+        self.optimizer.unwrap(keep_state=not lacks_room, widen_frozen=False, on_cpu=lacks_room)
+        if lacks_room:
+            self._return_to(device)
         if self.host_group is not None:
             dist.destroy_process_group(self.host_group)
+
+    def _return_to(self, device: torch.device) -> None:
+        away = sum(p.numel() * p.element_size() for p in self.model.parameters() if p.device != device)
+        gc.collect()
+        if self.on_any_rank(away > _free_bytes(device)):
+            device = torch.device("cpu")
+            warnings.warn(
+                "The trained model does not fit on one device in fp32, so it is left on the CPU, whole. Save it from "
+                "there. To evaluate it, cast it to 16 bits and move it back.",
+                stacklevel=3,
+            )
+        self.model.to(device)
 
     def _lacks_room(self) -> bool:
         trained: list[Tensor] = [p for group in self.stock.param_groups for p in group["params"] if p.requires_grad]

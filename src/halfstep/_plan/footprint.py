@@ -1,0 +1,105 @@
+"""How many bytes a plan takes on a rank, by kind and by place."""
+
+import copy
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from .._torch.private import local_part
+from .arena import Arena, Form
+from .optimizers import fused_state_keys
+from .plan import Plan
+
+KINDS = ("weights", "frozen weights", "masters", "optimizer state", "gradients", "accumulator")
+# Each saves more than the one before, on top of it.
+_SAVINGS: tuple[tuple[str, Any], ...] = (("moments", "packed"), ("grad_dtype", torch.bfloat16), ("offload", True))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    """Bytes on one rank, by kind, without activations or the buffers that gradients travel in."""
+
+    trained: int  # parameters
+    on_device: Counter[str]
+    on_host: Counter[str]
+
+    @property
+    def total(self) -> int:
+        return self.on_device.total()
+
+    @property
+    def host(self) -> int:
+        return self.on_host.total()
+
+    def __str__(self) -> str:
+        lines = [self.row(kind, size) for kind, size in [*self.on_device.items(), ("total", self.total)]]
+        if self.host:
+            lines += [
+                "in pinned host memory:",
+                *(self.row(f"{k} on the host", n) for k, n in self.on_host.items() if n),
+            ]
+        return "\n".join(["bytes on this rank:", *lines])
+
+    __repr__ = __str__
+
+    def row(self, label: str, size: float) -> str:
+        return f"  {label:<28}{round(size):>16,}{size / max(self.trained, 1):>8.2f} per parameter"
+
+
+def footprint(plan: Plan, accumulating: bool) -> Estimate:
+    """The state of an optimizer that runs its own `step()` is not known in advance, and is left out."""
+    on_device, on_host = Counter(dict.fromkeys(KINDS, 0)), Counter[str]()
+    for arena in plan.arenas:
+        for kind, form, count in _buffers(plan, arena, accumulating):
+            (on_device if form.place == plan.device else on_host)[kind] += count * form.dtype.itemsize
+    for tensor in plan.frozen.values():
+        on_device["frozen weights"] += local_part(tensor).numel() * plan.precision.dtype_of(tensor).itemsize
+    return Estimate(sum(param.size for param in plan.params), on_device, on_host)
+
+
+def _buffers(plan: Plan, arena: Arena, accumulating: bool) -> Iterator[tuple[str, Form, int]]:
+    weights, masters, gradients, state = arena.forms
+    yield "weights", weights, arena.size
+    if masters:
+        yield "masters", masters, arena.owned_size
+    if state:
+        optimizer = plan.optimizers.stock[arena.family.optimizer]
+        count = max(len(fused_state_keys(optimizer, param.options)) for param in arena.params)
+        yield "optimizer state", state, arena.owned_size * (min(count, 1) if arena.packs_moments else count)
+    if arena.is_alone and not accumulating and weights.dtype.itemsize < gradients.dtype.itemsize:
+        gradients = weights
+    yield "gradients", gradients, arena.owned_size
+    if accumulating and arena.travels and plan.optimizers.stage < 2:
+        yield "accumulator", gradients, arena.size
+
+
+def out_of_room(plan: Plan, room: float | None) -> str:
+    """What the plan needs, and which settings would fit in `room` bytes of the device."""
+    settings, changed, lines = copy.copy(plan.settings), [], []
+    needed = smallest = footprint(plan, accumulating=False).total
+    for name, value in _SAVINGS:
+        setattr(settings, name, value)
+        leaner = footprint(replace(plan, settings=copy.copy(settings)), accumulating=False)
+        if leaner.total < smallest:
+            smallest = leaner.total
+            changed.append(f"{name}={value!r}")
+            host = f" and {_size(leaner.host)} of host memory" if leaner.host else ""
+            fits = "" if room is None else ", which fits" if leaner.total <= room else ", which is still too much"
+            lines.append(f"With {' and '.join(changed)} it needs {_size(leaner.total)}{host}{fits}.")
+    available = "" if room is None else f", and {plan.device} has room for {_size(room)}"
+    return " ".join(
+        [
+            f"halfstep needs {_size(needed)} on each rank for weights, gradients and state, "
+            f"before activations{available}.",
+            *lines,
+            "More data-parallel ranks, or freezing weights, also help: "
+            "halfstep.estimate gives the bytes of any settings.",
+        ]
+    )
+
+
+def _size(size: float) -> str:
+    return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.2f} MiB"

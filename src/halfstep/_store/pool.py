@@ -1,0 +1,62 @@
+"""Memory that is borrowed for a moment: the buffers that buckets travel in, and scratch space."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._plan.arena import Arena
+from .._plan.plan import Plan
+
+# Two parcels keep a link busy while a third is filled; more only hold memory.
+IN_FLIGHT = 3
+
+
+class Loan(NamedTuple):
+    values: Tensor
+    views: dict[Any, Tensor]  # of the same memory, kept for as long as it is: making one costs as much as a small copy
+    give_back: Callable[[], None] = lambda: None
+
+
+class Pool:
+    """Reuses memory: a fresh allocation of a bucket's size costs a page fault every 4 KiB."""
+
+    def __init__(self, plan: Plan) -> None:
+        self._size = max((_largest_parcel(arena) for arena in plan.arenas if arena.travels), default=0)
+        self._device = plan.device
+        self.empty()
+
+    def empty(self) -> None:
+        self._free: list[tuple[Tensor, dict[Any, Tensor]]] = []
+        self._scratch = torch.empty(0, dtype=torch.uint8)
+
+    @property
+    def nbytes(self) -> int:
+        return len(self._free) * self._size
+
+    def take(self, count: int, dtype: torch.dtype) -> Loan:
+        if count * dtype.itemsize > self._size:
+            return Loan(torch.empty(count, dtype=dtype, device=self._device), {})
+        if not self._free:
+            self._free.append((torch.empty(self._size, dtype=torch.uint8, device=self._device), {}))
+        memory, views = self._free.pop()
+        return Loan(memory[: count * dtype.itemsize].view(dtype), views, lambda: self._keep(memory, views))
+
+    def scratch(self, shape: torch.Size, dtype: torch.dtype) -> Tensor:
+        """Valid until the next call."""
+        size = shape.numel() * dtype.itemsize
+        if len(self._scratch) < size:
+            self._scratch = torch.empty(size, dtype=torch.uint8, device=self._device)
+        return self._scratch[:size].view(dtype).view(shape)
+
+    def _keep(self, memory: Tensor, views: dict[Any, Tensor]) -> None:
+        if len(self._free) < 2 * IN_FLIGHT:
+            self._free.append((memory, views))
+
+
+def _largest_parcel(arena: Arena) -> int:
+    """In bytes. A whole parameter above the capacity gets a buffer of its own instead."""
+    sizes = [parcel.bounds[-1] - parcel.bounds[0] for bucket in arena.buckets for parcel in bucket.parcels]
+    limit = 2 * arena.family.capacity if arena.family.whole else max(sizes)
+    return min(max(sizes), limit) * arena.family.wire_dtype.itemsize

@@ -1,0 +1,117 @@
+"""The gradients of an arena that has peers: flat buffers, which collectives can take."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._kernels.interface import Kernels, Operand, Segments
+from .._plan.arena import Arena, Bucket, Param, Parcel, runs
+from .._torch.collectives import Teams
+from .._torch.private import phase
+from .buffer import Buffer, only
+from .counters import Counters
+from .sums import Sums
+
+
+class SharedSums(Sums):
+    def __init__(self, arena: Arena, kernels: Kernels, teams: Teams, counters: Counters) -> None:
+        super().__init__(arena, kernels, teams, counters)
+        self._reduced = Buffer.whole(arena, self._form)
+        # If only copies are added, what is accumulated is the reduced gradient itself.
+        self._accumulated = None if arena.travels else self._reduced
+        self._views: dict[Param, Tensor] = {}
+        self.idle_views: dict[Any, Tensor] = {}  # for whoever borrows `idle_memory`
+
+    @property
+    def has_accumulator(self) -> bool:
+        return self._arena.travels and self._accumulated is not None
+
+    @property
+    def memory(self) -> tuple[Tensor, ...]:
+        """All that `receive` writes."""
+        return self._reduced.flat, self.squares
+
+    def operands(self) -> Sequence[Operand]:
+        return [self._reduced.operand]
+
+    def accumulate(self, param: Param, value: Tensor, add: bool, may_keep: bool) -> None:
+        if self._rounds:
+            self._write_rounded(param, self._accumulator(param), value, add)
+        else:
+            self.write(self._accumulator(param), value, add)
+
+    def destination(self, param: Param, add: bool, dtype: torch.dtype) -> Tensor | None:
+        return None if self._rounds else self._accumulator(param)
+
+    def lend(self, param: Param, factor: float) -> Tensor:
+        return self._owned(param).float().mul_(factor)
+
+    def clear(self, param: Param) -> None:
+        self._owned(param).zero_()
+
+    def move(self, place: torch.device, keep: bool) -> None:
+        self._views, self.idle_views = {}, {}
+        for buffer in {self._reduced, self._accumulated or self._reduced}:
+            buffer.move(place, keep)
+
+    def holds(self, param: Param, tensor: Tensor) -> bool:
+        return 0 <= tensor.data_ptr() - self._reduced.flat.data_ptr() < self._reduced.nbytes
+
+    def pack(self, out: Tensor, neighbours: Sequence[Param], add: bool) -> None:
+        """Move what is accumulated into a send buffer."""
+        assert self._accumulated is not None
+        accumulated = self._accumulated.flat.narrow(0, neighbours[0].offset, len(out))
+        self._kernels.combine(out, *((out, accumulated) if add else (accumulated,)))
+
+    def idle_memory(self, bucket: Bucket) -> Tensor | None:
+        """Until its first sum arrives, the bucket's reduced gradient is idle, and may serve as its send buffer.
+
+        On two ranks with a 16-bit wire an fp32 one is just large enough, so a queue of buckets costs no memory.
+        """
+        idle, wire = self._reduced.of(bucket), self._arena.family.wire_dtype
+        needed = (bucket.stop - bucket.start) * wire.itemsize
+        # A parcel's sum must not overwrite a later parcel that is still to be sent.
+        fits = idle.nbytes == needed or (idle.nbytes > needed and len(bucket.parcels) == 1)
+        return idle[: needed // idle.itemsize].view(wire) if fits else None
+
+    def receive(self, bucket: Bucket, parcel: Parcel, round_number: int, add: bool, terms: Tensor) -> None:
+        """Sum the ranks' terms for this rank's part of a parcel, and take the squares in the same pass."""
+        with phase("halfstep.sum"):
+            if parcel is bucket.parcels[0]:
+                self.squares[bucket.slots].zero_()
+            draw = self._draw(2, round_number, self._summed.position)
+            self._kernels.reduce(parcel.reduced, self._reduced.operand, terms, self.squares, add, draw)
+
+    def start_sharing(self) -> list[Any]:
+        """Where every rank updates everything, send each the sums that the others own."""
+        arena = self._arena
+        parcels = [parcel for bucket in arena.buckets for parcel in bucket.parcels]
+        shared = parcels if arena.travels and not arena.family.sharded else []
+        return [work for parcel in shared for work in self._exchange.start_gather(self._reduced.flat, parcel.bounds)]
+
+    def add_copies(self, round_number: int) -> None:
+        if not self._rounds:
+            return self._summed.sum(self._reduced.flat)
+        for bucket in self._arena.buckets if self._summed.size > 1 else ():
+            self._summed.sum(total := self._reduced.of(bucket).float())
+            for param in bucket.params:
+                for run in runs(param.segments):
+                    terms = total.narrow(0, param.owned.start - bucket.owned.start + run.owned, run.length)[None]
+                    alone, out = Segments([run._replace(slot=0, column=0)]), only(self._owned(param))
+                    self._kernels.reduce(alone, out, terms, self._spare_square, False, self._draw(3, round_number))
+
+    def keep_one_copy(self) -> None:
+        """After `add_copies`, so that it can be called again with more gradient."""
+        if self._summed.position:
+            self._reduced.flat.zero_()
+
+    def _owned(self, param: Param) -> Tensor:
+        return self._reduced.part(param)
+
+    def _accumulator(self, param: Param) -> Tensor:
+        if param not in self._views:
+            self._accumulated = self._accumulated or Buffer.whole(self._arena, self._form, owned=False)
+            self._views[param] = param.shaped(self._accumulated.part(param))
+        return self._views[param]

@@ -1,0 +1,59 @@
+"""Host memory that a GPU's kernels can read and write, in any size."""
+
+import mmap
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+_PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
+
+
+class _Pages(mmap.mmap):
+    """They are unpinned when the last tensor on them has gone."""
+
+    pinned: tuple[int, torch.device] | None = None
+
+    def __del__(self) -> None:
+        if self.pinned is not None:
+            with suppress(Exception):  # at exit, CUDA may be gone already
+                torch.cuda.synchronize(self.pinned[1])  # a kernel may still be at work here
+                torch.cuda.cudart().cudaHostUnregister(self.pinned[0])
+
+
+def pinned_zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    """Torch's own pinned allocator would round the size up to a power of two, and never give it back."""
+    if not size:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    try:
+        pages = _Pages(-1, size * dtype.itemsize, **({"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}))
+    except OSError as error:
+        raise _cannot_pin(size * dtype.itemsize, error.strerror) from None
+    tensor = torch.frombuffer(pages, dtype=dtype)
+    with torch.cuda.device(device):
+        if failure := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _PORTABLE_AND_MAPPED)):
+            with suppress(RuntimeError):  # CUDA would report it again at the next launch
+                torch.zeros(1, device=device)
+            raise _cannot_pin(tensor.nbytes, f"CUDA error {failure}")
+    pages.pinned = tensor.data_ptr(), device
+    return tensor
+
+
+def _cannot_pin(size: int, why: object) -> MemoryError:
+    return MemoryError(
+        f"The host could not pin {size:,} more bytes for offload=True ({why}). Free host memory, use "
+        "moments='packed' to need less, or leave offload out."
+    )
+
+
+def free_host_bytes() -> float:
+    """What this host, and any container around this process, could still give. Infinite where that is unknown."""
+    free = float("inf")
+    with suppress(OSError, TypeError):
+        free = 1024 * int(re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[1])  # type: ignore[index]
+    with suppress(OSError, ValueError):  # without a limit, the file says "max"
+        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return free

@@ -1,0 +1,44 @@
+"""The pretend card's memory statistics. It has no cache, and rounds nothing up."""
+
+import weakref
+
+TOTAL = 2**33
+
+_sizes = {}  # of the living storages, by identity
+_in_use = _peak = 0
+
+
+def allocated(tensor):
+    """Count a tensor's storage until it is freed."""
+    storage = tensor.untyped_storage()
+    if id(storage) not in _sizes:
+        weakref.finalize(storage, _freed, id(storage))
+    _change(storage.nbytes() - _sizes.get(id(storage), 0))
+    _sizes[id(storage)] = storage.nbytes()
+
+
+def in_use(device=None):
+    return _in_use
+
+
+def peak(device=None):
+    return _peak
+
+
+def reset_peak(device=None):
+    global _peak
+    _peak = _in_use
+
+
+def free_and_total(device=None):
+    return TOTAL - _in_use, TOTAL
+
+
+def _freed(identity):
+    _change(-_sizes.pop(identity))
+
+
+def _change(size):
+    global _in_use, _peak
+    _in_use += size
+    _peak = max(_peak, _in_use)
