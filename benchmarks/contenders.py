@@ -165,6 +165,8 @@ class Contender:
     on_one_rank: bool = False
     on_many_ranks: bool = True
     package: str = "torch"
+    settings: dict[str, Any] | None = None  # halfstep's keywords
+    lean: bool = False  # It rounds what the others keep, so only its memory is compared.
 
     @property
     def installed(self) -> bool:
@@ -172,6 +174,11 @@ class Contender:
 
     def runs(self, case: Case) -> bool:
         return self.on_one_rank if case.ranks == 1 else self.on_many_ranks
+
+
+def ours(label: str, settings: dict[str, Any], *, on_one_rank: bool = True, **traits: bool) -> Contender:
+    build = partial(halfstep_step, **settings)
+    return Contender(label, build, peer=False, on_one_rank=on_one_rank, settings=settings, **traits)
 
 
 CONTENDERS = {
@@ -182,8 +189,16 @@ CONTENDERS = {
     "fsdp2": Contender("FSDP2", fsdp2),
     "deepspeed1": Contender("DeepSpeed 1", partial(deepspeed_zero, stage=1), package="deepspeed"),
     "deepspeed2": Contender("DeepSpeed 2", partial(deepspeed_zero, stage=2), package="deepspeed"),
-    "halfstep": Contender("halfstep", halfstep_step, peer=False, on_one_rank=True),
-    "halfstep-unfused": Contender(
-        "halfstep, fuse_wgrad=False", partial(halfstep_step, fuse_wgrad=False), peer=False, on_one_rank=True
+    "halfstep": ours("halfstep", {}),
+    "halfstep-unfused": ours("halfstep, fuse_wgrad=False", {"fuse_wgrad": False}),
+    "halfstep-packed": ours("halfstep, packed", {"moments": "packed"}, on_many_ranks=False, lean=True),
+    "halfstep-stochastic": ours(
+        "halfstep, packed, stochastic", {"moments": "packed", "storage": "stochastic"}, on_many_ranks=False, lean=True
+    ),
+    "halfstep-stage2": ours(
+        "halfstep, stage 2, packed, bf16 gradients",
+        {"zero_stage": 2, "moments": "packed", "grad_dtype": torch.bfloat16},
+        on_one_rank=False,
+        lean=True,
     ),
 }

@@ -28,7 +28,7 @@ class Options:
         """The chosen cases, or else the section's own `names`."""
         return self.fit((CASES[name] for name in self.case or names), precisions)
 
-    def entrants(self, case: Case) -> list[str]:
-        """The chosen contenders that are installed and suit the case, without the floor."""
+    def entrants(self, case: Case, *, lean: bool = False) -> list[str]:
+        """The chosen contenders that are installed and suit the case, without the floor; the lean ones if asked."""
         chosen = ((name, c) for name, c in CONTENDERS.items() if name in self.contenders and name != "floor")
-        return [name for name, contender in chosen if contender.installed and contender.runs(case)]
+        return [name for name, c in chosen if c.installed and c.runs(case) and (lean or not c.lean)]

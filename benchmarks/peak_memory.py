@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 
+from benchmarks.contenders import CONTENDERS
 from benchmarks.options import Options
 from benchmarks.ranks import Rank, launch
-from benchmarks.report import contender_table, progress
-from benchmarks.work import HEAD_WIDTH, Case, count_parameters
+from benchmarks.report import progress, table
+from benchmarks.work import HEAD_WIDTH, Case, count_parameters, make_model
 
 TITLE = "Peak memory"
 
@@ -50,23 +51,39 @@ def peak_of_training(rank: Rank, case: Case, name: str) -> float:
     return rank.largest((torch.cuda.max_memory_allocated() if cuda else process_bytes("VmHWM")) - start)
 
 
+def estimated(case: Case, settings: dict[str, Any]) -> int:
+    import halfstep
+
+    model, accumulating = make_model(case, "meta"), case.micro_batches > 1
+    return halfstep.estimate(
+        model, ranks=case.ranks, accumulating=accumulating, precision=case.precision, **settings
+    ).total
+
+
 def measure(options: Options) -> dict[str, Any]:
     results: dict[str, Any] = {}
-    for case in options.cases():
+    for case in options.cases(("one-rank-1x128", "1x128")):
         sizes = [replace(case, layers=layers) for layers in DEPTHS[case.model]]
         parameters = [count_parameters(size) for size in sizes]
         results[case.label] = {}
-        for name in options.entrants(case):
+        for name in options.entrants(case, lean=True):
             peaks = [launch(options, peak_of_training, size, name) for size in sizes]
-            growth = (peaks[1] - peaks[0]) / (parameters[1] - parameters[0])
-            results[case.label][name] = {"parameters": parameters, "peaks": peaks, "growth": growth}
-            progress(f"{case.label}, peak bytes per parameter: {name} {growth:.2f}")
+            added = parameters[1] - parameters[0]
+            result = {"parameters": parameters, "peaks": peaks, "growth": (peaks[1] - peaks[0]) / added}
+            if (settings := CONTENDERS[name].settings) is not None:
+                result["estimate"] = (estimated(sizes[1], settings) - estimated(sizes[0], settings)) / added
+            results[case.label][name] = result
+            progress(f"{case.label}, peak bytes per parameter: {name} {result['growth']:.2f}")
     return results
 
 
 def render(results: dict[str, Any]) -> str:
-    rows = {case: {name: f"{r['growth']:.2f}" for name, r in row.items()} for case, row in results.items()}
+    rows = (
+        [case, CONTENDERS[name].label, f"{r['growth']:.2f}", f"{r['estimate']:.2f}" if "estimate" in r else ""]
+        for case, row in results.items()
+        for name, r in row.items()
+    )
     return (
         "Bytes by which a rank's peak grows for each added parameter, construction and activations included "
         "(the GPT goes from {} to {} layers), each size in fresh processes.\n\n".format(*DEPTHS["gpt"])
-    ) + contender_table(rows)
+    ) + table(["", "", "measured", "halfstep.estimate"], rows)

@@ -316,6 +316,12 @@ def test_the_default_precision_follows_the_card(major, expected):
         assert train.fastest_precision(torch.device("cuda:0"))[0] == expected
 
 
+def test_too_little_host_memory_gets_one_line(capsys):
+    with mock.patch.object(halfstep, "Optimizer", side_effect=MemoryError("offload=True needs 9 GiB")):
+        assert main(["train", "text.txt", *TINY, "--offload"]) == 1
+    assert capsys.readouterr().err == "halfstep: error: offload=True needs 9 GiB\n"
+
+
 def test_more_ranks_than_gpus_are_refused(capsys):
     with mock.patch.multiple(torch.cuda, is_available=lambda: True, device_count=lambda: 1):
         assert main(["train", "--nproc", "2"]) == 2

@@ -82,6 +82,26 @@ def test_a_resume_drops_what_a_kill_left_and_equals_the_unbroken_run():
     assert saved_steps() == [4, 7]
 
 
+def test_the_memory_flags_reach_the_optimizer_resume_exactly_and_may_change():
+    def options(*flags):
+        with mock.patch.object(halfstep, "Optimizer", wraps=halfstep.Optimizer) as optimizer:
+            assert main([*TRAIN, "--precision", "bf16", "--accumulate", "2", "--save-every", "4", *flags]) == 0
+        return [optimizer.call_args.kwargs[name] for name in ("storage", "moments", "grad_dtype", "offload")]
+
+    lean = ["--storage", "stochastic", "--moments", "packed", "--grad-dtype", "bf16", "--offload"]
+    assert options(*lean, "--overwrite") == ["stochastic", "packed", torch.bfloat16, True]
+    expected = outcome()
+    shutil.rmtree(NEWEST)
+    options(*lean, "--resume")
+    assert outcome() == expected
+
+    shutil.rmtree(NEWEST)
+    assert options("--resume") == ["master", "fp32", None, False]
+    assert outcome() != expected
+    options(*lean, "--resume", "--steps", "8")
+    assert saved_steps() == [4, 7, 8]
+
+
 def test_a_failed_save_loses_no_step(capsys):
     expected, replace = outcome(), os.replace
 

@@ -202,6 +202,35 @@ def test_16_bits_track_resume_exactly_and_save_the_masters(ranks, tmp_path, prec
     ranks.run(2, tracks, tmp_path, precision, timeout=240)
 
 
+def lean(folder):
+    it, masters = parts(), {}
+    options = {"moments": "packed", "grad_dtype": torch.bfloat16, "offload": True}
+
+    class Watched(it.Module):
+        def on_train_batch_end(self, *_):
+            masters.update(self.trainer.optimizers[0].export(trainable_only=True))
+
+    def run(name, module, resume=None):
+        return fit(build(it.Strategy(**options), folder / name, precision="bf16-mixed"), module, resume)
+
+    init = halfstep.Optimizer.__init__
+    with mock.patch.object(halfstep.Optimizer, "__init__", autospec=True, side_effect=init) as spy:
+        got = run("ours", module := Watched())
+    assert options.items() <= spy.call_args.kwargs.items()
+
+    weight = module.net[0].weight
+    assert weight.dtype == torch.float32 and not torch.equal(weight, weight.bfloat16().float())
+    if dist.get_rank() == 0:
+        for name, p in module.named_parameters():
+            assert torch.equal(p, masters[name]), name
+    assert got["held_out 6"] < got["held_out 3"]
+    assert_same(run("resumed", it.Module(), folder / "ours" / "epoch=0.ckpt"), got, exactly=True)
+
+
+def test_the_memory_options_are_passed_on_resume_exactly_and_leave_the_masters(ranks, tmp_path):
+    ranks.run(2, lean, tmp_path, timeout=240)
+
+
 def saves_inside_windows(folder):
     it = parts()
 

@@ -173,6 +173,32 @@ def test_bf16_tracks_resumes_exactly_and_saves_the_masters(ranks, tmp_path):
     ranks.run(2, tracks_in_bf16, tmp_path, timeout=240)
 
 
+def lean(folder):
+    _, ours = start()
+    options, masters = {"moments": "packed", "grad_dtype": torch.bfloat16, "offload": True}, {}
+    watch = callback(on_step_end=lambda *_, optimizer, **__: masters.update(optimizer.export()))
+    settings = dict(bf16=True, keywords={"halfstep_options": options, "callbacks": [watch]})
+    init = halfstep.Optimizer.__init__
+    with mock.patch.object(halfstep.Optimizer, "__init__", autospec=True, side_effect=init) as spy:
+        trainer = trained(ours, folder / "ours", **settings)
+    assert options.items() <= spy.call_args.kwargs.items()
+
+    weight = trainer.model.lm_head.weight
+    assert weight.dtype == torch.float32 and not torch.equal(weight, weight.bfloat16().float())
+    if dist.get_rank() == 0:
+        torch.testing.assert_close(trainer.model.state_dict(), masters, rtol=0, atol=0)
+    got = outcome(trainer)
+    assert got["eval_loss"][-1] < got["eval_loss"][0]
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(float(got["eval_loss"][-1]), rel=1e-3)
+
+    resumed = trained(ours, folder / "resumed", resume=folder / "ours" / "checkpoint-4", **settings)
+    torch.testing.assert_close(outcome(resumed), got, rtol=0, atol=0)
+
+
+def test_the_memory_options_are_passed_on_resume_exactly_and_leave_the_masters(ranks, tmp_path):
+    ranks.run(2, lean, tmp_path, timeout=240)
+
+
 def lora(folder):
     import peft
 

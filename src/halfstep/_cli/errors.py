@@ -56,7 +56,10 @@ def exit_status(command: Callable[[], int]) -> int:
         complain(str(error))
         return 1
     except torch.OutOfMemoryError:
-        complain("the GPU ran out of memory: lower --width or --layers, or raise --accumulate")
+        complain("the GPU ran out of memory: lower --width or --layers, raise --accumulate, or try --moments packed")
+        return 1
+    except MemoryError as error:
+        complain(str(error) or "the host ran out of memory: lower --width or --layers")
         return 1
     except KeyboardInterrupt:
         return signal_status(signal.SIGINT)

@@ -4,11 +4,11 @@ import argparse
 import io
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields
-from typing import Any
+from typing import Any, Literal
 
 from halfstep._cli.batches import BATCH
 from halfstep._cli.model import WIDTH_MULTIPLE
-from halfstep._plan.settings import DTYPES
+from halfstep._plan.settings import DTYPES, MOMENTS
 
 
 def _integer(low: int, high: int | None = None, multiple: int = 1) -> Callable[[str], int]:
@@ -60,6 +60,16 @@ class Settings:
     zero_stage: int | None = _flag(
         None, "what is sharded: 0 nothing, 1 optimizer state, 2 gradients too (default: 1)", type=int, choices=[0, 1, 2]
     )
+    storage: str = _flag(
+        "master",
+        "the weights: 16 bits with exact masters, fp32, or 16 bits rounded stochastically (default: %(default)s)",
+        choices=["master", "fp32", "stochastic"],
+    )
+    moments: Literal["fp32", "packed"] = _flag(
+        "fp32", "Adam's moments: 8 bytes a parameter, or 2 (default: %(default)s)", choices=MOMENTS
+    )
+    grad_dtype: str | None = _flag(None, "keep sums of gradients in bf16 (default: in fp32)", choices=["bf16"])
+    offload: bool = _flag(False, "keep masters and moments in the host's memory, not the GPU's", action="store_true")
     accumulate: int = _count(1, _integer(1, BATCH), "micro-batches that each rank splits its part of a step into")
     layers: int = _count(4, _integer(1), "transformer blocks")
     width: int = _count(

@@ -33,7 +33,16 @@ def train(settings: Settings, corpus: Path, device: torch.device, ranks: Ranks, 
         torch.manual_seed(settings.seed)
         model = parallel.own_part(GPT(settings.layers, settings.width, CONTEXT), settings, mesh, device)
         optimizer = halfstep.Optimizer(
-            model, _adamw(model), precision=precision, zero_stage=settings.zero_stage, max_grad_norm=1.0, mesh=mesh
+            model,
+            _adamw(model),
+            precision=precision,
+            storage=settings.storage,
+            moments=settings.moments,
+            grad_dtype=torch.bfloat16 if settings.grad_dtype else None,
+            offload=settings.offload,
+            zero_stage=settings.zero_stage,
+            max_grad_norm=1.0,
+            mesh=mesh,
         )
         if start.path:
             checkpoints.load(optimizer, out, start.path.name)
