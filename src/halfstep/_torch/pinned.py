@@ -53,7 +53,12 @@ def free_host_bytes() -> float:
     """What this host, and any container around this process, could still give. Infinite where that is unknown."""
     free = float("inf")
     with suppress(OSError, TypeError):
-        free = 1024 * int(re.search(r"MemAvailable:\s*(\d+)", Path("/proc/meminfo").read_text())[1])  # type: ignore[index]
-    with suppress(OSError, ValueError):  # without a limit, the file says "max"
-        free = min(free, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+        free = 1024 * _number_in("/proc/meminfo", "MemAvailable:")
+    with suppress(OSError, TypeError):  # without a limit, the file says "max"
+        used = _number_in("/sys/fs/cgroup/memory.stat", "anon")  # cached files would make way
+        free = min(free, _number_in("/sys/fs/cgroup/memory.max", "") - used)
     return free
+
+
+def _number_in(file: str, label: str) -> int:
+    return int(re.search(rf"^{label}\s*(\d+)", Path(file).read_text(), re.MULTILINE)[1])  # type: ignore[index]
