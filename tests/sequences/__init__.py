@@ -3,6 +3,7 @@
     pytest tests/sequences                          # the sample that `make test` runs
     HALFSTEP_SEEDS=0:5000 pytest tests/sequences    # a range of seeds
     HALFSTEP_SEEDS=1234 pytest tests/sequences      # one seed
+    HALFSTEP_SEEDS=0:99 pytest tests/sequences -k cuda    # those of a range that run on a GPU, real or pretend
 
 A seed decides the world, the settings and every action. Each rank draws the same numbers and keeps an oracle of the
 whole world, so a draw must never depend on the rank, or on what the wrapper answers.
@@ -16,6 +17,7 @@ whole world, so a draw must never depend on the rank, or on what the wrapper ans
 | `edits.py`    | Actions that edit and cast weights, and undo that     | a route to the weights             |
 | `failures.py` | Actions in which some ranks raise or get a signal     | a place to fail                    |
 | `weights.py`  | The oracle of one weight and its master               | what an edit does to a master      |
+| `formats.py`  | Bounds what packed moments and bf16 sums round away   | a narrow format                    |
 | `checks.py`   | Compares the two, and derives the tolerances          | the error that an option may cause |
 | `trial.py`    | Holds the two sides of a sequence                     |                                    |
 """

@@ -5,11 +5,12 @@ from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
 
+import harness
 import pytest
 import torch
 
 from sequences import checks
-from sequences.model import MAX_MICRO_BATCHES, draw_micro_batch
+from sequences.model import FINE, MAX_MICRO_BATCHES, draw_micro_batch
 from sequences.settings import LEARNING_RATES
 
 
@@ -17,6 +18,10 @@ class Action(NamedTuple):
     run: Callable
     frequency: float
     conditions: tuple[Callable, ...]
+
+
+class Left(Exception):
+    """Leaves a `with` block early."""
 
 
 ACTIONS = []
@@ -83,9 +88,10 @@ def backward(t):
     ranks = range(t.world)
     if stage < 2 and t.rng.random() < 0.3:
         ranks = sorted(t.rng.sample(ranks, t.rng.randint(1, t.world)))
+    sizes = (1.0, FINE) if t.oracle.options["grad_dtype"] else (1.0,)
     usual, synced = t.rng.random() < 0.6, []
     for rank in ranks:
-        batch, sync = draw_micro_batch(t.rng, weighted), usual ^ (t.rng.random() < 0.1)
+        batch, sync = draw_micro_batch(t.rng, weighted, sizes), usual ^ (t.rng.random() < 0.1)
         t.oracle.backward(rank, batch)
         call = draw_call(t, plain=not weighted and bool(window.batches[-1][2]))
         window.plain |= call is _plain
@@ -134,13 +140,16 @@ def zero_grad_on_one_rank(t):
 @action(3, has_gradients, not_clipped)
 def clip(t):
     max_norm = t.choose("max_norm", (0.25, 2.0, 100.0))
-    checks.norm("clip_grad_norm", t.opt.clip_grad_norm(max_norm), t.oracle.shared_norm())
+    norm = t.opt.clip_grad_norm(max_norm)
+    checks.take_rounded_gradients(t)
+    checks.norm("clip_grad_norm", norm, t.oracle.shared_norm())
     t.oracle.window.max_norm, t.oracle.window.shared = max_norm, True
 
 
 @action(2, has_gradients)
 def full_grad(t):
     name = t.choose("of", t.oracle.trained)
+    checks.take_rounded_gradients(t)
     checks.gradient(name, t.opt.full_grad(t.param(name)), t.oracle.gradients().get(name))
     t.oracle.window.shared = True
 
@@ -148,6 +157,7 @@ def full_grad(t):
 @action(1, has_gradients)
 def grad_norms(t):
     norms = t.opt.grad_norms()
+    checks.take_rounded_gradients(t)
     for name, gradient in t.oracle.gradients().items():
         checks.norm(f"norm of {name}", norms[name], float(gradient.double().norm()))
     t.oracle.window.shared = True
@@ -156,10 +166,12 @@ def grad_norms(t):
 @action(24, has_gradients)
 def step(t, context=None):
     checks.choose_masters(t)
+    checks.take_rounded_gradients(t)
     with context or contextlib.nullcontext():
         t.opt.step()
     expected = t.oracle.step()
     checks.weights(t, expected.moved)
+    checks.take_packed(t, expected.moved)
     checks.report(t.opt.last_step, expected)
 
 
@@ -201,6 +213,39 @@ def full_param(t):
     checks.full_param(t, t.choose("of", t.names))
 
 
+@action(3)
+def full_state(t):
+    name = t.choose("of", t.oracle.trained)
+    state = t.opt.full_state(t.param(name))
+    checks.state(t, name, state)
+    for value in state.values():
+        value.fill_(7)  # it is a copy
+
+
+@action(4)
+def parked(t):
+    """Also in the middle of a window. Whatever happens inside, all is as it was afterwards."""
+    calls = {
+        "step": t.opt.step,
+        "save": lambda: t.opt.save(t.directory),
+        "export": t.opt.export,
+        "full_state": lambda: t.opt.full_state(t.model.matrix),
+        "parked": lambda: t.opt.parked().__enter__(),
+    }
+    weights = t.choose("weights", (True, False))
+    with contextlib.suppress(Left), t.opt.parked(weights=weights):
+        assert all(p.is_cpu == (weights or harness.device.type == "cpu") for p in t.model.parameters())
+        if refused := t.choose("refused", (*[None] * len(calls), *calls)):
+            with pytest.raises(RuntimeError, match="parked"):
+                calls[refused]()
+            t.oracle.window.shared |= not between_steps(t)
+        if t.choose("raises", (True, False)):
+            raise Left
+    assert all(p.device.type == harness.device.type for p in t.model.parameters())
+    if t.choose("check", (True, False)):
+        checks.weights(t)
+
+
 @action(1)
 def export(t):
     checks.choose_masters(t)
@@ -221,6 +266,7 @@ def save(t):
 def load(t):
     assert t.opt.load(t.directory) == t.rank
     t.oracle.restore(t.saved)
+    checks.take_packed(t, t.names, nearest=True)
 
 
 @action(2, between_steps, has_checkpoint)
@@ -252,6 +298,7 @@ def rewrap(t):
     for name in t.names:
         t.set_trainable(name, name != frozen)
     t.wrap()
+    checks.take_packed(t, t.names, nearest=True)
 
 
 def unwrap(t):

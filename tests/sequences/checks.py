@@ -3,6 +3,9 @@
 Sums of gradients are exact, so the two differ only in how they round in fp32 from there on. After each step the oracle
 takes over the wrapper's masters. Errors therefore pile up in optimizer state alone, and whatever is not a step must
 leave the masters equal bit for bit.
+
+Packed moments and sums in bf16 widen no tolerance. What they round is held to its format's bound and then taken over
+too, so each step is judged as strictly as any other.
 """
 
 import math
@@ -10,6 +13,8 @@ import math
 import pytest
 import torch
 from reference import ROUNDOFF
+
+from sequences.formats import packed_gap
 
 # Either side rounds up to 16 times on the way from a sum to a weight: 3 to average it, 4 to clip, 9 in Adam.
 STEP_ERROR = 2 * 16 * ROUNDOFF["fp32"]
@@ -59,6 +64,46 @@ def gradient(name, actual, expected):
         same(f"gradient of {name}", actual, expected, rtol=GRADIENT_ERROR)
     else:
         assert not actual.isfinite().all(), f"the gradient of {name} is finite"
+
+
+def _within(what, actual, expected, bound):
+    assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape), what
+    off = ~((actual.double() - expected.double()).abs() <= bound)
+    assert not off.any(), f"{what}: {actual[off]} is further than {bound[off]} from {expected[off]}"
+
+
+def take_rounded_gradients(t):
+    """The wrapper is read only where `grad_dtype` cannot hold some partial sum."""
+    if t.oracle.options["grad_dtype"] is None:
+        return
+    for name, expected in t.oracle.gradients().items():
+        if name in t.oracle.window.rounded or not expected.isfinite().all():
+            continue
+        if (bound := t.oracle.rounding_error(name)).any():
+            actual = t.opt.full_grad(t.param(name)).to("cpu", copy=True)
+            _within(f"bf16 gradient of {name}", actual, expected, bound + GRADIENT_ERROR * expected.abs())
+            t.oracle.window.rounded[name] = torch.empty_like(expected).copy_(actual)
+
+
+def take_packed(t, names, nearest=False):
+    """A step stores either neighbour of each moment. Wrapping and loading store the `nearest`."""
+    for name in sorted(t.oracle.packed.intersection(names)):
+        stored = {key: value.cpu() for key, value in t.opt.full_state(t.param(name)).items()}
+        for key, expected in t.oracle.state(name).items():
+            if key != "step":
+                slack = state_tolerance(t.oracle, expected)
+                gap = packed_gap(key, expected.abs() + slack, stored)
+                _within(f"packed {key} of {name}", stored[key], expected, gap / (2 if nearest else 1) + slack)
+                expected.copy_(stored[key])
+        state(t, name, stored)
+
+
+def state(t, name, actual):
+    expected = t.oracle.state(name)
+    assert actual.keys() == expected.keys(), f"state of {name}"
+    for key, value in expected.items():
+        exact = key == "step" or name in t.oracle.packed
+        same(f"{key} of {name}", actual[key], value, 0.0 if exact else state_tolerance(t.oracle, value))
 
 
 def choose_masters(t):
@@ -119,8 +164,7 @@ def unwrapped(t):
         actual = t.param(name)
         same(f"unwrapped {name}", actual.detach(), expected.detach())
         assert (actual.stride(), actual.requires_grad) == (expected.stride(), expected.requires_grad), name
-        for stock, twin in zip(t.stocks, t.oracle.optimizers):
-            state, expected_state = stock.state.get(actual, {}), twin.state.get(expected, {})
-            assert state.keys() == expected_state.keys(), f"state of {name}"
-            for key, value in expected_state.items():
-                same(f"{key} of {name}", state[key], value, 0.0 if key == "step" else state_tolerance(t.oracle, value))
+        held = [stock.state[actual] for stock in t.stocks if stock.state.get(actual)]
+        owners = [bool(twin.state.get(expected)) for twin in t.oracle.optimizers]
+        assert [bool(stock.state.get(actual)) for stock in t.stocks] == owners, f"state of {name}"
+        state(t, name, held[0] if held else {})

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from sequences import checks
-from sequences.actions import action, backward, between_steps, not_clipped, sums_stay_exact
+from sequences.actions import Left, action, backward, between_steps, not_clipped, sums_stay_exact
 
 CHANGES = {
     "clamp": lambda weight, _: weight.clamp(-0.375, 0.375),
@@ -142,7 +142,7 @@ def temporary_weights(t):
         "load": lambda: t.opt.load(t.directory),
         "unwrap": t.opt.unwrap,
     }
-    with contextlib.suppress(_Left), t.opt.temporary_weights():
+    with contextlib.suppress(Left), t.opt.temporary_weights():
         for _ in range(t.choose("edits", (0, 1, 2))):
             _write(t, _draw_values(t), t.choose("route", ROUTES))
             LOOKS[t.choose("look", LOOKS)](t)
@@ -155,10 +155,6 @@ def temporary_weights(t):
         if dtype := t.choose("cast", (None, None, torch.float64, torch.bfloat16)):
             t.model.to(dtype)
         if t.choose("raises", (True, False)):
-            raise _Left
+            raise Left
     if t.choose("check", (True, False)):
         checks.weights(t)
-
-
-class _Left(Exception):
-    pass

@@ -3,6 +3,8 @@
 A micro-batch adds at most 16 sixteenths to an element of a gradient, times a weight of at most 3. Five of them stay
 under the 256 that bf16 counts exactly, so no precision and no wire rounds a rank's gradient. Loss scales are powers
 of two, and at most 256, so fp16 does not overflow.
+
+Only with `grad_dtype` are some micro-batches `FINE`: each is still exact, but bf16 must round a sum of both sizes.
 """
 
 from dataclasses import dataclass, replace
@@ -13,6 +15,7 @@ from torch import nn
 
 MAX_MICRO_BATCHES = 5
 LOSS_WEIGHTS = (0, 1, 1, 2, 3)
+FINE = 2.0**-5
 
 _PROBES = {"matrix": (7, 9), "vector": (13,), "scalar": (), "filters": (2, 3, 2, 2)}
 _LAYERS = ("linear", "tied")
@@ -26,6 +29,7 @@ class MicroBatch:
     loss: float
     weight: int | None
     poison: tuple[str, float] | None  # one of `uses`, and the inf or NaN in its gradient
+    size: float = 1.0  # a factor on its gradients
 
     def part(self, start, stop):
         return replace(self, uses=self.uses[start:stop], poison=None)
@@ -48,12 +52,12 @@ class Fault:
         return term
 
 
-def draw_micro_batch(rng, weighted):
+def draw_micro_batch(rng, weighted, sizes=(1.0,)):
     share = rng.choice((0.3, 0.7, 1.0))
     uses = tuple(name for name in (*_PROBES, *_LAYERS) if rng.random() < share)
     poison = (rng.choice(uses), float(rng.choice(("inf", "-inf", "nan")))) if uses and rng.random() < 0.04 else None
     weight = rng.choice(LOSS_WEIGHTS) if weighted else None
-    return MicroBatch(rng.randrange(10**6), uses, rng.randrange(64) / 16, weight, poison)
+    return MicroBatch(rng.randrange(10**6), uses, rng.randrange(64) / 16, weight, poison, rng.choice(sizes))
 
 
 class Model(Probe):
@@ -71,7 +75,7 @@ class Model(Probe):
         for index, name in enumerate(batch.uses):
             if fault and fault.position == index:
                 total = total + fault.term(device)
-            gradient = exact_gradient(_PROBES.get(name, (1, _OUTPUTS)), batch.key, index)
+            gradient = exact_gradient(_PROBES.get(name, (1, _OUTPUTS)), batch.key, index) * batch.size
             if batch.poison and batch.poison[0] == name:
                 gradient.view(-1)[batch.key % gradient.numel()] = batch.poison[1]
             if name in _PROBES:

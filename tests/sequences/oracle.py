@@ -7,6 +7,7 @@ import torch
 from reference import DTYPES
 from torch import nn
 
+from sequences.formats import bf16_sum_error
 from sequences.weights import Weight
 
 
@@ -18,6 +19,7 @@ class Window:
     max_norm: float | None = None  # from clip_grad_norm
     plain: bool = False  # some loss went through Tensor.backward
     shared: bool = False  # gradients may have left their ranks
+    rounded: dict = field(default_factory=dict)  # averages that bf16 may have rounded, as the wrapper has them
 
     @property
     def weighted(self):
@@ -67,9 +69,10 @@ class Oracle:
 
     # Weights
 
-    def wrap(self, options):
+    def wrap(self, options, packed):
         self.options, self.scale = options, Scale(options["loss_scale"], self.scale)
         self.trained = [name for name, p in self.params.items() if p.requires_grad]
+        self.packed = packed.intersection(self.trained)
         self.weights = {name: Weight(p, self.dtype(name), self.has_master(name)) for name, p in self.params.items()}
         self.assign(self.params)
 
@@ -85,6 +88,11 @@ class Oracle:
             self.weights[name].reset(master)
             self.params[name].data.copy_(self.weights[name].settled)
 
+    def state(self, name):
+        """The stock optimizer's own dict."""
+        p = self.params[name]
+        return next((optimizer.state[p] for optimizer in self.optimizers if p in optimizer.state), {})
+
     # Gradients
 
     def gradients_of(self, batch):
@@ -97,6 +105,7 @@ class Oracle:
 
     def backward(self, rank, batch):
         self.window.batches.append((rank, batch, self.gradients_of(batch)))
+        self.window.rounded.clear()
 
     def discard(self, rank=None):
         kept = [] if rank is None else [entry for entry in self.window.batches if entry[0] != rank]
@@ -111,7 +120,13 @@ class Oracle:
         for _, batch, gradients in self.window.batches:
             for name, gradient in gradients.items():
                 sums[name] = sums.get(name, 0) + _weighed(gradient, batch.weight)
-        return {name: total / (self.divisor() or 1) for name, total in sums.items()}
+        return {name: total / (self.divisor() or 1) for name, total in sums.items()} | self.window.rounded
+
+    def rounding_error(self, name):
+        """How far `grad_dtype` may move each element of an average."""
+        batches = [(batch, gradients[name]) for _, batch, gradients in self.window.batches if name in gradients]
+        terms = [_weighed(gradient, batch.weight) for batch, gradient in batches]
+        return bf16_sum_error(terms, min(batch.size for batch, _ in batches) / 16) / self.divisor()
 
     def loss(self):
         losses = [_weighed(self.model(batch).detach(), batch.weight) for _, batch, _ in self.window.batches]

@@ -24,7 +24,11 @@ OPTIONS = {
     "bucket_mb": (None, TINY_BUCKETS, 3 * TINY_BUCKETS),
     "fuse_wgrad": (False, True),
     "overlap_gather": (False, True),
+    "moments": ("fp32", "packed"),
+    "grad_dtype": (None, None, torch.bfloat16),
+    "offload": (False, True),
 }
+GROUP_MOMENTS = (None, None, None, None, "fp32", "packed")  # a group's own, also drawn at every wrap
 
 # Combinations that the manual refuses or warns of.
 RULED_OUT = (lambda options: options["reduce_dtype"] == torch.float16 and options["loss_scale"] is None,)
@@ -49,6 +53,10 @@ class Rule:
     options: dict
     groups: list[dict]
 
+    @property
+    def can_pack(self):
+        return self.name in ("AdamW", "Adam", "SGD")
+
     def build(self, model):
         groups = [{**group, "params": list(map(model.get_parameter, group["params"]))} for group in self.groups]
         return getattr(torch.optim, self.name)(groups, **self.options)
@@ -59,6 +67,23 @@ def draw_options(rng):
         options = _draw(rng, OPTIONS)
         if not any(ruled_out(options) for ruled_out in RULED_OUT):
             return options
+
+
+def draw_group_moments(rng, rules):
+    return [rng.choice(GROUP_MOMENTS) for rule in rules for _ in rule.groups]
+
+
+def packed_names(rules, default, group_moments):
+    """The parameters whose moments these settings pack, or None if the manual refuses the settings."""
+    if default == "packed" and not any(rule.can_pack for rule in rules):
+        return None
+    names, groups = set(), [(rule, group) for rule in rules for group in rule.groups]
+    for (rule, group), own in zip(groups, group_moments):
+        if own == "packed" or (own is None and default == "packed" and rule.can_pack):
+            if not rule.can_pack or rule.options.get("amsgrad"):
+                return None
+            names.update(group["params"])
+    return names
 
 
 def draw_rules(rng, names):

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import RanksFailed
-from internals import patience, torch_kernels, using_kernels
+from internals import as_on_nccl, patience, torch_kernels, using_kernels
 from small import rank_and_world, sgd
 
 import halfstep
@@ -25,16 +25,24 @@ WORLDS = (*[(0, False)] * 5, (1, False), (2, True), (2, False), (2, False), (3, 
 WORLDS += (*WORLDS[:-1], (3, True))
 # Numba compiles for about a second for each new mix of options, so only every so many seeds use its kernels.
 NUMBA_EVERY = 23
+# `offload` and `parked` move nothing on a CPU. The pretend GPU is slow, so only every so many seeds use it.
+GPU_EVERY = 9
+
+
+def place_of(seed):
+    world, strict = WORLDS[seed % len(WORLDS)]
+    return (world, True, "cuda") if seed % GPU_EVERY == GPU_EVERY - 1 else (world, strict, "cpu")
 
 
 def jobs():
     first, _, end = os.environ.get("HALFSTEP_SEEDS", DEFAULT_SEEDS).partition(":")
     wanted = range(int(first), int(end or int(first) + 1))
-    for world, strict in dict.fromkeys(WORLDS):
-        seeds = [seed for seed in wanted if WORLDS[seed % len(WORLDS)] == (world, strict)]
+    for place in dict.fromkeys(map(place_of, wanted)):
+        world, _, device = place
+        seeds = [seed for seed in wanted if place_of(seed) == place]
         for start in range(0, len(seeds), SEQUENCES_PER_JOB):
             share = seeds[start : start + SEQUENCES_PER_JOB]
-            yield pytest.param(world, strict, share, id=f"world{world}-seeds{share[0]}to{share[-1]}")
+            yield pytest.param(*place, share, id=f"{device}-world{world}-seeds{share[0]}to{share[-1]}")
 
 
 def play(seeds, directory):
@@ -65,10 +73,11 @@ def sequence(t):
     yield actions.unwrap
 
 
-@pytest.mark.parametrize(("world", "strict", "seeds"), list(jobs()))
-def test_random_sequences_match_plain_pytorch(ranks, tmp_path, world, strict, seeds):
+@pytest.mark.parametrize(("world", "strict", "device", "seeds"), list(jobs()))
+def test_random_sequences_match_plain_pytorch(ranks, tmp_path, world, strict, device, seeds):
+    job = (as_on_nccl, play) if device == "cuda" else (play,)
     try:
-        ranks.run(world, play, seeds, tmp_path, strict=strict, timeout=240)
+        ranks.run(world, *job, seeds, tmp_path, device=device, strict=strict, timeout=240)
     except RanksFailed as failure:
         failure.add_note(min((path.read_text() for path in tmp_path.glob("journal*")), key=len, default=""))
         raise

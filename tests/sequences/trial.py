@@ -3,12 +3,13 @@
 import random
 
 import harness
+import pytest
 from small import rank_and_world
 
 import halfstep
 from sequences.model import Model
 from sequences.oracle import Oracle
-from sequences.settings import draw_options, draw_rules
+from sequences.settings import draw_group_moments, draw_options, draw_rules, packed_names
 
 
 class Trial:
@@ -29,10 +30,22 @@ class Trial:
         self.stocks = [rule.build(self.model) for rule in self.rules]
 
     def wrap(self):
-        options = draw_options(self.rng)
-        self.note(options)
-        self.opt = halfstep.Optimizer(self.model, self.stocks if len(self.stocks) > 1 else self.stocks[0], **options)
-        self.oracle.wrap(options)
+        """Settings that must be refused are tried too, and must leave no trace."""
+        while True:
+            options, group_moments = draw_options(self.rng), draw_group_moments(self.rng, self.rules)
+            self.note(options, f"moments of the groups: {group_moments}")
+            if (packed := packed_names(self.rules, options["moments"], group_moments)) is not None:
+                break
+            with pytest.raises(ValueError, match="moments='packed'"):
+                self._wrapper(options, group_moments)
+        self.opt = self._wrapper(options, group_moments)
+        self.oracle.wrap(options, packed)
+
+    def _wrapper(self, options, group_moments):
+        for group, own in zip([group for stock in self.stocks for group in stock.param_groups], group_moments):
+            group.pop("moments", None)
+            group.update({"moments": own} if own else {})
+        return halfstep.Optimizer(self.model, self.stocks if len(self.stocks) > 1 else self.stocks[0], **options)
 
     def param(self, name):
         return self.model.get_parameter(name)
