@@ -12,7 +12,6 @@ import numpy as np
 from torch import Tensor
 
 from .._plan.arena import Param
-from .._store.pool import IN_FLIGHT
 from .._store.store import Store
 from .._torch.collectives import Scatter, waiting_for
 from .._torch.private import phase
@@ -26,6 +25,7 @@ class Rounds:
         plan, self._teams, self._ledger = store.plan, store.teams, ledger
         streamed = plan.nccl and any(arena.travels for arena in plan.arenas)
         self._wire = StreamWire(plan.device) if streamed else PolledWire(store.pool)
+        self._in_flight = store.pool.in_flight
         self.outboxes = [Outbox(bucket, store, ledger) for arena in plan.arenas for bucket in arena.buckets]
         self.outbox_of = [outbox for outbox in self.outboxes for _ in outbox.bucket.params]  # by a parameter's index
         self.outboxes.sort(key=lambda outbox: -outbox.job_indices.min())
@@ -111,7 +111,7 @@ class Rounds:
                 self.backlog[-1].append((self._queue[0], self._queue[0].set_aside()))
                 self._queue.popleft()
                 continue
-            while may_wait and len(self._wire.flying) >= IN_FLIGHT:
+            while may_wait and len(self._wire.flying) >= self._in_flight:
                 self._wait_for_oldest()
             if len(self._wire.flying) >= self._wire.capacity:
                 return

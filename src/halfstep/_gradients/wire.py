@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._store.pool import IN_FLIGHT, Pool
+from .._store.pool import Pool
 from .._torch.collectives import Team
 
 
@@ -36,7 +36,7 @@ class PolledWire:
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
-        self.capacity = IN_FLIGHT  # parcels in flight, beyond which the next must queue
+        self.capacity = pool.in_flight  # parcels in flight, beyond which the next must queue
         self.flying: deque[tuple[Any, Callable[[], None]]] = deque()
 
     def send(self, shipment: Shipment) -> None:

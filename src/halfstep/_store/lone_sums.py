@@ -24,6 +24,10 @@ class LoneSums(Sums):
         self._reuses = self._form.place.type == "cpu"
         self._spares: dict[Param, Tensor] = {}
         self._needed: set[Param] = set()  # in this step
+        self._has_added = False
+
+    def has_accumulator(self) -> bool:
+        return self._has_added
 
     def operands(self) -> Sequence[Operand]:
         if self._operands is None:
@@ -104,7 +108,7 @@ class LoneSums(Sums):
         held = self._held[param.slot]
         assert held is not None
         self._needed.add(param)
-        self.has_accumulator = True
+        self._has_added = True
         if param in self._own and held.dtype == self._form.dtype:
             return held
         out = self._fresh(param, self._form.dtype)

@@ -9,9 +9,6 @@ from torch import Tensor
 from .._plan.arena import Arena
 from .._plan.plan import Plan
 
-# Two parcels keep a link busy while a third is filled; more only hold memory.
-IN_FLIGHT = 3
-
 
 class Loan(NamedTuple):
     values: Tensor
@@ -25,6 +22,9 @@ class Pool:
     def __init__(self, plan: Plan) -> None:
         self._size = max((_largest_parcel(arena) for arena in plan.arenas if arena.travels), default=0)
         self._device = plan.device
+        # Two parcels keep a link busy while a third is filled; more only hold memory. Whoever narrows the gradients
+        # is short of that, and would not have buffers take it back.
+        self.in_flight = 3 if plan.settings.grad_dtype is None else 2
         self.empty()
 
     def empty(self) -> None:
@@ -51,7 +51,7 @@ class Pool:
         return self._scratch[:size].view(dtype).view(shape)
 
     def _keep(self, memory: Tensor, views: dict[Any, Tensor]) -> None:
-        if len(self._free) < 2 * IN_FLIGHT:
+        if len(self._free) < 2 * self.in_flight:
             self._free.append((memory, views))
 
 

@@ -24,7 +24,6 @@ class SharedSums(Sums):
         self._views: dict[Param, Tensor] = {}
         self.idle_views: dict[Any, Tensor] = {}  # for whoever borrows `idle_memory`
 
-    @property
     def has_accumulator(self) -> bool:
         return self._arena.travels and self._accumulated is not None
 

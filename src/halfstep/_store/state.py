@@ -152,7 +152,7 @@ class StockState:
         for param in params if self._away else ():
             state = self.kept(param)
             for key, value in state.items():
-                if self._away.get((param, key)) is value:
+                if value is not None and self._away.get((param, key)) is value:
                     state[key] = value.to(self._device)
                     if not self._offloads:
                         del self._away[param, key]

@@ -112,7 +112,7 @@ class Store:
 
     def footprint(self) -> Estimate:
         """The plan's bytes, with what only running shows."""
-        planned = footprint(self.plan, accumulating=any(sums.has_accumulator for sums in self.sums.values()))
+        planned = footprint(self.plan, accumulating=any(sums.has_accumulator() for sums in self.sums.values()))
         planned.on_device["masters"] += sum(held.unsettled.nbytes for held in self.masters.values() if held.unsettled)
         for leaf in leaves([list(optimizer.state.values()) for optimizer in self.plan.optimizers.stock]):
             is_away = self.plan.offloads and isinstance(leaf, Tensor) and leaf.is_cpu

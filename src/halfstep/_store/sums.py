@@ -19,14 +19,16 @@ from .counters import Counters
 
 
 class Sums(ABC):
-    has_accumulator = False  # whether any step has added one gradient to another
-
     def __init__(self, arena: Arena, kernels: Kernels, teams: Teams, counters: Counters) -> None:
         self._arena, self._kernels, self._counters, self._form = arena, kernels, counters, arena.forms.gradients
         self._exchange, self._summed = teams[arena.family.exchange], teams[arena.family.summed]
         self._rounds = self._form.code is Code.STOCHASTIC
         self._writes: Counter[Param] = Counter()  # since each gradient was last overwritten
         self.squares = torch.zeros(len(arena.params), dtype=torch.float64, device=self._form.place)
+
+    @abstractmethod
+    def has_accumulator(self) -> bool:
+        """Whether a step has needed memory in which to add one gradient to another."""
 
     @abstractmethod
     def operands(self) -> Sequence[Operand]:
