@@ -124,6 +124,20 @@ def test_full_state_is_the_stock_optimizers(rule):
         assert_close({key: value.float() for key, value in state[name].items()}, stock.state[p])
 
 
+def counted_after_a_load(path):
+    model = torch.nn.Sequential(*(torch.nn.Linear(8, 8) for _ in range(4)))
+    opt = adamw(model, zero_stage=1)
+    opt.minimize(model(torch.ones(8)).sum())
+    opt.save(path)
+    opt.load(path)
+    opt.minimize(model(torch.ones(8)).sum())
+    return [int(opt.full_state(p)["step"]) for p in model.parameters()]
+
+
+def test_full_state_counts_steps_as_a_parameters_owners_do(ranks, tmp_path):
+    assert ranks.run(2, counted_after_a_load, tmp_path) == [[2] * 8] * 2
+
+
 def test_a_group_keeps_fp32_moments_beside_packed_ones():
     model = Probe(**SHAPES)
     stock = RULES["AdamW"](two_groups(model, moments="fp32"))

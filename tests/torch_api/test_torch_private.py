@@ -380,3 +380,21 @@ def test_state_dict_hooks_are_called_as_torch_calls_them(which):
     given = hook.call_args.args[1:]
     assert private.run_state_dict_hooks(optimizer, which, *given) is (replacement if given else None)
     assert hook.call_args_list == [mock.call(optimizer, *given)] * 2
+
+
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="torch cannot swap a storage's memory")
+def test_rehousing_copies_a_storage_only_if_another_tensor_is_on_it():
+    memory = torch.arange(4.0)
+    view = memory.new_empty(0).set_(memory.untyped_storage()[0:16], 0, (4,), (1,))
+    assert private.rehouse_aliases(view) and view.data_ptr() == memory.data_ptr()
+    alias = view.data
+    assert private.rehouse_aliases(view)
+    memory.zero_()
+    assert alias.tolist() == [0, 1, 2, 3]
+
+
+def test_use_count_sees_a_holder_in_cpp():
+    gradient, leaf = torch.ones(2), torch.ones(2, requires_grad=True)
+    before = private.use_count(gradient)
+    leaf.grad = gradient
+    assert private.use_count(gradient) == before + 1

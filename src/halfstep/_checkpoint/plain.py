@@ -103,7 +103,8 @@ def whole_state(store: Store, param: Param) -> dict[str, Any]:
     """Collective among the ranks that hold some of the parameter in this pipeline stage."""
     holder, state = store.state(param), {}
     own = holder.read(param)
-    told = store.teams[param.role.sharing.stage].gather_objects(_described(own))
+    knows = param.segments or not param.size  # a load brings the count of steps to owners alone
+    told = store.teams[param.role.sharing.stage].gather_objects(_described(own) if knows else {})
     for key, value in next(filter(None, told), {}).items():
         if isinstance(value, Boxed):
             state[key] = store.whole(own.get(key) or Owned.of(param, torch.empty(0, dtype=value.dtype)))

@@ -152,8 +152,8 @@ class StockState:
         for param in params if self._away else ():
             state = self.kept(param)
             for key, value in state.items():
-                if value is not None and self._away.get((param, key)) is value:
-                    state[key] = value.to(self._device)
+                if self._away.get((param, key)) is value:
+                    state[key] = self._away[param, key].to(self._device)
                     if not self._offloads:
                         del self._away[param, key]
 
