@@ -55,7 +55,7 @@ class Entry:
         self.meet("parked", check, about=[])
         try:
             self._parked = True
-            with parking(self._store, weights, self._window.has_gradients()):
+            with parking(self._store, weights):
                 yield
         finally:
             self._parked = False

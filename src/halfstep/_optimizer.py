@@ -340,7 +340,7 @@ class Optimizer(torch.optim.Optimizer):
         """Give back the model, plain and fp32, and the stock optimizer holding the full state. Collective.
 
         `keep_state=False` drops the state. With `widen_frozen=False`, frozen weights get the type that they came in.
-        With `on_cpu=True`, trained weights and state are put together on the CPU, which takes no room on a GPU.
+        With `on_cpu=True`, trained weights and state are put together on the CPU. Frozen weights stay put.
         """
         parts = self._parts
 

@@ -1,8 +1,8 @@
 """One step, top to bottom: first all that the host decides, then all that the device does."""
 
 import warnings
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -129,17 +129,18 @@ class Step:
         """LBFGS and its like: every evaluation is reduced and clipped, and one overflow undoes the step."""
         results, reports = [], []
 
-        def evaluate() -> tuple[Tensor, Orders]:
+        @contextmanager
+        def evaluate() -> Iterator[tuple[Tensor, Orders]]:
             with torch.enable_grad():
                 results.append(closure())
             self._window.losses.take_from_closure(results[-1])
             totals = self.reduce("step", groups)
             orders, report = self._decide(totals)
-            self._window.close()
             reports.append(report)
-            if report.skipped or totals.loss is None:
-                raise _Skipped
-            return totals.loss.float(), orders
+            with closing(self._window):
+                if report.skipped or totals.loss is None:
+                    raise _Skipped
+                yield totals.loss.float(), orders
 
         assert self._updater.search is not None
         self._entry.meet(

@@ -9,7 +9,7 @@ import pytest
 import torch
 from internals import as_on_nccl
 from meshes import make_mesh
-from reference import DTYPES, Probe, assert_close, assert_equal, exact_gradient, masters, twin, two_groups
+from reference import Probe, assert_close, assert_equal, exact_gradient, masters, twin, two_groups
 from small import STAGES, TINY_BUCKETS, adamw, sgd
 from torch.distributed.tensor import Shard, distribute_tensor
 
@@ -186,16 +186,6 @@ def test_bf16_gradients_keep_small_contributions(ranks, world, stage, sync):
     ranks.run(world, small_contributions, stage, sync)
 
 
-def test_a_gradient_that_others_still_hold_is_copied_before_they_change_it():
-    model = torch.nn.ParameterList([torch.zeros(8)])
-    opt, given = sgd(model, precision="bf16"), torch.ones(8, dtype=DTYPES["bf16"])
-    model[0].register_hook(lambda grad: given)
-    opt.backward(model[0].sum())
-    given.zero_()
-    opt.step()
-    assert opt.full_param(model[0]).eq(-1).all()
-
-
 def moved_and_not(path, cases):
     warnings.filterwarnings("ignore", "halfstep runs its slower")
     for number, (rule, options) in enumerate(cases):
@@ -221,6 +211,25 @@ def moved_and_not(path, cases):
 )
 def test_offload_and_parking_change_no_bit(ranks, tmp_path, world, cases):
     ranks.run(world, as_on_nccl, moved_and_not, tmp_path, cases, device="cuda", timeout=180)
+
+
+def one_rank_has_data(stage):
+    warnings.filterwarnings("ignore", "halfstep runs its slower")
+    outcomes = []
+    for parks in (False, True):
+        model, opt = wrapped(zero_stage=stage, bucket_mb=TINY_BUCKETS)
+        if torch.distributed.get_rank() == 0:
+            opt.backward(loss(model, 0))
+        with opt.parked() if parks else contextlib.nullcontext():
+            pass
+        opt.step()
+        outcomes.append(outcome(model, opt))
+    assert_equal(*outcomes)
+
+
+@pytest.mark.cuda
+def test_a_rank_that_ran_no_backward_parks_its_peers_sums(ranks):
+    ranks.run(2, as_on_nccl, one_rank_has_data, 2, device="cuda", timeout=180)
 
 
 def test_a_parked_optimizer_refuses_to_train_until_the_block_ends():

@@ -393,8 +393,13 @@ def test_rehousing_copies_a_storage_only_if_another_tensor_is_on_it():
     assert alias.tolist() == [0, 1, 2, 3]
 
 
-def test_use_count_sees_a_holder_in_cpp():
+def test_holders_sees_one_in_cpp_and_one_of_the_storage():
     gradient, leaf = torch.ones(2), torch.ones(2, requires_grad=True)
-    before = private.use_count(gradient)
+    alone = private.holders(gradient)
+    alias = gradient.detach()
+    aliased = private.holders(gradient)
+    del alias
+    again = private.holders(gradient)
     leaf.grad = gradient
-    assert private.use_count(gradient) == before + 1
+    assigned = private.holders(gradient)
+    assert aliased != alone == again != assigned

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._plan.arena import Bucket, Param
 from .._store.store import Store
-from .._torch.ownership import holders_of_a_fresh_gradient, is_only_holder
+from .._torch.ownership import holders_of_fresh_gradients, is_only_holder
 from .._torch.private import (
     after_this_backward,
     after_whole_backward,
@@ -41,7 +41,7 @@ class Window:
         self.capture = Capture(self._params)
         self._inside = False  # within `backward` below
         self._last_backward = -1
-        holders_of_a_fresh_gradient()
+        holders_of_fresh_gradients()
         self._writes = 0  # of gradients, ever
         self._open()
 

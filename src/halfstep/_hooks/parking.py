@@ -12,10 +12,10 @@ _HOST = torch.device("cpu")
 
 
 @contextmanager
-def parking(store: Store, weights: bool, has_gradients: bool) -> Iterator[None]:
+def parking(store: Store, weights: bool) -> Iterator[None]:
     device = store.plan.device
     try:
-        _move(store, _HOST, weights, has_gradients)
+        _move(store, _HOST, weights)
         if device.type == "cuda":
             torch.cuda.empty_cache()  # whatever generates may have an allocator of its own
         store.parked = True
@@ -23,12 +23,12 @@ def parking(store: Store, weights: bool, has_gradients: bool) -> Iterator[None]:
     finally:
         # If this runs out of memory the store stays parked, and another `parked()` brings the rest back.
         store.parked = True
-        _move(store, device, weights or store.weights_parked, has_gradients)
+        _move(store, device, weights or store.weights_parked)
         store.parked = False
 
 
 @torch.no_grad()
-def _move(store: Store, place: torch.device, weights: bool, has_gradients: bool) -> None:
+def _move(store: Store, place: torch.device, weights: bool) -> None:
     plan = store.plan
     if plan.device == _HOST:
         return
@@ -36,7 +36,7 @@ def _move(store: Store, place: torch.device, weights: bool, has_gradients: bool)
     for arena in plan.arenas:
         # A weight that was given other memory meanwhile is left there, for `Homes` to find.
         at_home = [p for p in arena.params if local_part(p.tensor).data_ptr() == store.view(p).data_ptr()]
-        store.move(arena, place, weights, has_gradients)
+        store.move(arena, place, weights)
         for param in at_home if weights else ():
             point_at(param.tensor, store.view(param))
     for tensor in plan.frozen.values() if weights else ():

@@ -41,10 +41,10 @@ class Buffer:
         self._cut(buckets, chunk)
         return chunk
 
-    def move(self, place: torch.device, keep: bool = True) -> None:
+    def move(self, place: torch.device) -> None:
         """Go to the host and back, unless it is there anyway. Views that were taken earlier stay behind."""
         for at, (buckets, chunk) in enumerate(self._chunks) if self.form.place == self._device else ():
-            self._chunks[at] = buckets, chunk.to(place) if keep else torch.empty_like(chunk, device=place)
+            self._chunks[at] = buckets, chunk.to(place)
             self._cut(*self._chunks[at])
 
     @property

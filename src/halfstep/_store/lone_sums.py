@@ -78,7 +78,7 @@ class LoneSums(Sums):
             self._needed.discard(param)
         self._operands = None
 
-    def move(self, place: torch.device, keep: bool) -> None:
+    def move(self, place: torch.device) -> None:
         self._held = [None if held is None else held.to(place) for held in self._held]
         self._operands = None
 

@@ -50,10 +50,10 @@ class SharedSums(Sums):
     def clear(self, param: Param) -> None:
         self._owned(param).zero_()
 
-    def move(self, place: torch.device, keep: bool) -> None:
+    def move(self, place: torch.device) -> None:
         self._views, self.idle_views = {}, {}
         for buffer in {self._reduced, self._accumulated or self._reduced}:
-            buffer.move(place, keep)
+            buffer.move(place)
 
     def holds(self, param: Param, tensor: Tensor) -> bool:
         return 0 <= tensor.data_ptr() - self._reduced.flat.data_ptr() < self._reduced.nbytes

@@ -96,11 +96,11 @@ class Store:
         team = self.teams[family.exchange if family.sharded else (self.plan.rank,)]
         return team.assemble(owned.boxed(param.segments), zeros)
 
-    def move(self, arena: Arena, place: torch.device, weights: bool, has_gradients: bool) -> None:
+    def move(self, arena: Arena, place: torch.device, weights: bool) -> None:
         """An arena's memory, to the host or back."""
         self.pool.empty()
         self.masters[arena].move(place, weights)
-        self.sums[arena].move(place, has_gradients)
+        self.sums[arena].move(place)
         self.state(arena.params[0]).move(place)
 
     def require_unparked(self) -> None:

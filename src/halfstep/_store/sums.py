@@ -50,8 +50,8 @@ class Sums(ABC):
     def clear(self, param: Param) -> None: ...
 
     @abstractmethod
-    def move(self, place: torch.device, keep: bool) -> None:
-        """To the host and back. Without `keep`, it holds no gradient."""
+    def move(self, place: torch.device) -> None:
+        """To the host and back. A rank that ran no backward may still hold its peers' sums."""
 
     @abstractmethod
     def holds(self, param: Param, tensor: Tensor) -> bool:

@@ -32,6 +32,8 @@ def pinned_zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
         pages = _Pages(-1, size * dtype.itemsize, **({"flags": mmap.MAP_PRIVATE} if os.name == "posix" else {}))
     except OSError as error:
         raise _cannot_pin(size * dtype.itemsize, error.strerror) from None
+    if hasattr(mmap, "MADV_DONTFORK"):  # a data loader's worker would get a copy of pinned pages
+        pages.madvise(mmap.MADV_DONTFORK)
     tensor = torch.frombuffer(pages, dtype=dtype)
     with torch.cuda.device(device):
         if failure := int(torch.cuda.cudart().cudaHostRegister(tensor.data_ptr(), tensor.nbytes, _PORTABLE_AND_MAPPED)):

@@ -78,8 +78,18 @@ def rehouse_aliases(tensor: Tensor) -> bool:
     return can
 
 
-def use_count(tensor: Any) -> int:
-    return tensor._use_count()
+def holders(tensor: Any) -> tuple[int, ...]:
+    """How much refers to a tensor, to its storage, and to what it is a view of: each in Python and in C++."""
+    storage, base = tensor.untyped_storage(), tensor._base
+    own = (sys.getrefcount(tensor), tensor._use_count())
+    of_storage = (sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata))
+    return own + of_storage + (() if base is None else (sys.getrefcount(base), base._use_count()))
+
+
+def is_plain_memory(tensor: Tensor) -> bool:
+    """Whether its values lie as they read, in memory that torch allocated."""
+    is_lazy = tensor.layout != torch.strided or tensor._is_zerotensor() or tensor.is_neg()
+    return type(tensor) is Tensor and not is_lazy and tensor.untyped_storage().resizable()
 
 
 def graphs_reuse_memory() -> bool:

@@ -1,6 +1,7 @@
 """What the step needs of an optimizer, whichever way it runs."""
 
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -18,6 +19,7 @@ class Order(NamedTuple):
 
 
 Orders = Mapping[Arena, Order]
+Evaluate = Callable[[], AbstractContextManager[tuple[Tensor, Orders]]]  # a loss, and gradients while the context lasts
 Writers = dict[Arena, Callable[[Segments], None]]  # each writes the new weights of those segments
 
 

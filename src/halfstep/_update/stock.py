@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +13,7 @@ from .._plan.arena import Arena, Bucket, Param
 from .._plan.optimizers import is_torchs_own
 from .._store.buffer import Buffer
 from .._store.store import Store
-from .rule import Orders, Writers
+from .rule import Evaluate, Orders, Writers
 
 Buckets = Mapping[Arena, Sequence[Bucket]]
 _SEES = {"element": "flat slices", "parameter": "whole parameters", "model": "the whole model"}
@@ -60,17 +60,18 @@ class StockRule:
                 del write  # and with it the bucket's masters
         return {arena: lambda segments: None for arena in self._arenas}
 
-    def search(self, evaluate: Callable[[], tuple[Tensor, Orders]], publish: Callable[[Writers], None]) -> None:
+    def search(self, evaluate: Evaluate, publish: Callable[[Writers], None]) -> None:
         """A step that moves the weights and evaluates again, as LBFGS's does. If `evaluate` raises, nothing moves."""
 
         def closure() -> Tensor:
             publish(self._writers())
             self._swap()
-            try:
-                loss, orders = evaluate()
-            finally:
-                self._swap()
-            self._give_gradients(orders)
+            with ExitStack() as evaluation:
+                try:
+                    loss, orders = evaluation.enter_context(evaluate())
+                finally:
+                    self._swap()
+                self._give_gradients(orders)
             return loss
 
         with self._standing_in():

@@ -5,14 +5,13 @@ from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from .._plan.arena import Bucket, Parcel
 from .._store.store import Store
 from .._torch.collectives import waiting_for
 from .._torch.private import phase
 from .fused import FusedRule
-from .rule import Orders, Rule, Writers
+from .rule import Evaluate, Orders, Rule, Writers
 from .stock import StockRule
 
 
@@ -51,7 +50,7 @@ class Updater:
         self._counters, self._gather, self._after_writing = store.counters, gather, after_writing
         self._arenas, optimizers = store.plan.arenas, store.plan.optimizers
         self.rules: list[Rule] = []
-        self.search: Callable[[Callable[[], tuple[Tensor, Orders]]], None] | None = None  # in place of `update`
+        self.search: Callable[[Evaluate], None] | None = None  # in place of `update`
         for position, optimizer in enumerate(optimizers.stock):
             arenas = [arena for arena in self._arenas if arena.family.optimizer == position]
             if optimizers.is_fused(position):
