@@ -273,7 +273,9 @@ def exact_products(native):
                     loss = (model(x) * grad).sum()
                     with Products() as products:
                         opt.backward(loss, sync=micro == micros - 1)
-                    assert [67, 70] not in products.allocated
+                    # Alone, the gradient's own memory is made at the first write, and widened at the second.
+                    grows = world == 1 and (micros, micro) in ((1, 0), (3, 1))
+                    assert products.allocated.count([67, 70]) <= grows
                     ((product, dtype),) = products.written
                     assert (dtype == torch.float32) == (not native or precision == "fp32" or bool(keep_fp32))
                     assert micro or product is aten.mm.out  # the first overwrites

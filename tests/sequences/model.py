@@ -60,6 +60,19 @@ def draw_micro_batch(rng, weighted, sizes=(1.0,)):
     return MicroBatch(rng.randrange(10**6), uses, rng.randrange(64) / 16, weight, poison, rng.choice(sizes))
 
 
+def _layer_input(batch, index):
+    return exact_gradient((1, _INPUTS), batch.key, index, 1).sign()
+
+
+def tied_terms(batch):
+    """Fused, the two layers that share a weight each add their own gradient to it."""
+    return [
+        exact_gradient((1, _OUTPUTS), batch.key, index).T * batch.size * _layer_input(batch, index)
+        for index, name in enumerate(batch.uses)
+        if name in _LAYERS
+    ]
+
+
 class Model(Probe):
     def __init__(self, seed):
         super().__init__(seed, **_PROBES)
@@ -81,7 +94,7 @@ class Model(Probe):
             if name in _PROBES:
                 total = total + super().forward(**{name: gradient.to(device)})
             else:
-                inputs = exact_gradient((1, _INPUTS), batch.key, index, 1).sign().to(device)
+                inputs = _layer_input(batch, index).to(device)
                 total = total + (getattr(self, name)(inputs).float() * gradient.to(device)).sum()
         if fault and fault.position == len(batch.uses):
             total = total + fault.term(device)

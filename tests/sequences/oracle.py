@@ -8,6 +8,7 @@ from reference import DTYPES
 from torch import nn
 
 from sequences.formats import bf16_sum_error
+from sequences.model import tied_terms
 from sequences.weights import Weight
 
 
@@ -125,7 +126,12 @@ class Oracle:
     def rounding_error(self, name):
         """How far `grad_dtype` may move each element of an average."""
         batches = [(batch, gradients[name]) for _, batch, gradients in self.window.batches if name in gradients]
-        terms = [_weighed(gradient, batch.weight) for batch, gradient in batches]
+        is_fused = name == "linear.weight" and self.options["fuse_wgrad"]
+        terms = [
+            _weighed(term, batch.weight)
+            for batch, gradient in batches
+            for term in (tied_terms(batch) if is_fused else [gradient])
+        ]
         return bf16_sum_error(terms, min(batch.size for batch, _ in batches) / 16) / self.divisor()
 
     def loss(self):

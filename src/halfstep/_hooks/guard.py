@@ -16,8 +16,8 @@ from .undo import Link, Undo
 
 STATE_IS_ELSEWHERE = (
     "halfstep spreads the optimizer's state over the ranks. Read it with the wrapper's full_state(p), "
-    "and reset it by loading a fresh optimizer's state dict. Give torch.distributed.checkpoint the wrapper itself, "
-    "without get_state_dict."
+    "state_dict() or unwrap(), and reset it by loading a fresh optimizer's state dict. Give "
+    "torch.distributed.checkpoint the wrapper itself, without get_state_dict."
 )
 
 

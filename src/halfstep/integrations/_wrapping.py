@@ -118,7 +118,8 @@ class Wrapping:
 
 def _new_host_group() -> Any:
     """A new group would not inherit the trainer's timeout, which `init_process_group` also gives to its store."""
-    return dist.new_group(backend="gloo", timeout=dist.group.WORLD.get_group_store().timeout)  # type: ignore[union-attr]
+    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    return dist.new_group(backend="gloo", timeout=None if store is None else store.timeout)
 
 
 def _free_bytes(device: torch.device) -> float:
