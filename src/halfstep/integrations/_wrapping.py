@@ -118,7 +118,7 @@ class Wrapping:
 
 def _new_host_group() -> Any:
     """A new group would not inherit the trainer's timeout, which `init_process_group` also gives to its store."""
-    store = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
+    store: Any = dist.group.WORLD.get_group_store()  # type: ignore[union-attr]
     return dist.new_group(backend="gloo", timeout=None if store is None else store.timeout)
 
 
