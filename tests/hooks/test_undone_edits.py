@@ -354,7 +354,10 @@ def test_where_torch_cannot_keep_such_a_backup_it_warns_and_a_clone_works():
     assert opt.full_param(model.weight).equal(clone)
 
 
-def test_ctrl_c_as_temporary_weights_ends_waits_until_all_are_back():
+def test_ctrl_c_as_temporary_weights_ends_waits_until_all_are_back(request):
+    inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores Ctrl-C
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, inherited))
+
     class Interrupting(nn.Linear):
         def __setattr__(self, name, value):
             super().__setattr__(name, value)
