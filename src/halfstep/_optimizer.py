@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from contextlib import AbstractContextManager
 from functools import partial
 from os import PathLike
-from typing import Any, Literal, NoReturn
+from typing import Any, Literal, NoReturn, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from ._assembly import Parts
 from ._checkpoint import load, plain, save, stateful
 from ._hooks.autocast import autocast_of
 from ._hooks.guard import STATE_IS_ELSEWHERE, NoState
+from ._hooks.likeness import cast_like
 from ._plan.settings import DTYPE_NAMES, LossScale, one_of, read_limit
 from ._plan.survey import TAKEN, make_plan
 from ._report import StepReport, norms_by_name
@@ -27,6 +28,7 @@ from ._torch.collectives import Teams
 from ._torch.private import outside_compiler, phase, run_state_dict_hooks
 
 _Scope = Literal["element", "parameter", "model"]
+_Module = TypeVar("_Module", bound=nn.Module)
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -56,6 +58,7 @@ class Optimizer(torch.optim.Optimizer):
         moments: "fp32", or "packed" for AdamW's and Adam's two moments in 16 bits together, or SGD's in bf16.
         grad_dtype: None, or torch.bfloat16 to keep sums of gradients in bf16, rounded stochastically.
         offload: whether masters and optimizer state live in pinned host memory.
+        autocast: False computes in the weights' own 16-bit type, and casts the model's floating inputs to it.
         mesh: a `DeviceMesh` with named dimensions, or a list of them. By default all ranks are data-parallel.
         placements: for patterns of names, how tensors that were split by hand lie on the mesh.
         tied: tuples of names that are copies of one weight on different pipeline stages.
@@ -81,6 +84,7 @@ class Optimizer(torch.optim.Optimizer):
         moments: Literal["fp32", "packed"] = "fp32",
         grad_dtype: torch.dtype | None = None,
         offload: bool = False,
+        autocast: bool = True,
         mesh: DeviceMesh | Sequence[DeviceMesh] | None = None,
         placements: Mapping[str, Mapping[str, Any]] | None = None,
         tied: Sequence[Sequence[str]] | None = None,
@@ -203,6 +207,11 @@ class Optimizer(torch.optim.Optimizer):
     def autocast(self) -> AbstractContextManager[Any]:
         """The context that the model's forward runs in, for losses and direct calls of submodules."""
         return autocast_of(self._parts.plan)
+
+    def cast_like(self, module: _Module) -> _Module:
+        """Give another model, such as a teacher, the wrapped one's weight types and autocast. Returns it."""
+        cast_like(self._parts.plan, module)
+        return module
 
     @torch.no_grad()
     def full_grad(self, p: Tensor) -> Tensor | None:

@@ -94,7 +94,8 @@ class Model(Probe):
             if name in _PROBES:
                 total = total + super().forward(**{name: gradient.to(device)})
             else:
-                inputs = _layer_input(batch, index).to(device)
+                dtype = None if torch.is_autocast_enabled(device.type) else self.linear.weight.dtype
+                inputs = _layer_input(batch, index).to(device, dtype)
                 total = total + (getattr(self, name)(inputs).float() * gradient.to(device)).sum()
         if fault and fault.position == len(batch.uses):
             total = total + fault.term(device)

@@ -27,11 +27,15 @@ OPTIONS = {
     "moments": ("fp32", "packed"),
     "grad_dtype": (None, None, torch.bfloat16),
     "offload": (False, True),
+    "autocast": (True, True, False),
 }
 GROUP_MOMENTS = (None, None, None, None, "fp32", "packed")  # a group's own, also drawn at every wrap
 
 # Combinations that the manual refuses or warns of.
-RULED_OUT = (lambda options: options["reduce_dtype"] == torch.float16 and options["loss_scale"] is None,)
+RULED_OUT = (
+    lambda options: options["reduce_dtype"] == torch.float16 and options["loss_scale"] is None,
+    lambda options: options["storage"] == "fp32" and not options["autocast"],
+)
 
 # A large eps keeps a rule from magnifying the rounding of a gradient that weight decay has nearly cancelled.
 RULES = {

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
@@ -20,7 +21,8 @@ from .undo import Undo
 
 def autocast_of(plan: Plan) -> AbstractContextManager[Any]:
     dtype = plan.settings.precision
-    return nullcontext() if dtype == torch.float32 else _autocast(plan.device.type, dtype)
+    autocasts = dtype != torch.float32 and any(_autocasts(plan, root) for _, root in plan.model.roots)
+    return _autocast(plan.device.type, dtype) if autocasts else nullcontext()
 
 
 def install_autocast(plan: Plan, undo: Undo) -> None:
@@ -39,13 +41,32 @@ def install_autocast(plan: Plan, undo: Undo) -> None:
         for module in _entry_points(kept):
             patch(module, "forward", _run_in_fp32, device_type)
     output_dtype = None if settings.meshes[0].size("pp") > 1 else settings.output_dtype
+    runs = {True: _run_in_autocast, False: _run_in_16_bits}
     for _, root in plan.model.roots:
         for module in _entry_points(root):
-            patch(module, "forward", _run_in_autocast, device_type, settings.precision, output_dtype)
+            patch(module, "forward", runs[_autocasts(plan, module)], device_type, settings.precision, output_dtype)
+            for part in _narrow_parts(plan, module) if not settings.autocast and _autocasts(plan, module) else ():
+                patch(part, "forward", _run_in_16_bits, device_type, settings.precision, None)
     # generate() runs encoders and base models itself, past the root's forward.
     for module in modules:
         if callable(getattr(type(module), "generate", None)):
-            patch(module, "generate", _run_in_autocast, device_type, settings.precision, None)
+            patch(module, "generate", runs[_autocasts(plan, module)], device_type, settings.precision, None)
+
+
+def _autocasts(plan: Plan, module: nn.Module) -> bool:
+    """Even with `autocast=False`, code in which fp32 and 16-bit values meet needs it."""
+    return plan.settings.autocast or plan.precision.mixes_types(module)
+
+
+def _narrow_parts(plan: Plan, module: nn.Module) -> set[nn.Module]:
+    """The largest modules within this one whose weights are all 16-bit."""
+    parts: set[nn.Module] = set()
+    for child in module.children() if id(module) not in plan.precision.fp32_modules else ():
+        if plan.precision.mixes_types(child):
+            parts |= _narrow_parts(plan, child)
+        else:
+            parts.update(part for part in _entry_points(child) if any(p.dtype in HALVES for p in part.parameters()))
+    return parts
 
 
 def cast_tensors(value: Any, dtype: torch.dtype, sources: tuple[torch.dtype, ...] = HALVES) -> Any:
@@ -98,6 +119,29 @@ def _run_in_autocast(
 ) -> Any:
     with _autocast(device_type, dtype):
         output = run(*args, **kwargs)
+    return output if output_dtype is None else cast_tensors(output, output_dtype)
+
+
+def _run_in_16_bits(
+    run: Callable[..., Any],
+    device_type: str,
+    dtype: torch.dtype,
+    output_dtype: torch.dtype | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    args, kwargs = cast_tensors((args, kwargs), dtype, (torch.float64, torch.float32, *HALVES))
+    try:
+        with torch.autocast(device_type, enabled=False):
+            output = run(*args, **kwargs)
+    except RuntimeError as error:
+        if re.search("dtype|type.*(Half|BFloat16)", str(error)) and not hasattr(error, "__notes__"):
+            error.add_note(
+                "With autocast=False, an fp32 buffer, or a tensor that the forward creates, cannot meet a 16-bit "
+                "weight. Cast it to the weights' type, or wrap with autocast=True."
+            )
+        raise
     return output if output_dtype is None else cast_tensors(output, output_dtype)
 
 

@@ -47,12 +47,14 @@ class _PackedCopies(TorchFunctionMode):
         at = 3 if isinstance(args[3], list | tuple) else 2  # a packed sequence brings its batch sizes
         inputs, weights, options = args[:at], args[at], args[at + 1 :]
         dtype = weights[0].dtype
-        if torch.is_autocast_enabled("cuda") and dtype != torch.float64:
+        autocasts = torch.is_autocast_enabled("cuda") and dtype != torch.float64
+        if autocasts or dtype == torch.bfloat16:
             # Not bf16: torch hands it to cuDNN, but does not pack it.
-            dtype = torch.float16 if torch.get_autocast_dtype("cuda") == torch.float16 else torch.float32
+            dtype = torch.float16 if autocasts and torch.get_autocast_dtype("cuda") == torch.float16 else torch.float32
             inputs = map_leaves(Tensor, lambda x: x.to(dtype) if x.dtype in (torch.float32, *HALVES) else x, inputs)
         copies = [weight.to(dtype, copy=True, memory_format=torch.contiguous_format) for weight in weights]
         has_biases, layers, _dropout, _training, bidirectional, *_ = options
         with torch.autocast("cuda", enabled=False):
             pack_for_cudnn(copies, _MODES[func], has_biases, layers, bidirectional)
-            return func(*inputs, copies, *options)
+            outputs = func(*inputs, copies, *options)
+        return outputs if autocasts else map_leaves(Tensor, lambda x: x.to(weights[0].dtype), outputs)

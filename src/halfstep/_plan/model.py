@@ -180,6 +180,15 @@ class Precision:
             return param.dtype
         return torch.float32 if id(param) in self._fp32_params else self._settings.weight_dtype
 
+    def mixes_types(self, module: nn.Module) -> bool:
+        """Whether it holds weights that stay fp32, other than those of norms, which take any input as it is."""
+        return any(
+            self.dtype_of(param) == torch.float32
+            for inner in module.modules()
+            if not isinstance(inner, NormWithStatistics)
+            for param in inner.parameters(recurse=False)
+        ) or any(id(inner) in self.fp32_modules for inner in module.modules())
+
 
 def has_own_operators(tensor: Tensor) -> bool:
     return type(local_part(tensor)).__torch_dispatch__ is not Tensor.__torch_dispatch__

@@ -82,6 +82,12 @@ class Settings:
         self.moments: Final = one_of("moments", given["moments"], MOMENTS)
         self.grad_dtype: Final = _grad_dtype(given["grad_dtype"])
         self.offload: Final = one_of("offload", given["offload"], (True, False))
+        self.autocast: Final = one_of("autocast", given["autocast"], (True, False))
+        if self.storage == "fp32" and not self.autocast:
+            raise ValueError(
+                "autocast=False computes in the weights' own type, and storage='fp32' keeps them in fp32. "
+                "Leave one of the two out."
+            )
         self.placements: Final = read_placements(given["placements"], self.meshes)
         self.tied: Final = _tied(given["tied"])
 
