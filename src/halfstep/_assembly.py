@@ -7,8 +7,10 @@ import torch
 
 from ._entry import Entry
 from ._gradients.window import Window
+from ._graphs.graphs import Graphs
 from ._hooks.autocast import install_autocast
 from ._hooks.edits import Edits
+from ._hooks.foreign_graphs import refuse_foreign_graphs
 from ._hooks.guard import Guard, LostState
 from ._hooks.homes import Homes
 from ._hooks.linear import FusedLinears
@@ -20,6 +22,7 @@ from ._store.first_launches import load_kernels
 from ._store.store import Store
 from ._torch.collectives import Scatter, Teams
 from ._torch.leaving import finish_before_exit
+from ._torch.uploads import after_replay
 from ._update.updater import Gather, Updater
 
 
@@ -44,10 +47,15 @@ class Parts:
         self.homes = Homes(self.store, self.gather.wait, self.window.watch, self.undo)
         self.edits = Edits(self.store, self.homes, self.gather.wait, self.undo)
         self.overlap = Overlap(plan, self.gather, self.undo)
-        self.updater = Updater(self.store, self.gather, [self.edits.mark_written, self.overlap.end_step])
+        after_writing = [partial(after_replay, self.edits.mark_written), self.overlap.end_step]
+        self.updater = Updater(self.store, self.gather, after_writing)
         guard = Guard(plan, self.window.clear_by, self.undo)
         self.entry = Entry(self.store, self.window, self.homes, self.edits, guard)
         self.step = Step(self.store, self.window, self.updater, self.entry, self.edits, guard)
+        self.graphs = Graphs(self.store, self.window, self.gather, self.edits, self.entry, self.step)
+        self.undo.set(self.entry, "on_parking", self.graphs.clear)
+        self.undo.push(self.graphs.clear)
+        refuse_foreign_graphs(plan, self.window, self.undo)
         self.modes: dict[str, Callable[[], None]] = {}
         for optimizer, rule in zip(plan.optimizers.stock, self.updater.rules):
             for mode in rule.modes:

@@ -17,6 +17,7 @@ from ._plan.arena import Param
 from ._plan.settings import group_limit, one_of
 from ._store.store import Store
 from ._torch.signals import holding_signals
+from ._torch.uploads import Tape
 
 Groups = list[dict[str, Any]]  # the wrapper's `param_groups`, which the user may have replaced
 
@@ -26,6 +27,7 @@ class Entry:
         self._plan, self._counters = store.plan, store.counters
         self._window, self._edits, self._guard = window, edits, guard
         self._store, self._homes, self._parked = store, homes, False
+        self.on_parking: Callable[[], None] = lambda: None
         self._temporary = 0  # how many `temporary_weights` contexts are open
 
     @contextmanager
@@ -55,6 +57,7 @@ class Entry:
         self.meet("parked", check, about=[])
         try:
             self._parked = True
+            self.on_parking()
             with parking(self._store, weights):
                 yield
         finally:
@@ -129,6 +132,8 @@ class Entry:
         def describe() -> Local:
             self._counters.require_whole()
             self.to_reduce(groups)
+            if Tape.current():
+                self._edits.refuse_in_graph()
             if call != "step":
                 return Local()
             self.outside_temporary("step")
@@ -137,6 +142,19 @@ class Entry:
         facts = self._window.settle(call, describe)
         self._judge_edits(facts, checks_copies=True)
         return facts
+
+    def agree_on(self, number: Callable[[], int], otherwise: int, groups: Groups) -> tuple[int, ...]:
+        """The checks of a step, for one that may be replayed. Returns each rank's `number`."""
+
+        def describe() -> Local:
+            self._counters.require_whole()
+            if self._temporary:
+                return Local(number=otherwise)
+            self.to_reduce(groups)
+            return Local(rules=self._rules(), edited=self._edits.suspects, number=number())
+
+        self._judge_edits(facts := self._window.catch_up("graphed", describe), checks_copies=True)
+        return tuple(facts.numbers.tolist())
 
     @contextmanager
     def before_step(self) -> Iterator[None]:

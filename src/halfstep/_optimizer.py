@@ -1,14 +1,15 @@
 """The public class: arguments, docstrings and delegation."""
 
 import copy
+import itertools
 import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import AbstractContextManager
-from functools import partial
+from functools import partial, wraps
 from os import PathLike
-from typing import Any, Literal, NoReturn, TypeVar
+from typing import Any, Literal, NoReturn, ParamSpec, TypeVar
 
 import numpy as np
 import torch
@@ -29,6 +30,9 @@ from ._torch.private import outside_compiler, phase, run_state_dict_hooks
 
 _Scope = Literal["element", "parameter", "model"]
 _Module = TypeVar("_Module", bound=nn.Module)
+_P = ParamSpec("_P")
+_Result = TypeVar("_Result")
+_graphed_so_far = itertools.count()
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -204,6 +208,21 @@ class Optimizer(torch.optim.Optimizer):
         """Discard what has been accumulated. Either way `p.grad` becomes None: nothing is ever zeroed."""
         self._parts.window.discard()
 
+    def graphed(self, fn: Callable[_P, _Result]) -> Callable[_P, _Result]:
+        """`fn`, which takes tensors and runs whole steps, sped up: on CUDA it replays as one graph. Collective.
+
+        Each call is exactly one call of `fn`. If it cannot be captured, a warning says why and it runs as it is.
+        """
+        if not callable(fn):
+            raise TypeError(f"graphed takes a function that runs whole steps, not {type(fn).__name__}.")
+        serial = next(_graphed_so_far)
+
+        @wraps(fn, updated=())
+        def call(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
+            return self._parts.graphs.call(self, serial, fn, args, kwargs)
+
+        return call
+
     def autocast(self) -> AbstractContextManager[Any]:
         """The context that the model's forward runs in, for losses and direct calls of submodules."""
         return autocast_of(self._parts.plan)
@@ -221,9 +240,9 @@ class Optimizer(torch.optim.Optimizer):
         # Pipeline stages ask about different parameters, so only their first question may involve the whole job.
         if plan.topology.same_names or not self._parts.window.settled:
             step.reduce(f"full_grad({plan.shared_name(name)})", self.param_groups)
-        if param is None or step.totals is None or not step.totals.used[param.role.index]:
+        if param is None or step.reduced is None or not step.reduced.used[param.role.index]:
             return None
-        return store.whole(store.sums[param.arena].read(param)).mul_(step.totals.unscale.float())
+        return store.whole(store.sums[param.arena].read(param)).mul_(step.reduced.unscale.float())
 
     @torch.no_grad()
     def full_param(self, p: Tensor) -> Tensor:
@@ -239,11 +258,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def grad_norms(self) -> dict[str, float]:
         """The L2 norm of each used parameter's gradient; after `step`, of those it consumed. Collective."""
-        totals, last = self._parts.step.reduce("grad_norms", self.param_groups), self.last_step
-        if last is not None and not totals.used.any():
+        reduced, last = self._parts.step.reduce("grad_norms", self.param_groups), self.last_step
+        if last is not None and not reduced.used.any():
             return last._norms()
         names = self._parts.plan.topology.trained
-        return norms_by_name(names, totals.used, totals.squares.cpu().numpy(), float(totals.unscale))
+        return norms_by_name(names, reduced.used, reduced.totals.squares.cpu().numpy(), float(reduced.unscale))
 
     def sync_masters(self) -> None:
         """Have the masters follow weights that were edited through `.data`. Call it on every rank."""
@@ -277,7 +296,7 @@ class Optimizer(torch.optim.Optimizer):
         notes.append(f"fuse_wgrad: {parts.linears.describe()}")
         if parts.plan.settings.overlap_gather:
             notes.append(f"overlap_gather: {f'off, because {why}' if (why := parts.overlap.why_off) else 'on'}")
-        return "\n".join([*_inspect.summary(parts.store), *notes])
+        return "\n".join([*_inspect.summary(parts.store), *notes, *parts.graphs.describe()])
 
     def save(
         self, path: str | PathLike[str], *, extra: Any = None, trainable_only: bool = False, wait: bool = True

@@ -1,71 +1,68 @@
 """What a step did, and the warnings and errors that follow from values on the device."""
 
 import warnings
+from collections import deque
 from collections.abc import Sequence
 from functools import cached_property
-from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from ._gradients.norms import Totals
-from ._torch.tensors import Download
-
-
-class _Head(NamedTuple):
-    """The numbers that come before the squares."""
-
-    skipped: Any
-    stuck: Any
-    bad_weight: Any
-    scale: Any
-    unscale: Any
-    loss: Any
+from ._gradients.norms import Reduced
+from ._kernels.decision import Outcome, Totals
+from ._torch.uploads import Download, Tape
 
 
 class StepReport:
     """What one step did, as Python values. Reading one waits for the device, never for another rank."""
 
-    def __init__(self, names: Sequence[str], totals: Totals, skip: Tensor, stuck: Tensor, scale: Tensor) -> None:
-        self._names, self._used, self._has_loss = names, totals.used, totals.loss is not None
-        head = _Head(skip, stuck, totals.bad_weight, scale, totals.unscale, totals.loss if self._has_loss else scale)
-        self._values = Download(torch.cat([torch.stack([value.double() for value in head]), totals.squares]))
+    def __init__(self, names: Sequence[str], reduced: Reduced) -> None:
+        self._names, self._used, self._has_loss = names, reduced.used, reduced.has_loss
+        self._ends = np.cumsum([len(part) for part in reduced.totals[:-1]])
+        self._numbers = None if Tape.current() else Download(reduced.numbers)
+        self._replayed: StepReport | None = None  # if this was made in a capture, that of the last replay
+
+    @property
+    def _totals(self) -> Totals:
+        if self._numbers is None or Tape.current():
+            raise RuntimeError("it reads last_step, which has no values yet inside a graph. Read that after the call")
+        return self._parts
 
     @cached_property
-    def _head(self) -> _Head:
-        return _Head(*self._values.read()[: len(_Head._fields)].tolist())
+    def _parts(self) -> Totals:
+        assert self._numbers is not None
+        return Totals(*np.split(self._numbers.read(), self._ends))
 
-    def _squares(self) -> np.ndarray:
-        return self._values.read()[len(_Head._fields) :]
+    def _outcome(self, which: Outcome) -> float:
+        return float(self._totals.outcome[which])
 
     @property
     def skipped(self) -> bool:
         """Whether the step left weights and state as they were."""
-        return bool(self._head.skipped)
+        return bool(self._outcome(Outcome.SKIPPED))
 
     @property
     def grad_norm(self) -> float:
         """The L2 norm of the unscaled gradient of every parameter, before clipping."""
-        return float(self._squares().sum()) ** 0.5 * self._head.unscale
+        return float(self._totals.squares.sum()) ** 0.5 * self._outcome(Outcome.UNSCALE)
 
     @property
     def loss(self) -> float | None:
         """The losses, combined as their gradients were. None after a plain `loss.backward()`."""
-        return self._head.loss if self._has_loss else None
+        return self._outcome(Outcome.LOSS) if self._has_loss else None
 
     @property
     def loss_scale(self) -> float:
         """The scale that this step used."""
-        return self._head.scale
+        return self._outcome(Outcome.SCALE)
 
     @property
     def nonfinite(self) -> list[str]:
         """The parameters whose gradient held an inf or a NaN."""
-        return [self._names[index] for index in np.flatnonzero(~np.isfinite(self._squares())).tolist()]
+        return [self._names[index] for index in np.flatnonzero(~np.isfinite(self._totals.squares)).tolist()]
 
     def _norms(self) -> dict[str, float]:
-        return norms_by_name(self._names, self._used, self._squares(), self._head.unscale)
+        return norms_by_name(self._names, self._used, self._totals.squares, self._outcome(Outcome.UNSCALE))
 
     def __repr__(self) -> str:
         fields = ("skipped", "grad_norm", "loss", "loss_scale", "nonfinite")
@@ -82,26 +79,28 @@ class Reports:
     def __init__(self, device: torch.device) -> None:
         self.last: StepReport | None = None
         self._late = device.type != "cpu"
-        self._unseen: StepReport | None = None
+        self.unseen: deque[StepReport] = deque()
         self._skips = 0
 
     def post(self, report: StepReport) -> None:
-        self.last = self._unseen = report
+        self.last = report
+        self.unseen.append(report)
         if not self._late:
             self.deliver()
 
-    def deliver(self) -> None:
-        report, self._unseen = self._unseen, None
-        if report is None:
-            return
+    def deliver(self, but_last: int = 0) -> None:
+        while len(self.unseen) > but_last and not Tape.current():
+            self._look_at(self.unseen.popleft())
+
+    def _look_at(self, report: StepReport) -> None:
         which = "The previous step" if self._late else "This step"
         self._skips = self._skips + 1 if report.skipped else 0
-        if report._head.bad_weight:
+        if report._totals.bad_weights[0]:
             raise ValueError(
                 f"{which} was skipped: a weight passed to backward was negative or not finite. "
                 "Pass 0 for an empty micro-batch."
             )
-        if report._head.stuck:
+        if report._outcome(Outcome.STUCK):
             raise RuntimeError(
                 f"{which} was skipped, and the loss scale cannot shrink below min_scale={report.loss_scale:g}. "
                 f"{_culprits(report)} Weights and state are intact. Look for NaN in the data or the forward, "
@@ -112,7 +111,7 @@ class Reports:
             warnings.warn(
                 f"halfstep has skipped {self._skips} steps in a row, so the model is not learning. {_culprits(report)}",
                 RuntimeWarning,
-                stacklevel=2,
+                stacklevel=3,
             )
 
 

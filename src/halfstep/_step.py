@@ -11,18 +11,18 @@ from torch import Tensor
 
 from ._checkpoint.state_check import StateCheck
 from ._entry import Entry, Groups
-from ._gradients.norms import Norms, Totals, clip_factor
+from ._gradients.norms import Norms, Reduced, clip_factor
 from ._gradients.window import Window
 from ._hooks.edits import Edits
 from ._hooks.guard import Guard
+from ._kernels.decision import Outcome
 from ._report import Reports, StepReport
 from ._store.store import Store
 from ._torch.private import phase
 from ._torch.signals import holding_signals
-from ._update.rule import Order, Orders, Rule
+from ._torch.uploads import Tape, after_replay
+from ._update.rule import Order, Rule
 from ._update.updater import Updater
-
-_LARGEST_FACTOR = 2.0**120  # beyond it the gradient has underflowed, and the factor is soon no fp32 number
 
 
 class Step:
@@ -34,10 +34,11 @@ class Step:
         self._state_check = StateCheck(store)
         self._host = store.teams.host
         self.reports = Reports(store.plan.device)
-        self.totals: Totals | None = None  # as of the last reduction
+        self.reduced: Reduced | None = None  # the last one
 
     def take(self, closure: Callable[[], Any] | None, groups: Groups) -> Any:
         self.require(closure)
+        self._window.refuse_foreign_graph()
         self.reports.deliver()
         self._edits.note_step()
         with self._guard.users_hooks():
@@ -48,59 +49,56 @@ class Step:
             loss = None if closure is None else closure()
         with holding_signals(), torch.no_grad():
             # The host's part ends within this call. With a fused rule it then reads nothing back from the device.
-            totals = self.reduce("step", groups)
+            reduced = self._total("step", groups)
             with self._counters.changing("a step"):
-                orders, report = self._decide(totals)
+                order, report = self._decide(reduced)
                 try:
-                    if totals.used.any():
+                    if reduced.used.any():
                         self._edits.settle()
                         with self._guard.lifted():
-                            self._updater.update(orders, self._window.forward_order())
+                            self._updater.update(order, reduced.uploaded, self._window.forward_order())
                 except torch.OutOfMemoryError:  # the other ranks may have had room, and go on to the check
-                    self._check_state(totals, report)
+                    self._check_state(reduced, report)
                     raise
                 finally:
                     self._window.close()
-            self._finish(report)
-            self._check_state(totals, report)
+            if Tape.current():
+                self.reports.last = report
+                after_replay(partial(self._finish_replay, report, reduced))
+            else:
+                self._finish(report)
+            self._check_state(reduced, report)
         return loss
 
-    def _check_state(self, totals: Totals, report: StepReport) -> None:
-        self._state_check.after_step(
-            totals.used, lambda: report.skipped or any(self._host.gather_objects(self._counters.torn))
-        )
-
-    @torch.no_grad()
-    def reduce(self, call: str, groups: Groups) -> Totals:
+    def _total(self, call: str, groups: Groups) -> Reduced:
         with phase("halfstep.reduce"):
-            facts = self._entry.settle(call, groups)
-            self.totals = self._norms.total(self._window.losses, facts)
-        return self.totals
+            facts, commits = self._entry.settle(call, groups), call == "step"
+            options = {rule: rule.options for rule in self._updater.rules if commits}
+            self.reduced = self._norms.total(self._window.losses, facts, commits, options)
+        return self.reduced
 
-    def _decide(self, totals: Totals) -> tuple[Orders, StepReport]:
-        """Whether to skip, by what to multiply each gradient, and the next scale."""
-        counters, scale = self._counters, self._counters.scale
+    def _decide(self, reduced: Reduced) -> tuple[Order, StepReport]:
         with phase("halfstep.decide"):
-            overflow = ~totals.squares.sum().isfinite()
-            counts = torch.full_like(overflow, bool(totals.used.any()))
-            if totals.weight_per_rank is not None:
-                counts &= counters.follow_weights(totals.weight_per_rank) & (totals.unscale < _LARGEST_FACTOR)
-            skip = overflow | ~counts
-            stuck = counters.advance(overflow, counts)
-            factors = self._norms.factors(totals, self._plan.settings.max_grad_norm, self._window.clip_factor)
-            orders = {
-                arena: Order(totals.used[arena.job_indices].tolist(), factor, skip)
-                for arena, factor in zip(self._plan.arenas, factors)
-            }
-            return orders, StepReport(self._plan.topology.trained, totals, skip, stuck, scale)
+            self._norms.decide(reduced, self._window.clip_factor)
+            order = Order(reduced.totals, reduced.clips, reduced.uploaded["clips"])
+            return order, StepReport(self._plan.topology.trained, reduced)
+
+    def _check_state(self, reduced: Reduced, report: StepReport) -> None:
+        self._state_check.after_step(
+            reduced.used, lambda: report.skipped or any(self._host.gather_objects(self._counters.torn))
+        )
 
     def _finish(self, report: StepReport) -> None:
         self._counters.loaded_alone = False
         self.reports.post(report)
-        if self.totals is not None and not self.totals.used.any():
+        if not report._used.any():
             warnings.warn(
                 "step() found no gradient on any rank, and changed nothing. Call backward first.", stacklevel=6
             )
+
+    def _finish_replay(self, captured: StepReport, reduced: Reduced) -> None:
+        captured._replayed = StepReport(self._plan.topology.trained, reduced)
+        self._finish(captured._replayed)
 
     # Parts of a step that the user may ask for
 
@@ -109,11 +107,16 @@ class Step:
             name = type(self._plan.optimizers.stock[0]).__name__
             raise TypeError(f"{name} re-evaluates the loss: call step(closure), with a closure that runs backward.")
 
+    @torch.no_grad()
+    def reduce(self, call: str, groups: Groups) -> Reduced:
+        self._norms.decide(reduced := self._total(call, groups))
+        return reduced
+
     def clip(self, limit: float, order: float, groups: Groups) -> Tensor:
-        totals, window = self.reduce(f"clip_grad_norm({limit}, {order})", groups), self._window
-        norm = self._norms.shared_norm(totals, order)
+        reduced, window = self.reduce(f"clip_grad_norm({limit}, {order})", groups), self._window
+        norm = self._norms.shared_norm(reduced, order)
         factor = clip_factor(norm, limit)
-        if totals.used.any():
+        if reduced.used.any():
             window.clip_factor = factor if window.clip_factor is None else factor.minimum(window.clip_factor)
         return norm.float()
 
@@ -130,17 +133,17 @@ class Step:
         results, reports = [], []
 
         @contextmanager
-        def evaluate() -> Iterator[tuple[Tensor, Orders]]:
+        def evaluate() -> Iterator[tuple[Tensor, Order]]:
             with torch.enable_grad():
                 results.append(closure())
             self._window.losses.take_from_closure(results[-1])
-            totals = self.reduce("step", groups)
-            orders, report = self._decide(totals)
+            reduced = self._total("step", groups)
+            order, report = self._decide(reduced)
             reports.append(report)
             with closing(self._window):
-                if report.skipped or totals.loss is None:
+                if report.skipped or not reduced.has_loss:
                     raise _Skipped
-                yield totals.loss.float(), orders
+                yield reduced.totals.outcome[Outcome.LOSS].float(), order
 
         assert self._updater.search is not None
         self._entry.meet(

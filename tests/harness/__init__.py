@@ -29,7 +29,8 @@ devices and races between streams raise `DeviceFault`. A non-blocking copy to th
 has waited for it. `with no_device_waits():` raises a RuntimeError on whatever would block the host, but allows
 synchronizing an event recorded before the context. Recurrent networks behave as on cuDNN: they warn about
 scattered weights, and autocast to fp16. `torch.cuda.memory_allocated` and its peak count the card's bytes, and
-`cudaHostRegister` pins. Not modelled: CUDA's generators and rounding, the reuse of freed memory (`record_stream`),
+`cudaHostRegister` pins. Graphs are captured and replayed: see `pretend_graphs`.
+Not modelled: CUDA's generators and rounding, the reuse of freed memory (`record_stream`),
 sparse tensors and `torch.accelerator`'s streams. With real GPUs, the same jobs run on them and on NCCL.
 Mark a test that needs a real one `@pytest.mark.gpu`.
 """

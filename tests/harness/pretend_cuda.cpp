@@ -93,5 +93,13 @@ void set_pinned(const char* data, size_t size) {
   if (size) pinned_sizes[data] = size;
 }
 
+// Takes a tensor's memory from it, as a graph's pool does. It stays where it is, until `let_go`.
+void* keep_memory(c10::TensorImpl* tensor) {
+  auto* storage = tensor->storage_.unsafeGetStorageImpl();
+  return new c10::DataPtr(storage->set_data_ptr({storage->mutable_data(), storage->device()}));
+}
+
+void let_go(c10::DataPtr* memory) { delete memory; }
+
 void mark_as_number(c10::TensorImpl* tensor) { tensor->set_wrapped_number(true); }
 }

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from harness import pretend_cudnn, pretend_memory, streams
+from harness import pretend_cudnn, pretend_graphs, pretend_memory, streams
 from harness.streams import CARD, DeviceFault
 
 aten = torch.ops.aten
@@ -55,9 +55,12 @@ def install():
     _native.relabel.argtypes = [ctypes.c_void_p, ctypes.c_bool]
     _native.mark_as_number.argtypes = [ctypes.c_void_p]
     _native.set_pinned.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    _native.keep_memory.argtypes = _native.let_go.argtypes = [ctypes.c_void_p]
+    _native.keep_memory.restype = ctypes.c_void_p
     _native.install()
     _register_kernels()
     _replace_torch_cuda()
+    pretend_graphs.install(_native)
     # Relabelling is not safe between threads.
     torch.autograd.set_multithreading_enabled(False)
 
@@ -110,12 +113,14 @@ class _Operator:
         schema = op._schema.arguments
         self.argument_names = [a.name for a in schema]
         self.written = {a.name for a in schema if a.alias_info and a.alias_info.is_write}
+        self.written |= {"running_mean", "running_var"} if "backward" not in self.name else set()  # its schema is wrong
         self.tensor_arguments = {a.name for a in schema if str(a.type) in ("Tensor", "Optional[Tensor]")}
         family = getattr(aten, self.name, op.overloadpacket)
         tags = {tag for overload in family.overloads() for tag in _tags(family, overload)}
         self.takes_host_scalars = torch.Tag.pointwise in tags or self.name in (
             _TAKES_HOST_SCALARS | _READS_VALUE_ON_HOST | _INDEXING
         )
+        self.draws = torch.Tag.nondeterministic_seeded in tags
         self.returns_to_host = self.name not in _INDEXING and bool(
             tags & {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
         )
@@ -135,7 +140,10 @@ class _Operator:
                 (writes if name in self.written else reads).append(tensor)
         waits = self._waits(named)
         addresses = [tensor.data_ptr() for tensor in writes]
-        with on_host(self.label, reads, writes):
+        if waits:
+            streams.refuse_wait_in_capture(self.label)
+        recorded = pretend_graphs.note(self, args, kwargs, writes)
+        with on_host(self.label, reads, writes), pretend_graphs.generator(self.draws):
             values = list(named.values())
             result = self.compute(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
         fresh = [tensor for tensor in tensors_in(result) if not tensor.is_cuda]
@@ -144,6 +152,8 @@ class _Operator:
         for tensor in fresh:
             streams.allocated(tensor)
             pretend_memory.allocated(tensor)
+        if recorded:
+            recorded.gave(result, fresh)
         if fresh and not self.name.startswith("empty"):
             streams.access(self.label, [], fresh)
         if waits:
@@ -199,6 +209,12 @@ def _copy(target, source, non_blocking=False):
     if not isinstance(source, torch.Tensor):
         source = _as_tensor(source)
     to_host, to_card = not target.is_cuda, not source.is_cuda
+    if streams.now.capture and target.numel():
+        if (to_host or to_card) and not (non_blocking and (target if to_host else source).is_pinned()):
+            streams.refuse_wait_in_capture("a copy that is blocking, or of memory that is not pinned")
+        pretend_graphs.note(_copy, (target, source, non_blocking), {}, [target])
+        with on_host("copy_", [source], [target]):
+            return target.copy_(source)
     if not (to_host or to_card) or not target.numel():
         with on_host("copy_", [source], [target]):
             return target.copy_(source)
@@ -346,7 +362,6 @@ def _replace_torch_cuda():
         default_generators=(torch.default_generator,),
         is_available=lambda: True,
         is_bf16_supported=lambda including_emulation=True: True,
-        is_current_stream_capturing=lambda: False,
         device_count=lambda: 1,
         current_device=lambda: 0,
         set_device=lambda device: None,

@@ -31,9 +31,10 @@ class _Timeline:
         self.default_stream = self.stream = Stream()
         self.host_clock = {}  # stream -> the last tick that the host knows to have finished
         self.latest = {}  # stream -> its last tick
-        self.waits_banned_since = None
+        self.waits_banned_since, self.sync_mode = None, 0
         self.on_completion = []  # (stream, tick, callback)
         self.starts, self.blocks = [], {}
+        self.capture = None  # the graph that is being captured
         self.transfers = []  # non-blocking copies from and to pinned memory that the host has not waited for
 
 
@@ -44,10 +45,16 @@ class Stream:
         self.clock = {}  # stream -> the last tick that is ordered before this stream's next operation
 
     def wait_event(self, event):
+        if event.capture and event.capture is not now.capture:
+            raise DeviceFault("an event that was recorded in a capture means nothing after it")
+        if now.capture and not event.capture and event.clock and self in now.capture.streams:
+            raise now.capture.spoil("a capture waits for work outside it")
+        if event.capture:
+            event.capture.streams.add(self)
         _join(self.clock, event.clock)
 
     def wait_stream(self, stream):
-        _join(self.clock, stream.clock)
+        self.wait_event(stream.record_event())
 
     def record_event(self, event=None):
         event = event or Event()
@@ -67,23 +74,28 @@ class Stream:
 
 class Event:
     def __init__(self, enable_timing=False, blocking=False, interprocess=False):
-        self.clock, self._recorded_at, self._polled = {}, 0, False
+        self.clock, self._recorded_at, self._polled, self.capture = {}, 0, False, None
 
     def record(self, stream=None):
         self.clock = dict((stream or now.stream).clock)
         self._recorded_at, self._polled = next(now.ticks), False
+        self.capture = now.capture if now.capture and (stream or now.stream) in now.capture.streams else None
 
     def wait(self, stream=None):
         (stream or now.stream).wait_event(self)
 
     def query(self):
         """False at the first asking, unless the host has waited already, so that both branches run."""
+        if now.capture:
+            raise now.capture.spoil("an event is queried during a capture")
         if self._polled:
             _host_learns(self.clock)
         self._polled = True
         return host_knows(self.clock)
 
     def synchronize(self):
+        if now.capture:
+            raise now.capture.spoil("the host waits for an event during a capture")
         if now.waits_banned_since is not None and self._recorded_at > now.waits_banned_since:
             raise DeviceFault("Event.synchronize() on an event of this context waits for the device")
         _host_learns(self.clock)
@@ -121,9 +133,17 @@ def waits_banned():
 
 def block_host(what, clock=None):
     """The host waits until `clock`, by default the current stream's, has been reached."""
+    refuse_wait_in_capture(what)
     if now.waits_banned_since is not None:
         raise DeviceFault(f"{what} waits for the device")
     _host_learns(now.stream.clock if clock is None else clock)
+
+
+def refuse_wait_in_capture(what):
+    if now.capture and now.sync_mode in ("error", 2):
+        raise RuntimeError("called a synchronizing CUDA operation")
+    if now.capture:
+        raise now.capture.spoil(f"{what} waits for the device during a capture")
 
 
 def host_knows(clock):
@@ -160,6 +180,8 @@ def allocated(tensor):
 def access(what, reads, writes):
     """Queue one operation on the current stream; refuse it if it races with another stream."""
     stream = now.stream
+    if now.capture and stream not in now.capture.streams:
+        raise now.capture.spoil(f"{what} runs on a stream that has not joined the capture")
     tick = stream.clock[stream] = next(now.ticks)
     now.latest[stream] = tick
     for writing, tensors in ((False, reads), (True, writes)):

@@ -1,6 +1,7 @@
 """A process group that lets nothing pass by luck. Gloo does the work, on private copies of the tensors."""
 
 import contextlib
+import functools
 import json
 import random
 from typing import NamedTuple
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed import distributed_c10d
 
-from harness import streams
+from harness import pretend_graphs, streams
 from harness.pretend_cuda import on_host, poison, same_bytes, snapshot, tensors_in
 
 DEVICE_BACKEND, HOST_BACKEND = "strict", "strict_host"
@@ -138,6 +139,35 @@ class _Work(dist.Work):
         return True
 
 
+class _Captured(dist.Work):
+    """A collective in a graph. It starts, and is waited for, at the same places in each replay."""
+
+    def __init__(self, group, arguments):
+        super().__init__()
+        op, _, outputs, inputs, *_ = arguments
+        self._access = functools.partial(streams.access, op, tensors_in(inputs), tensors_in(outputs))
+        self._access()
+        self._started, self._works, self._capture = streams.now.stream.record_event(), [], streams.now.capture
+        self._capture.unawaited += 1
+        self._capture.groups.add(group)
+        in_place, works = outputs is inputs, self._works
+
+        def start(op, launch, outputs, inputs, *rest):
+            works.append(group._start(op, launch, inputs if in_place else outputs, inputs, *rest))
+
+        pretend_graphs.note(start, arguments, {}, [])
+
+    def wait(self, timeout=None):
+        self._started.wait()
+        if self._access:
+            self._access()
+            self._started.record()
+            self._access, works = None, self._works
+            self._capture.unawaited -= 1
+            pretend_graphs.note(lambda: works.pop().wait(), (), {}, [])
+        return True
+
+
 class _Then:
     """A gloo work with one more step at its end."""
 
@@ -163,6 +193,11 @@ class StrictGroup(dist.ProcessGroup):
 
     def getBackendName(self):
         return self._backend
+
+    def shutdown(self):
+        super().shutdown()
+        if pretend_graphs.hold_work_of(self):
+            raise CollectiveFault("NCCL would wait for ever: a graph still holds work of the group that is destroyed")
 
     def allreduce(self, tensors, opts):
         def launch(results, _):
@@ -245,6 +280,8 @@ class StrictGroup(dist.ProcessGroup):
         tensors = tensors_in([inputs, outputs])
         for tensor in tensors:
             self._check_tensor(op, tensor)
+        if streams.now.capture and self._device_type == "cuda":
+            return _Captured(self, (op, launch, outputs, inputs, opts, splits))
         dtype, size = (tensors[0].dtype, tensors[0].nbytes) if tensors else (None, 0)
         if op not in ("send", "recv"):
             words = [op, str(dtype)] + ([] if splits else [f"{size} bytes"])

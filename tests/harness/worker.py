@@ -23,7 +23,7 @@ import torch.distributed as dist
 from _pytest.assertion.rewrite import rewrite_asserts
 
 import harness
-from harness import pretend_cuda, streams, strict
+from harness import pretend_cuda, pretend_graphs, streams, strict
 
 TESTS = Path(__file__).resolve().parents[1]
 
@@ -115,6 +115,7 @@ def _clean_up():
     torch.set_grad_enabled(True)
     torch.set_num_threads(1)
     gc.collect()
+    pretend_graphs.reset()
     gc.freeze()  # the next collection need not walk the modules that this job imported
 
 

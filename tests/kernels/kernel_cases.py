@@ -1,11 +1,13 @@
 """What the kernels' tests share: seeded layouts, awkward values, and the comparison of results."""
 
+import functools
 import os
 import random
 
 import torch
 
-from halfstep._kernels.interface import Numbering, Operand, Segment, Segments, Weights
+from halfstep._kernels.decision import UNUSED, Given, Outcome, Slots, Tally, Totals
+from halfstep._kernels.interface import Adam, Numbering, Operand, Segment, Segments, Sgd, Weights
 from halfstep._kernels.torch_kernels import TorchKernels
 
 SPEC = TorchKernels()
@@ -86,3 +88,60 @@ def random_weights(storage, size, slots=SLOTS):
     if extra is not None:
         extra = operand(any_bits(size, dtype=extra) if extra == torch.int16 else awkward(size), slots)
     return Weights(operand(awkward(size, dtype=dtype), slots), extra, draw)
+
+
+def random_decision(seed, options, device="cpu"):
+    """The arguments of `take_decision`, for a rule with so many options."""
+    rng, doubles = random.Random(seed), functools.partial(torch.tensor, dtype=torch.float64, device=device)
+    count, clip_count, ranks = rng.choice([(3, 2, 1), (3, 2, 3), (300, 5, 260)])
+
+    def some(size, *choices):
+        return [rng.choice(choices) if choices else rng.lognormvariate(0, 2) for _ in range(size)]
+
+    def rarely(values, *odd):
+        return [rng.choice(odd), *values[1:]] if values and rng.random() < 0.2 else values
+
+    flags = {key: rng.random() < 0.75 for key in Given}
+    given = flags | {
+        Given.WEIGHT: rng.choice([0, 1e-5, 3, 700]),
+        Given.POSITION: rng.randrange(ranks),
+        Given.CLIPPED: rng.random() < 0.3,
+        Given.CLIP_FACTOR: 0.3,
+        Given.SPIKE: rng.choice([INF, INF, 1e-3]),
+        Given.GROWTH_FACTOR: 4,
+        Given.BACKOFF_FACTOR: 0.5,
+        Given.GROWTH_INTERVAL: 2,
+        Given.BACKOFF_AFTER: rng.choice([1, 2]),
+        Given.MIN_SCALE: 2,
+        Given.LOWEST: 2,
+        Given.HIGHEST: 16,
+    }
+    given = doubles([*(given[key] for key in list(Given)[:-1]), *some(clip_count, INF, 0.01, 5)])
+    scaler = doubles([rng.choice([2, 8]), *some(2, 0, 1), rng.choice([1, 64])])
+    integers = functools.partial(torch.tensor, dtype=torch.int64, device=device)
+    clips = integers([*some(count, UNUSED, *range(clip_count)), UNUSED])
+    squares = doubles(
+        [*(rng.choice([INF, NAN]) if at == 1 and rng.random() < 0.5 else 1.5 * at for at in range(count)), 0]
+    )
+    indices = integers(rng.sample([*range(count), count, count], count + 2))
+    losses, weights = doubles(some(rng.randrange(4))), doubles(rarely(some(rng.randrange(3)), -1, NAN, INF))
+    mine = Tally(squares, doubles([*some(count, 1, 1, 0), 0]), clips, indices, losses, weights)
+    sizes = len(Outcome), clip_count, 1, ranks, ranks, clip_count, count + 2
+    totals = Totals(*(doubles([NAN] * size) for size in sizes))
+    rows = [[*some(2, 0, 0.9, 0.999), *some(options - 4, 0, 0.01), *some(2, 0, 1)] for _ in range(3)]
+    table = torch.zeros(count, len(Adam if options == 8 else Sgd), device=device)
+    steps, prints = doubles(some(count, 0, 1, 5000)), torch.ones(count, dtype=torch.int32, device=device)
+    return (
+        totals,
+        given,
+        mine,
+        scaler,
+        Slots(table, steps, prints, clips[:-1], integers(some(count, 0, 1, 2)), doubles(rows)),
+    )
+
+
+def take_decision(kernels, totals, given, mine, scaler, slots):
+    kernels.tally(totals, given, mine)
+    kernels.decide(totals, given, scaler)
+    kernels.coefficients(totals, slots)
+    return totals, scaler, slots

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from kernel_cases import operand, random_layout, random_weights
+from kernel_cases import operand, random_decision, random_layout, random_weights, take_decision
 
 from halfstep._kernels.interface import Action, Adam, Sgd, Weights
 
@@ -17,8 +17,8 @@ triton = pytest.importorskip("triton")
 
 
 def test_the_interpreter_agrees_with_the_specification():
-    tests = Path(__file__).with_name("test_kernels.py")
-    command = [sys.executable, "-m", "pytest", "-qx", "--tb=short", "-p", "no:cacheprovider", str(tests)]
+    tests = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_kernels_decision.py")]
+    command = [sys.executable, "-m", "pytest", "-qx", "--tb=short", "-p", "no:cacheprovider", *map(str, tests)]
     env = os.environ | {"TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=280)
     assert result.returncode == 0 and " passed" in result.stdout, result.stdout[-4000:] + result.stderr[-2000:]
@@ -60,7 +60,7 @@ def compile_for(capability, monkeypatch):
     """Kernels that compile their programs and launch nothing, and the list to which they add each."""
     from triton.backends.compiler import GPUTarget
 
-    from halfstep._kernels import triton_kernels, triton_programs
+    from halfstep._kernels import triton_decision, triton_kernels, triton_programs
 
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{capability}",  # Triton keeps compiled programs by device
@@ -74,6 +74,7 @@ def compile_for(capability, monkeypatch):
         triton_programs.sum_pieces,
         triton_programs.update,
         triton_programs.checksum,
+        *(triton_decision.tally, triton_decision.decide, triton_decision.coefficients),
     ):
 
         def compile_only(*args, warmup, run=program.run, **options):
@@ -104,6 +105,16 @@ def test_each_call_is_one_program_that_compiles_once_and_moves_vectors(capabilit
 
     call_everything(kernels, 1, [1, 9001, *range(200)], ranks=1, draw=2**32 - 16, share=share)
     assert [id(program) for program in compiled[calls:]] == [id(program) for program in compiled[:calls]]
+
+
+def test_the_decision_compiles_once_for_any_size_and_stays_in_fp64(monkeypatch):
+    kernels, compiled = compile_for(90, monkeypatch)
+    for seed in range(2):
+        for options in (8, 6):
+            take_decision(kernels, *random_decision(seed, options))
+    assert len(compiled) == 12 and len(set(map(id, compiled))) == 4
+    for program in compiled:
+        assert program.asm["cubin"] and not re.search(r"(div|sqrt|ex2|lg2)\.[a-z.]*f32", program.asm["ptx"])
 
 
 def test_every_type_is_measured_in_the_same_order(monkeypatch):

@@ -225,11 +225,14 @@ def kernel_calls(tensors, bucket_mb):
 def calls_follow_buckets():
     few = kernel_calls(2, None)
     assert few["update"] == 1 and kernel_calls(12, None) == few
-    assert kernel_calls(12, 128 / 2**20) == {name: 3 * count for name, count in few.items()}
+    by_bucket = ("combine", "reduce", "update") if dist.get_world_size() > 1 else ()
+    assert kernel_calls(12, 128 / 2**20) == {
+        name: count * (3 if name in by_bucket else 1) for name, count in few.items()
+    }
 
 
 @pytest.mark.parametrize("world", [1, 2])
-def test_kernel_calls_follow_buckets_and_not_parameters(ranks, world):
+def test_kernel_calls_follow_buckets_that_travel_and_not_parameters(ranks, world):
     ranks.run(world, calls_follow_buckets, device="cuda")
 
 

@@ -86,13 +86,13 @@ def test_edit_count_follows_writes_in_place_but_not_through_data():
     assert private.edit_count(tensor) > before
 
 
-def test_has_tensor_hooks():
+def test_tensor_hooks():
     param = nn.Parameter(torch.ones(2))
     param.register_post_accumulate_grad_hook(print)
-    assert not private.has_tensor_hooks(param)
+    assert not private.tensor_hooks(param)
     with param.register_hook(print):
-        assert private.has_tensor_hooks(param)
-    assert not private.has_tensor_hooks(param)
+        assert private.tensor_hooks(param)
+    assert not private.tensor_hooks(param)
 
 
 def test_will_accumulate_tells_the_kinds_of_backward_apart():

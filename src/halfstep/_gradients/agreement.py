@@ -2,7 +2,8 @@
 
 import time
 import zlib
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from enum import IntEnum
 from typing import Any, NamedTuple
 
@@ -56,11 +57,13 @@ class Local(NamedTuple):
     flags: Collection[Flag] = ()
     rules: Mapping[int, int] = {}  # by id of a parameter group, a number that its other holders must have too
     edited: Collection[Param] = ()
+    number: int = 0  # for all the others to see
 
 
 class Facts(NamedTuple):
     flags: np.ndarray
     rows: np.ndarray
+    numbers: np.ndarray  # by rank
 
     @property
     def used(self) -> np.ndarray:
@@ -70,6 +73,10 @@ class Facts(NamedTuple):
     def in_step(self) -> bool:
         """Whether no rank is in a backward whose batch another has given up, as far as `zero_grad` calls show."""
         return self.flags[Flag.CLEARINGS] <= -self.flags[Flag.MINUS_CLEARINGS]
+
+
+# For each exchange of one call of a graphed function, what this rank said and what all agreed on.
+Script = list[tuple[object, Facts]]
 
 
 class Corrupted(RuntimeError):
@@ -83,6 +90,17 @@ class Agreement:
         self._unawaited: list[Any] = []
         self.calls = 0  # collectives so far
         self.clearings = 0
+        self._recorded: Script | None = None
+        self.script: Script | None = None  # while a graph is captured
+
+    @contextmanager
+    def recording(self, script: Script) -> Iterator[None]:
+        """A capture follows this script and tells the other ranks nothing, so it may fail on one rank alone."""
+        self._recorded = script
+        try:
+            yield
+        finally:
+            self._recorded = None
 
     def announce(self, in_backward: bool = True) -> tuple[Any, Facts]:
         """Tell the others that a round begins. The facts hold once the collective has completed."""
@@ -99,7 +117,7 @@ class Agreement:
             work, facts = self.announce(in_backward)
             while in_backward and not work.is_completed():
                 if (left := deadline - time.monotonic()) < 0:
-                    self._start(torch.ones(1, dtype=torch.int32, device="cpu"))  # the answer to `confirm`
+                    self._start(np.ones(1, dtype=np.int32))  # the answer to `confirm`
                     return False
                 time.sleep((PATIENCE - left) / 50)
             if self.confirm():
@@ -107,27 +125,36 @@ class Agreement:
 
     def confirm(self) -> bool:
         """After an announcement from `meet`: whether all who made it are still waiting."""
-        gave_up = torch.zeros(1, dtype=torch.int32, device="cpu")
+        gave_up = np.zeros(1, dtype=np.int32)
         self._start(gave_up)
         self._wait()
-        return not gave_up
+        return not gave_up[0]
 
     def exchange(self, call: str, failed: bool, mine: Local) -> Facts:
+        said = call, set(mine.flags), self._ledger.used.tobytes(), self._ledger.unsent.tobytes()
+        if self.script is not None:
+            if not self.script or self.script[0][0] != said:
+                raise RuntimeError("it did not use the same parameters as in the call before")
+            return self.script.pop(0)[1]
         with phase("halfstep.agree"):
             values, facts = self._blank()
             call_sum = zlib.crc32(call.encode()) % NEVER
             facts.flags[list(mine.flags)] = 1
             facts.flags[[Flag.FAILED, Flag.CALL, Flag.MINUS_CALL]] = failed, call_sum, -call_sum
             facts.rows[Row.EDITED, [param.role.index for param in mine.edited]] = 1
+            facts.numbers[self._host.position] = mine.number
             self._describe(facts.rows, mine.rules)
             if self._host.size > 1:
                 self._start(values)
                 self._wait(f"the other ranks to call {call.partition('(')[0]}")
-            return facts
+        if self._recorded is not None and not facts.flags[Flag.ANNOUNCES]:
+            self._recorded.append((said, facts._replace(rows=facts.rows.copy())))
+            self._recorded[-1][1].rows[Row.EDITED] = 0  # each replay looks for edits first
+        return facts
 
-    def _start(self, values: torch.Tensor) -> Any:
+    def _start(self, values: np.ndarray) -> Any:
         self.calls += 1
-        self._unawaited.append(self._host.start_max(values))
+        self._unawaited.append(self._host.start_max(torch.from_numpy(values)))
         return self._unawaited[-1]
 
     def _wait(self, what: str = "the other ranks' backward") -> None:
@@ -166,13 +193,14 @@ class Agreement:
             )
         return void[self.job_indices]
 
-    def _blank(self) -> tuple[torch.Tensor, Facts]:
+    def _blank(self) -> tuple[np.ndarray, Facts]:
         """The array that travels, and views of it."""
-        values = np.zeros(len(Flag) + len(Row) * len(self._names), dtype=np.int32)
-        facts = Facts(values[: len(Flag)], values[len(Flag) :].reshape(len(Row), -1))
+        ranks = self._host.size
+        values = np.zeros(len(Flag) + len(Row) * len(self._names) + ranks, dtype=np.int32)
+        facts = Facts(values[: len(Flag)], values[len(Flag) : -ranks].reshape(len(Row), -1), values[-ranks:])
         facts.flags[Flag.MINUS_CALL :] = facts.rows[Row.MINUS_FIRST_DROP :] = -NEVER
         facts.flags[Flag.CLEARINGS] = self.clearings
-        return torch.from_numpy(values), facts
+        return values, facts
 
     def _describe(self, rows: np.ndarray, rules: Mapping[int, int]) -> None:
         held, ledger = self.job_indices, self._ledger

@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
+from itertools import compress, repeat
+from operator import is_not
 from typing import Any, NoReturn
 
 import torch
@@ -16,8 +18,9 @@ from .._torch.private import NO_TORCH_FUNCTION, arrived_part, hollow_tensor, is_
 
 
 class Capture:
-    def __init__(self, params: Sequence[Param]) -> None:
-        self._params = params
+    def __init__(self, params: Sequence[Param], device: torch.device) -> None:
+        self._params, self._device = params, device
+        self._stream = self._current_stream()  # autograd runs an accumulator's hooks on the one it was made on
         self.nodes: list[Any] = []  # autograd's accumulators, by index. Each lives only while something holds it
         self._hooks: list[Any] = []
 
@@ -35,6 +38,22 @@ class Capture:
         for hook in self._hooks:
             hook.remove()
         self.nodes, self._hooks = [], []
+
+    def move_to_this_stream(self) -> None:
+        """Between steps, and before `attach`. A change of type parts a parameter from an accumulator that lives on."""
+        self.detach()
+        self._stream, other = self._current_stream(), torch.empty(0, dtype=torch.float64, device=self._device)
+        for tensor in (param.tensor for param in self._params):
+            own = tensor.data
+            tensor.data = own.new_empty(0, dtype=other.dtype) if is_dtensor(tensor) else other
+            tensor.data = own
+
+    def on_another_stream(self) -> bool:
+        """Autograd orders two streams only when a real gradient passes from one to the other."""
+        return self._current_stream() != self._stream
+
+    def _current_stream(self) -> Any:
+        return torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
 
 
 def plain_gradient(grad: Tensor, param: Param) -> Tensor:
@@ -123,20 +142,21 @@ class Placeholders:
 
     def __init__(self, params: Sequence[Param]) -> None:
         self._params = params
-        self._all = [Placeholder(param.tensor) for param in params]
+        self.own = [Placeholder(param.tensor) for param in params]
         self.shown: list[Placeholder | None] = [None] * len(params)  # what p.grad is unless the user changed it
 
     def visible(self) -> list[Param]:
-        return [param for param, shown in zip(self._params, self.shown) if shown is not None]
+        return list(compress(self._params, map(is_not, self.shown, repeat(None))))
 
-    def show(self, param: Param) -> None:
-        if self.shown[param.index] is None:
-            param.tensor.grad = self.shown[param.index] = self._all[param.index]
+    def show(self, params: Iterable[Param]) -> None:
+        for param in params:
+            if self.shown[param.index] is None:
+                param.tensor.grad = self.shown[param.index] = self.own[param.index]
 
     def hide(self, params: Iterable[Param]) -> None:
         for param in params:
             param.tensor.grad = self.shown[param.index] = None
-            self._all[param.index].zeroed[0] = False
+            self.own[param.index].zeroed[0] = False
 
     @contextmanager
     def probing(self, params: Iterable[Param]) -> Iterator[list[Param]]:
@@ -155,21 +175,21 @@ class Placeholders:
 
     def renew(self) -> None:
         """After the parameters were cast or moved and came back, perhaps with their placeholders."""
-        for param, old in zip(self._params, self._all):
-            self._all[param.index] = new = Placeholder(old, dtype=param.tensor.dtype, device=param.tensor.device)
+        for param, old in zip(self._params, self.own):
+            self.own[param.index] = new = Placeholder(old, dtype=param.tensor.dtype, device=param.tensor.device)
             if self.shown[param.index] is not None:
                 self.shown[param.index] = new
                 if isinstance(param.tensor.grad, Placeholder):
                     param.tensor.grad = new
 
     def has_changed(self, param: Param) -> bool:
-        return param.tensor.grad is not self.shown[param.index] or self._all[param.index].zeroed[0]
+        return param.tensor.grad is not self.shown[param.index] or self.own[param.index].zeroed[0]
 
     def changes(self) -> tuple[list[Param], list[tuple[Param, Tensor]]]:
         """The placeholders that were cleared or replaced, and the tensors that were assigned to `p.grad`."""
         changed = [
             (param, shown, grad)
-            for param, shown, own in zip(self._params, self.shown, self._all)
+            for param, shown, own in zip(self._params, self.shown, self.own)
             if (grad := param.tensor.grad) is not shown or own.zeroed[0]
         ]
         assigned = [(param, grad) for param, shown, grad in changed if grad is not None and grad is not shown]

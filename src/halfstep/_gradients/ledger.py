@@ -1,6 +1,7 @@
 """Where each parameter's gradient is in this step. Arrays only: no tensors, and no ranks."""
 
 from enum import IntEnum
+from typing import Any
 
 import numpy as np
 
@@ -19,6 +20,11 @@ class Held(IntEnum):
 
 IN_SEND_BUFFER = frozenset({Held.STAGED, Held.BOTH})
 IN_ACCUMULATOR = frozenset({Held.ACCUMULATED, Held.BOTH, Held.SETTLED})
+Indices = int | list[int]
+# By where a gradient was held: where it is once more has come, and whether that adds to what is there.
+_STAGED = np.array([Held.BOTH if held in IN_ACCUMULATOR else Held.STAGED for held in Held])
+_ACCUMULATED = np.array([Held.BOTH if held in IN_SEND_BUFFER else Held.ACCUMULATED for held in Held])
+_WAS_STAGED, _WAS_ACCUMULATED = (np.isin(list(Held), list(place)) for place in (IN_SEND_BUFFER, IN_ACCUMULATOR))
 
 
 class Ledger:
@@ -46,29 +52,28 @@ class Ledger:
     def used(self) -> np.ndarray:
         return self.unsent | (self.first_sent_in != NEVER)
 
-    def stage(self, index: int) -> bool:
-        """More goes into the send buffer. Returns whether it adds to what is there, rather than overwriting it."""
-        before = self.held.item(index)
-        self.held[index] = Held.BOTH if before in IN_ACCUMULATOR else Held.STAGED
-        return before in IN_SEND_BUFFER
+    def stage(self, indices: Indices) -> Any:
+        """More goes into the send buffer. Returns whether each adds to what is there, rather than overwriting it."""
+        self.held[indices] = _STAGED[before := self.held[indices]]
+        return _WAS_STAGED[before].tolist()
 
-    def accumulate(self, index: int) -> bool:
+    def accumulate(self, indices: Indices) -> Any:
         """The same for the accumulator."""
-        before = self.held.item(index)
-        self.held[index] = Held.BOTH if before in IN_SEND_BUFFER else Held.ACCUMULATED
-        return before in IN_ACCUMULATOR
+        self.held[indices] = _ACCUMULATED[before := self.held[indices]]
+        return _WAS_ACCUMULATED[before].tolist()
 
     def expect(self, bucket: slice) -> None:
         """A round begins to wait for these."""
         self.arrived[bucket] = False
 
-    def arrive(self, index: int) -> bool:
-        """Autograd has finished with it. Returns whether that is news to the open round."""
-        if self.arrival.item(index) == NEVER:
-            self.arrival[index] = self._arrivals = self._arrivals + 1
-        news = not self.arrived.item(index)
-        self.arrived[index] = True
-        return news
+    def arrive(self, indices: Indices) -> int:
+        """Autograd has finished with these. Returns how many of them are news to the open round."""
+        these = np.atleast_1d(indices)
+        self._arrivals += 1
+        self.arrival[these] = np.minimum(self.arrival[these], self._arrivals)
+        news = len(these) - np.count_nonzero(self.arrived[these])
+        self.arrived[these] = True
+        return int(news)
 
     def send(self, bucket: slice, round_number: int) -> None:
         """All that is held of these leaves in this round."""

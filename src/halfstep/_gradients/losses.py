@@ -57,9 +57,11 @@ class Losses:
         if not self.values and Flag.PLAIN not in self.flags:  # there may be no p.grad for a zero_grad() to clear
             self.flags -= {Flag.WEIGHTED, Flag.UNWEIGHTED}
 
-    def gated(self, param: Param, value: Tensor) -> Tensor:
-        """A gradient, or a factor of one: zeros if its loss has weight 0."""
-        return value if self.gate is None or param.role.sharing.expert else torch.where(self.gate, value, 0)
+    def gated(self, values: dict[Param, Tensor]) -> dict[Param, Tensor]:
+        """Gradients, or factors of them: zeros if their loss has weight 0."""
+        if (gate := self.gate) is None:
+            return values
+        return {p: value if p.role.sharing.expert else torch.where(gate, value, 0) for p, value in values.items()}
 
     def note_plain_backward(self, scaled: bool) -> None:
         if Flag.PLAIN not in self.flags:

@@ -1,113 +1,146 @@
-"""The job's totals, from one small all-reduce on the device: squared norms, the loss and the weight."""
+"""The job's totals, from one small all-reduce on the device, and the decision that follows from them."""
 
 import math
-from typing import NamedTuple
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from .._plan.settings import group_limit
+from .._kernels.decision import UNUSED, Given, Outcome, Tally, Totals
+from .._plan.settings import bounds_of, group_limit
+from .._plan.topology import DATA_DIMS
+from .._store.lone_sums import LoneSums
 from .._store.store import Store
 from .._torch.collectives import waiting_for
-from .._torch.tensors import upload
+from .._torch.private import phase
+from .._torch.uploads import upload, upload_together
 from .agreement import Facts, Flag
 from .losses import Losses
 
 
-class Totals(NamedTuple):
-    """Tensors are fp64, on the device, and the same on every rank."""
+class Reduced(NamedTuple):
+    """A step's gradient, summed up. Tensors are on the device, and all but `uploaded` the same on every rank."""
 
-    used: np.ndarray  # by parameter index, as are `squares`
-    squares: Tensor  # of the gradient as it is stored: scaled, and summed over ranks
-    clip_squares: Tensor  # of each group that has its own clip, and last of all the others together
-    unscale: Tensor  # turns the stored gradient into the true one
-    loss: Tensor | None
-    weight_per_rank: Tensor | None
-    bad_weight: Tensor  # nonzero if some weight was negative or not finite
+    used: np.ndarray  # by index in the job
+    has_loss: bool
+    weighted: bool
+    clips: np.ndarray  # by index on this rank
+    uploaded: dict[Any, Tensor]
+    numbers: Tensor  # the memory of `totals`
+    totals: Totals
+
+    @property
+    def unscale(self) -> Tensor:
+        return self.totals.outcome[Outcome.UNSCALE]
 
 
 class Norms:
     def __init__(self, store: Store) -> None:
-        plan, device = store.plan, store.plan.device
-        self._params, self._topology, self._device = plan.params, plan.topology, device
-        self._sums, self._counters, self._everyone = store.sums, store.counters, store.teams[store.teams.everyone]
+        plan, device, topology = store.plan, store.plan.device, store.plan.topology
+        self._store, self._params, self._everyone = store, plan.params, store.teams[store.teams.everyone]
         self._groups = {param.role.group: param.options for param in self._params}
-        self._host_indices = np.array([param.role.index for param in self._params], dtype=np.int64)
-        self._indices = upload(self._host_indices, device, torch.int64)
-        self._group_of = upload([param.role.group for param in self._params], device, torch.int64)
-        # Other copies count 0 times rather than not at all: 0 * inf is NaN, so their overflow still skips.
-        self._counts = upload([param.role.sharing.counts for param in self._params], device)
+        self._shared = topology.group_count  # the clip of all groups that have none of their own
+        self._group_of = np.array([param.role.group for param in self._params], dtype=np.int64)
+        self._job_indices = np.array([param.role.index for param in self._params], dtype=np.int64)
+        # One more index than parameters stands for those that other ranks hold.
+        indices = np.full(len(topology.trained), len(self._params))
+        indices[self._job_indices] = np.arange(len(self._params))
+        self._indices, self._zero = upload(indices, device, torch.int64), upload([0], device)
+        self._counted = upload([*(param.role.sharing.counts for param in self._params), 0], device)
+        clip_count, ranks = self._shared + 1, topology.data_ranks
+        self.sizes = Totals(len(Outcome), clip_count, 1, ranks, ranks, clip_count, len(topology.trained))
+        self._constants = _constants(store)
 
-    def group_limits(self) -> list[float | None]:
-        """Each group's own limit, for the groups that this rank holds."""
-        return [group_limit(self._groups.get(group, {})) for group in range(self._topology.group_count)]
+    def total(
+        self, losses: Losses, agreed: Facts, commits: bool, along: Mapping[Any, Callable[[], np.ndarray]]
+    ) -> Reduced:
+        """Begins with the step's one upload, which takes `along` what others need on the device."""
+        store, device, used, weighted = self._store, self._store.plan.device, agreed.used, agreed.flags[Flag.WEIGHTED]
+        given = self._constants.copy()
+        given[[Given.COMMITS, Given.HAS_GRADIENT, Given.WEIGHTED]] = commits, used.any(), weighted
+        given[Given.WEIGHT] = sum(weight for weight in losses.weights if isinstance(weight, float))
+        lone = [sums for sums in store.sums.values() if isinstance(sums, LoneSums) and not sums.measured]
+        operands = [operand for sums in lone for operand in sums.operands()]
+        makers: dict[Any, Any] = {
+            "given": partial(self._with_limits, given),
+            "clips": partial(self._clips, used),
+            **along,
+        }
+        uploaded = upload_together(makers | {operand: operand.addresses.view for operand in operands}, device)
+        for operand in operands:
+            operand.table = uploaded.pop(operand)  # as a key, it would keep the gradients alive
+        with phase("halfstep.norm"):
+            for sums in lone:
+                sums.measure()
+                sums.measured = True
 
-    def _clips(self) -> tuple[Tensor, Tensor]:
-        """The positions in `clip_squares` that are in use here, and each local parameter's."""
-        shared = self._topology.group_count
-        clips = [shared if limit is None else group for group, limit in enumerate(self.group_limits())]
-        both = upload([*clips, *set(clips)], self._device, torch.int64)
-        return both[shared:], both[self._group_of]
-
-    def total(self, losses: Losses, agreed: Facts) -> Totals:
-        count, device, counters = len(self._topology.trained), self._device, self._counters
-        sums = torch.zeros(count + self._topology.group_count + 4, dtype=torch.float64, device=device)
-        squares, clip_squares, (loss, weight, bad_weight) = sums[:count], sums[count:-3], sums[-3:]
-        if self._params:
-            used = upload(agreed.used[self._host_indices], device, torch.bool)
-            mine = torch.where(used, torch.cat([held.squares for held in self._sums.values()]) * self._counts, 0)
-            squares.index_copy_(0, self._indices, mine)
-            in_use, clip_of = self._clips()  # not index_add_, whose order of sums varies on a GPU
-            clip_squares.index_copy_(0, in_use, torch.where(clip_of == in_use[:, None], mine, 0).sum(1))
-        if losses.values and self._topology.counts_loss:
-            loss += torch.stack([value.double() for value in losses.values]).sum()
-            weight += sum(w for w in losses.weights if isinstance(w, float))
-        if on_device := [w for w in losses.weights if isinstance(w, Tensor)]:
-            weights = torch.stack(on_device)
-            bad_weight += (~(weights.isfinite() & (weights >= 0))).sum()
-            weight += weights.sum() * self._topology.counts_loss
+        numbers = torch.empty(sum(self.sizes), dtype=torch.float64, device=device)
+        totals = Totals(*numbers.split(self.sizes))
+        squares = torch.cat([*(sums.squares for sums in store.sums.values()), self._zero])
+        on_device = self._stack(losses.values), self._stack([w for w in losses.weights if isinstance(w, Tensor)])
+        mine = Tally(squares, self._counted, uploaded["clips"], self._indices, *on_device)
+        store.kernels.tally(totals, uploaded["given"], mine)
         with waiting_for("the other ranks' norms"):
-            self._everyone.sum(sums)
+            self._everyone.sum(numbers[self.sizes.outcome + self.sizes.factors :])
+        has_loss = not agreed.flags[Flag.PLAIN] and agreed.flags[[Flag.WEIGHTED, Flag.UNWEIGHTED]].any()
+        return Reduced(used, bool(has_loss), bool(weighted), self._clips(used), uploaded, numbers, totals)
 
-        ranks = self._topology.data_ranks
-        saw_losses = not agreed.flags[Flag.PLAIN] and agreed.flags[[Flag.WEIGHTED, Flag.UNWEIGHTED]].any()
-        if not agreed.flags[Flag.WEIGHTED]:
-            unscale = 1 / (counters.scale * ranks)
-            mean = loss / ranks if saw_losses else None
-            return Totals(agreed.used, squares, clip_squares, unscale, mean, None, bad_weight)
-        weight = torch.where(bad_weight > 0, 0, weight)
-        inverse = torch.where(weight > 0, 1 / weight, 0)
-        unscale = counters.reference / counters.scale * inverse
-        return Totals(agreed.used, squares, clip_squares, unscale, loss * inverse, weight / ranks, bad_weight)
+    def decide(self, reduced: Reduced, shared_factor: Tensor | None = None) -> None:
+        """Whether to skip, by what to multiply each gradient and, in a step, the next loss scale."""
+        given = reduced.uploaded["given"]
+        if shared_factor is not None:
+            given[Given.CLIPPED].fill_(1)
+            given[Given.CLIP_FACTOR].copy_(shared_factor)
+        self._store.kernels.decide(reduced.totals, given, self._store.counters.scaler)
 
-    def shared_norm(self, totals: Totals, order: float) -> Tensor:
+    def shared_norm(self, reduced: Reduced, order: float) -> Tensor:
         """The true norm of the parameters whose group has no clip of its own."""
+        square, sums = reduced.totals.clip_squares[-1], self._store.sums
         if order == 2:
-            return totals.clip_squares[-1].sqrt() * totals.unscale
-        limits = self.group_limits()
+            return square.sqrt() * reduced.unscale
         norms = [
-            torch.linalg.vector_norm(self._sums[param.arena].read(param).read(segment), order, dtype=torch.float64)
+            torch.linalg.vector_norm(sums[param.arena].read(param).read(segment), order, dtype=torch.float64)
             for param in self._params
-            if param.role.sharing.counts and totals.used[param.role.index] and limits[param.role.group] is None
+            if param.role.sharing.counts and reduced.clips[param.index] == self._shared
             for segment in param.reduced
         ]
-        parts = torch.stack([totals.unscale.new_zeros(()), *norms])
+        parts = torch.stack([self._zero[0], *norms])
         norm = parts.max() if order == math.inf else parts.pow(order).sum()
         (self._everyone.max if order == math.inf else self._everyone.sum)(norm)
         norm = norm if order == math.inf else norm.pow(1 / order)
         # A MAX all-reduce may lose a NaN; the squares have kept it.
-        return torch.where(totals.clip_squares[-1].isnan(), math.nan, norm) * totals.unscale
+        return torch.where(square.isnan(), math.nan, norm) * reduced.unscale
 
-    def factors(self, totals: Totals, max_norm: float | None, shared: Tensor | None) -> list[Tensor]:
-        """For each arena, the one number per parameter that unscales, averages and clips its gradient."""
-        limits = upload([limit or math.inf for limit in [*self.group_limits(), max_norm]], self._device)
-        clips = clip_factor(totals.clip_squares.sqrt() * totals.unscale, limits)
-        if shared is not None:
-            clips[-1] = shared
-        factors = (clips * totals.unscale)[self._clips()[1]]
-        return list(factors.split([len(arena.params) for arena in self._sums])) if self._sums else []
+    def _limits(self) -> list[float | None]:
+        """Each group's own, for the groups that this rank holds."""
+        return [group_limit(self._groups.get(group, {})) for group in range(self._shared)]
+
+    def _with_limits(self, given: np.ndarray) -> np.ndarray:
+        limits = [*self._limits(), self._store.plan.settings.max_grad_norm]
+        return np.append(given, [limit or math.inf for limit in limits])
+
+    def _clips(self, used: np.ndarray) -> np.ndarray:
+        clips = np.array([self._shared if limit is None else group for group, limit in enumerate(self._limits())])
+        return np.append(np.where(used[self._job_indices], clips[self._group_of], UNUSED), UNUSED)
+
+    def _stack(self, numbers: list[Tensor]) -> Tensor:
+        return torch.stack(numbers).double() if numbers else self._zero[:0]
 
 
-def clip_factor(norm: Tensor, limit: Tensor | float) -> Tensor:
+def _constants(store: Store) -> np.ndarray:
+    plan, rule, given = store.plan, store.counters.dynamic, np.zeros(Given.LIMITS)
+    given[Given.COUNTS_LOSS] = plan.topology.counts_loss
+    given[Given.POSITION] = plan.settings.meshes[0].position(plan.rank, *DATA_DIMS)
+    given[Given.SPIKE] = math.inf
+    given[Given.FP16] = plan.settings.precision == torch.float16
+    if rule:
+        factors, counts = (rule.growth_factor, rule.backoff_factor), (rule.growth_interval, rule.backoff_after)
+        given[Given.DYNAMIC :] = 1, *factors, *counts, rule.min_scale or 0, *bounds_of(rule)
+    return given
+
+
+def clip_factor(norm: Tensor, limit: float) -> Tensor:
     return (limit / (norm + 1e-6)).clamp(max=1)

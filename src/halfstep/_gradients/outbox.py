@@ -2,6 +2,7 @@
 
 from collections.abc import Container
 from itertools import groupby
+from operator import attrgetter, itemgetter
 
 import torch
 from torch import Tensor
@@ -12,6 +13,8 @@ from .._store.shared_sums import SharedSums
 from .._store.store import Store
 from .ledger import IN_ACCUMULATOR, IN_SEND_BUFFER, Held, Ledger
 
+_requires_grad = attrgetter("tensor.requires_grad")
+
 
 class Outbox:
     def __init__(self, bucket: Bucket, store: Store, ledger: Ledger) -> None:
@@ -21,6 +24,7 @@ class Outbox:
         self.awaited = 0  # gradients still to arrive before it is sealed
         self.received = False  # the owners' sums hold something of this step
         self.measured = False  # ... and the squares are theirs
+        self.inbox: dict[Param, Tensor | None] = {}  # autograd's own tensors, until they are taken together
         self._buffer: Loan | None = None
 
     @property
@@ -29,19 +33,23 @@ class Outbox:
         return self._store.shared_sums[self.bucket.arena]
 
     def expect(self) -> None:
-        self.open, self.awaited = True, sum(param.tensor.requires_grad for param in self.bucket.params)
+        self.open, self.awaited = True, sum(map(_requires_grad, self.bucket.params))
         self._ledger.expect(self.bucket.indices)
 
-    def take(self, param: Param, value: Tensor, synced: bool, may_keep: bool) -> None:
-        if self._stages(param, synced):
-            self.sums.write(self._staged(param), value, self._ledger.stage(param.index))
-        else:
-            self.sums.accumulate(param, value, self._ledger.accumulate(param.index), may_keep)
+    def take(self, values: dict[Param, Tensor], synced: bool, may_keep: bool) -> None:
+        arrived, first = self._ledger.arrived[self.bucket.indices].tolist(), self.bucket.indices.start
+        staged = [param for param in values if not arrived[param.index - first]] if self.open and synced else []
+        if staged:
+            outs, adds = self._staged(staged), self._ledger.stage([param.index for param in staged])
+            self.sums.write(outs, [values.pop(param) for param in staged], adds)
+        if values:
+            adds = self._ledger.accumulate([param.index for param in values])
+            self.sums.accumulate(list(values), list(values.values()), adds, may_keep)
 
     def destination(self, param: Param, synced: bool, dtype: torch.dtype) -> tuple[Tensor, bool] | None:
         """Where a product can go in place of `take`, and whether it adds to what is there or overwrites it."""
-        if self._stages(param, synced):
-            return self._staged(param), self._ledger.stage(param.index)
+        if self.open and synced and not self._ledger.arrived.item(param.index):
+            return self._staged([param])[0], self._ledger.stage(param.index)
         out = self.sums.destination(param, self._ledger.held.item(param.index) in IN_ACCUMULATOR, dtype)
         return None if out is None else (out, self._ledger.accumulate(param.index))
 
@@ -52,7 +60,7 @@ class Outbox:
         if not any(states) and self._buffer is None:
             return  # zeros, for which no buffer is needed until they leave
         buffer, start = self._send_buffer().values, self.bucket.start
-        for held, run in groupby(zip(states, self.bucket.params), lambda pair: pair[0]):
+        for held, run in groupby(zip(states, self.bucket.params), itemgetter(0)):
             if held == Held.STAGED:
                 continue
             params = [param for _, param in run]
@@ -69,6 +77,9 @@ class Outbox:
             self._send_buffer().values.zero_()
         buffer, self._buffer = self._send_buffer(), None
         return buffer
+
+    def forget(self) -> None:
+        self.open, self._buffer = False, None
 
     def blank(self, params: Container[Param], aside: Tensor) -> None:
         """Take these out of a buffer that was set aside."""
@@ -95,14 +106,12 @@ class Outbox:
                 self.sums.clear(param)
         self.measured = False
 
-    def _stages(self, param: Param, synced: bool) -> bool:
-        return self.open and synced and not self._ledger.arrived.item(param.index)
-
-    def _staged(self, param: Param) -> Tensor:
-        values, views, _ = self._buffer or self._send_buffer()
-        if param not in views:
-            views[param] = param.shaped(values, param.offset - self.bucket.start)
-        return views[param]
+    def _staged(self, params: list[Param]) -> list[Tensor]:
+        values, views, _ = self._send_buffer()
+        for param in params:
+            if param not in views:
+                views[param] = param.shaped(values, param.offset - self.bucket.start)
+        return [views[param] for param in params]
 
     def _send_buffer(self) -> Loan:
         if self._buffer is None:

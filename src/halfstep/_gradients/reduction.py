@@ -8,6 +8,7 @@ of memory, and be waiting for this rank elsewhere. The round is then set aside, 
 """
 
 from collections.abc import Iterable
+from itertools import compress
 
 import numpy as np
 
@@ -34,6 +35,8 @@ class Reduction:
         self._meets = store.plan.topology.independent
 
     def begin_round(self) -> None:
+        if self.agreement.script is not None:
+            return self._begin(self.rounds.outboxes)
         if not self._meets:
             self.agreement.announce()
             return self._begin(self.rounds.outboxes)
@@ -63,6 +66,8 @@ class Reduction:
 
     def catch_up(self, call: str, error: Exception | None, mine: Local) -> Facts:
         """Finish every round that any rank began. Only then may anything else use the wrapper's groups."""
+        if error and self.agreement.script is not None:
+            raise error
         self.rounds.end()
         while self.rounds.backlog:
             if self.agreement.meet(in_backward=False):
@@ -100,7 +105,7 @@ class Reduction:
         self._dropped, self._completed_after, self._copies_summed = set(), 0, False
 
     def _chosen(self, flags: np.ndarray) -> list[Param]:
-        return [param for param, flag in zip(self._params, flags.tolist()) if flag]
+        return list(compress(self._params, flags.tolist()))
 
     def _begin(self, outboxes: Iterable[Outbox], set_aside: bool = False) -> None:
         self._make_room()
@@ -136,7 +141,10 @@ class Reduction:
             for sums in self._shared.values():
                 sums.add_copies(self.rounds.number)
             self._copies_summed = True
-        with phase("halfstep.norm"):
+        with phase("halfstep.norm"):  # of an arena without peers later, with the step's upload
+            for arena, sums in self._shared.items():
+                if not arena.travels:
+                    sums.measure()
             for outbox in self.rounds.outboxes:
-                if not outbox.measured or len(outbox.bucket.arena.family.summed) > 1:
+                if outbox.bucket.arena.travels and (not outbox.measured or len(outbox.bucket.arena.family.summed) > 1):
                     outbox.sums.measure(outbox.bucket)

@@ -24,12 +24,13 @@ class Rounds:
     def __init__(self, store: Store, ledger: Ledger) -> None:
         plan, self._teams, self._ledger = store.plan, store.teams, ledger
         streamed = plan.nccl and any(arena.travels for arena in plan.arenas)
-        self._wire = StreamWire(plan.device) if streamed else PolledWire(store.pool)
+        self._wire = StreamWire(plan.device, store.pool.in_flight) if streamed else PolledWire(store.pool)
         self._in_flight = store.pool.in_flight
         self.outboxes = [Outbox(bucket, store, ledger) for arena in plan.arenas for bucket in arena.buckets]
         self.outbox_of = [outbox for outbox in self.outboxes for _ in outbox.bucket.params]  # by a parameter's index
         self.outboxes.sort(key=lambda outbox: -outbox.job_indices.min())
         self.number = 0  # of rounds begun in this step
+        self.begun = 0  # ... and ever
         self.running = False  # the last of them takes gradients
         self._queue: deque[Outbox] = deque()
         self._parcels: deque[Shipment] = deque()  # of the bucket that is leaving
@@ -54,7 +55,7 @@ class Rounds:
         self.outboxes.sort(key=lambda outbox: (arrival[outbox.job_indices].max(), -outbox.job_indices.min()))
 
     def begin(self, outboxes: Iterable[Outbox], set_aside: bool = False) -> None:
-        self.number += 1
+        self.number, self.begun = self.number + 1, self.begun + 1
         self.running, self._sets_aside = True, set_aside
         if set_aside:
             self.backlog.append([])
@@ -83,12 +84,12 @@ class Rounds:
             outbox.blank(params, aside)
         return left
 
-    def arrive(self, param: Param) -> bool:
-        """Note that autograd has finished with a gradient. Returns whether that sealed its bucket."""
-        outbox = self.outbox_of[param.index]
-        if not (self._ledger.arrive(param.index) and outbox.open):
+    def arrive(self, params: list[Param]) -> bool:
+        """Note that autograd has finished with some of a bucket's gradients. Returns whether that sealed it."""
+        outbox = self.outbox_of[params[0].index]
+        if not ((news := self._ledger.arrive([param.index for param in params])) and outbox.open):
             return False
-        outbox.awaited -= 1
+        outbox.awaited -= news
         if outbox.awaited > 0:
             return False
         self._seal(outbox)
@@ -139,6 +140,14 @@ class Rounds:
         self.number = 0
         for outbox in self.outboxes:
             outbox.received = outbox.measured = False
+
+    def forget(self, order: list[Outbox]) -> None:
+        """After a capture, however it ended: nothing was really sent."""
+        self.outboxes, self.running = order, False
+        for waiting in (self._queue, self._parcels, self._wire.flying):
+            waiting.clear()
+        for outbox in self.outboxes:
+            outbox.forget()
 
     def _seal(self, outbox: Outbox) -> None:
         with phase("halfstep.pack"):

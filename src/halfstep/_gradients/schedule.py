@@ -45,9 +45,9 @@ class Schedule:
         if wanted and self._begin():
             however_backward_ends(partial(self._end_plain_backward, self._serial))
 
-    def arrive(self, param: Param) -> None:
+    def arrive(self, params: list[Param]) -> None:
         """At stages 0 and 1 this never waits for a peer."""
-        if not self._alone and self.sends and self._rounds.arrive(param) and self._overlaps:
+        if not self._alone and self.sends and self._rounds.arrive(params) and self._overlaps:
             self._rounds.pump(may_wait=self._every_backward)
 
     def _end_plain_backward(self, serial: int, finished: bool) -> None:

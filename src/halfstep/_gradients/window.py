@@ -1,25 +1,27 @@
 """The accumulation window: everything from the first backward to the step that consumes it."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._plan.arena import Bucket, Param
+from .._plan.arena import Arena, Bucket, Param
 from .._store.store import Store
-from .._torch.ownership import holders_of_fresh_gradients, is_only_holder
+from .._torch.ownership import holders_of_fresh_gradients
 from .._torch.private import (
     after_this_backward,
     after_whole_backward,
+    graphs_reuse_memory,
+    holders,
     is_marked_backward,
     marking_backward,
     running_backward,
     under_compiled_autograd,
 )
-from .agreement import Corrupted, Facts, Flag, Local
+from .agreement import Corrupted, Facts, Flag, Local, Script
 from .capture import Capture, Placeholders, plain_gradient
 from .losses import Losses, refuse_mixtures
 from .outbox import Outbox
@@ -34,18 +36,20 @@ class Window:
         self._params, self._counters, self._require_unparked = store.plan.params, store.counters, store.require_unparked
         self._teams, self._device = store.teams, store.plan.device
         self._reduction = Reduction(store)
-        self._rounds = self._reduction.rounds
+        self._rounds, self.agreement = self._reduction.rounds, self._reduction.agreement
         self._schedule = Schedule(store.plan, self._reduction)
         self._placeholders = Placeholders(self._params)
         self.losses = Losses(self._counters)
-        self.capture = Capture(self._params)
+        self.capture = Capture(self._params, self._device)
         self._inside = False  # within `backward` below
         self._last_backward = -1
-        holders_of_fresh_gradients()
+        self._fresh = holders_of_fresh_gradients()
+        self._filling: dict[Arena, Outbox] = {}  # the one bucket in each arena whose inbox may hold something
         self._writes = 0  # of gradients, ever
         self._open()
 
     def _open(self) -> None:
+        self._admitted: int | None = None  # the plain backward that has been through `_admit`
         self._inside_scaled = False  # within a plain backward of a loss from `scale`
         self._scale_called = False
         self.settled = False  # ranks have agreed on the gradient, and nothing has come since
@@ -68,11 +72,45 @@ class Window:
         self.capture.detach()
         self._placeholders.hide(self._placeholders.visible())
 
+    # CUDA graphs
+
+    @property
+    def synced(self) -> bool:
+        return self._schedule.synced
+
+    @property
+    def rounds_begun(self) -> int:
+        return self._rounds.begun
+
+    def move_to_this_stream(self) -> None:
+        self.capture.move_to_this_stream()
+        self.watch()
+
+    @contextmanager
+    def captured(self, script: Script) -> Iterator[None]:
+        self.agreement.script, order = script, list(self._rounds.outboxes)
+        try:
+            yield
+        finally:
+            with suppress(RuntimeError):  # after an error too, a capture ends well only if every stream has come back
+                self._rounds.drain()
+            self.agreement.script = None
+            self._rounds.forget(order)
+            self.close()
+
+    def refuse_foreign_graph(self) -> None:
+        if self._device.type == "cuda" and self.agreement.script is None and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "A model that halfstep trains cannot be trained in another CUDA graph than its wrapper's own. Put "
+                "forward, backward and step in a function, and call opt.graphed(function) in its place."
+            )
+
     # What the user calls
 
     def prepare(self) -> None:
         """Before a run of backward calls, on ranks that may see neither a loss nor a gradient in it."""
         self._require_unparked()
+        self.refuse_foreign_graph()
         self.review()
         self._refuse_after_clip()
         self.settled = False
@@ -95,12 +133,14 @@ class Window:
             with self.no_sync(sync), marking_backward():
                 self._schedule.enter_own_backward()
                 yield
+                self._deliver_all()
                 self._take_strays()
                 if all(param.tensor.grad is None for param in self._params):
-                    for param in self._params[:1]:  # so that model.zero_grad() is seen, and drops this loss's weight
-                        self._placeholders.show(param)
+                    # So that model.zero_grad() is seen, and drops this loss's weight.
+                    self._placeholders.show(self._params[:1])
                 self._schedule.leave_backward()
         except BaseException as error:
+            self._empty_inboxes()
             if self._writes != writes or self._placeholders.changes()[1]:
                 self.losses.flags.add(Flag.SPOILED)
             if isinstance(error, Exception):
@@ -119,10 +159,9 @@ class Window:
             _, assigned = self._placeholders.changes()
             for param, _ in assigned:
                 param.tensor.grad = self._placeholders.shown[param.index]
-            for param in hidden:
-                self._placeholders.show(param)
+            self._placeholders.show(hidden)
         for param, grad in assigned:
-            self._on_gradient(param, (grad,))
+            self._take_now(param, grad)
 
     def scale(self, loss: Tensor) -> Tensor:
         if not self._counters.scales:
@@ -135,25 +174,27 @@ class Window:
 
     def discard(self) -> None:
         """Forget the whole window."""
+        self._empty_inboxes()
         self.losses.forget()
         self.clip_factor, self._unfinished = None, set()
-        self._reduction.agreement.clearings += 1
+        self.agreement.clearings += 1
         shown = self._placeholders.shown
         self._drop([p for p in self._params if self._rounds.number or not (shown[p.index] is p.tensor.grad is None)])
 
     def clear_by(self, zero_grad: Callable[[], Any]) -> None:
         """Run the model's or a stock optimizer's `zero_grad`, which counts even if there is nothing to clear."""
-        agreement, clearings = self._reduction.agreement, self._reduction.agreement.clearings
+        clearings = self.agreement.clearings
         # Other ranks may have sent gradients that this one never had. It must drop those too.
         with self._placeholders.probing(self._params if self._rounds.number else ()) as cleared:
             zero_grad()
         if cleared:
             self._drop(cleared)
         self.review()
-        agreement.clearings = clearings + 1
+        self.agreement.clearings = clearings + 1
 
     def review(self) -> None:
         """Follow what the user did to `p.grad`: clearing discards, and an assigned tensor replaces."""
+        self._deliver_all()
         cleared, assigned = self._placeholders.changes()
         if any(self._placeholders.shown[param.index] is not None for param, _ in assigned):
             self.losses.note_replaced_gradient()
@@ -168,6 +209,9 @@ class Window:
 
     def catch_up(self, call: str, check: Callable[[], Local]) -> Facts:
         """Meet the other ranks, with no round in flight. An error from any rank's `check` is raised on all."""
+        self.refuse_foreign_graph()
+        if self.agreement.script is not None:
+            raise RuntimeError(f"it calls {call.partition('(')[0]}. Do that between the calls")
         return self._reduction.catch_up(call, *_outcome(check))
 
     def drain(self) -> None:
@@ -192,12 +236,12 @@ class Window:
         except Corrupted as corrupted:
             self.close()
             raise RuntimeError(str(corrupted)) from None
-        for param in joined:  # used here or not, so that every rank sees it being cleared
-            self._placeholders.show(param)
+        self._placeholders.show(joined)  # used here or not, so that every rank sees them being cleared
         self.settled = True
         return facts
 
     def close(self) -> None:
+        self._empty_inboxes()
         self._reduction.reset()
         self._placeholders.hide(self._params)
         self.losses.forget()
@@ -216,16 +260,64 @@ class Window:
 
     def take_product(self, param: Param, product: Tensor) -> None:
         """One that has no `destination`."""
-        self._claim(param).take(param, product, self._schedule.sends, may_keep=True)
+        self._claim(param).take({param: product}, self._schedule.sends, may_keep=True)
 
     def _on_gradient(self, param: Param, grads: tuple[Tensor | None, ...]) -> tuple[None]:
-        if self._inside or not self.is_bystander():
-            self._admit(param)
-            if grads[0] is not None and param.tensor.requires_grad:  # it may have been frozen since the forward
-                may_keep = param.arena.is_alone and is_only_holder(grads)
-                self._store(param, grads[0], self._schedule.sends, may_keep)
-            self._schedule.arrive(param)
+        """Runs for every parameter, so it calls little. A gradient that nothing else can reach waits for its bucket."""
+        tensor, index, shown = param.tensor, param.index, self._placeholders.shown
+        placeholder, outbox = self._placeholders.own[index], self._rounds.outbox_of[index]
+        if not (
+            (self._inside or running_backward() == self._admitted)
+            and tensor.grad is shown[index]
+            and not placeholder.zeroed[0]
+            and tensor.requires_grad
+            and param not in outbox.inbox
+            and (grads[0] is None or holders(grads[0]) in self._fresh)
+        ):
+            if not self.is_bystander():
+                is_fresh = holders(grads[0]) in self._fresh
+                self._take_now(param, grads[0], is_fresh)
+            return _NO_GRADIENT
+        if (before := self._filling.get(param.arena, outbox)) is not outbox:
+            self._deliver(before)
+        self._filling[param.arena], outbox.inbox[param] = outbox, grads[0]
+        if grads[0] is not None:
+            self._writes += 1
+            tensor.grad = shown[index] = placeholder
+        if len(outbox.inbox) >= (outbox.awaited if outbox.open else len(outbox.bucket.params)):
+            self._deliver(outbox)
         return _NO_GRADIENT
+
+    def _take_now(self, param: Param, grad: Tensor | None, is_fresh: bool = False) -> None:
+        self._admit(param)
+        self._deliver(self._rounds.outbox_of[param.index])
+        if grad is not None and param.tensor.requires_grad:  # it may have been frozen since the forward
+            self._store(param, grad, self._schedule.sends, is_fresh and not graphs_reuse_memory())
+        self._schedule.arrive([param])
+
+    def _deliver(self, outbox: Outbox) -> None:
+        """Take what waits in a bucket's inbox, together."""
+        params, values = list(outbox.inbox), {p: grad for p, grad in outbox.inbox.items() if grad is not None}
+        outbox.inbox.clear()
+        if values:
+            self._reduction.reopen()
+            self.settled = False
+            outbox.take(self.losses.gated(values), self._schedule.sends, may_keep=not graphs_reuse_memory())
+            values.clear()  # sending may wait
+        if params:
+            self._schedule.arrive(params)
+
+    def _deliver_all(self) -> None:
+        while self._filling:
+            self._deliver(self._filling.popitem()[1])
+
+    def _empty_inboxes(self) -> None:
+        while self._filling:
+            self._filling.popitem()[1].inbox.clear()
+
+    def _end_plain_backward(self, backward: int) -> None:
+        self._deliver_all()
+        self._unfinished.discard(backward)
 
     def _take_strays(self) -> None:
         """A cast that was undone unseen has left autograd with new accumulators, which wrote to `p.grad`."""
@@ -233,7 +325,7 @@ class Window:
             self.capture.attach(self._on_gradient)
             self.review()
             for param, _ in strays:
-                self._schedule.arrive(param)
+                self._schedule.arrive([param])
 
     def _on_scaled_backward(self, _: Tensor) -> None:
         if self._inside:
@@ -254,9 +346,10 @@ class Window:
             self.review()
             self._refuse_after_clip()
             self._unfinished.add(self._last_backward)
-            after_whole_backward(partial(self._unfinished.discard, self._last_backward))
+            after_whole_backward(partial(self._end_plain_backward, self._last_backward))
         self.losses.note_plain_backward(scaled=self._inside_scaled)
         self._schedule.meet_plain_backward()
+        self._admitted = self._last_backward
 
     def _refuse_after_clip(self) -> None:
         if self.clip_factor is not None:
@@ -266,20 +359,22 @@ class Window:
             )
 
     def _drop(self, params: list[Param]) -> None:
-        self.settled = False
+        self.settled, self._admitted = False, None
         self._reduction.discard(params)
         self._placeholders.hide(params)
         self._schedule.begun &= self._rounds.number > 0  # a round that was set aside may have gone too
 
     def _claim(self, param: Param) -> Outbox:
+        if param in (outbox := self._rounds.outbox_of[param.index]).inbox:
+            self._deliver(outbox)
         self._reduction.reopen()
         self.settled, self._writes = False, self._writes + 1
-        self._placeholders.show(param)
-        return self._rounds.outbox_of[param.index]
+        self._placeholders.show([param])
+        return outbox
 
     def _store(self, param: Param, grad: Tensor, synced: bool, may_keep: bool = False) -> None:
-        grad = self.losses.gated(param, plain_gradient(grad, param))
-        self._claim(param).take(param, grad, synced, may_keep)
+        values = self.losses.gated({param: plain_gradient(grad, param)})
+        self._claim(param).take(values, synced, may_keep)
 
 
 def _outcome(check: Callable[[], Local]) -> tuple[Exception | None, Local]:

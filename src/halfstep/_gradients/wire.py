@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._store.pool import Pool
 from .._torch.collectives import Team
+from .._torch.uploads import Tape
 
 
 class Shipment(NamedTuple):
@@ -67,8 +68,8 @@ class StreamWire:
     The host runs far ahead of the GPU, so polling would hold every parcel back until the step.
     """
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, in_flight: int) -> None:
+        self._device, self._in_flight = device, in_flight
         self.capacity = math.inf
         self._stream = torch.cuda.Stream(device, priority=-1)
         self.flying: deque[tuple[Any, tuple[Tensor, ...], Callable[[], None]]] = deque()
@@ -92,7 +93,8 @@ class StreamWire:
         self.flying.append((summed, (shipment.data, *shipment.sums), shipment.sent))
 
     def poll(self) -> None:
-        while self.flying and self.flying[0][0].query():
+        """A graph cannot ask what has arrived. There, backward waits for old parcels, to have their buffers back."""
+        while self.flying and (len(self.flying) >= self._in_flight if Tape.current() else self.flying[0][0].query()):
             self.wait_for_oldest()
 
     def wait_for_oldest(self) -> None:

@@ -55,6 +55,12 @@ class Edits:
             )
             self._edit_counts = counts
 
+    def refuse_in_graph(self) -> None:
+        """A replay would repeat an edit unseen."""
+        self.notice()
+        if self.suspects:
+            raise RuntimeError(f"it edits {min(param.name for param in self.suspects)!r}. Do that between the calls")
+
     def suspect_all(self) -> None:
         """An edit through `.data` moves no counter."""
         self.suspects.update(self._params)

@@ -12,7 +12,7 @@ from .._gradients.window import Window
 from .._plan.arena import Param
 from .._plan.plan import Plan
 from .._store.store import Store
-from .._torch.private import arrived_part, has_tensor_hooks, is_dtensor, local_part, under_transform, will_accumulate
+from .._torch.private import arrived_part, is_dtensor, local_part, tensor_hooks, under_transform, will_accumulate
 from .._torch.tensors import HALVES, has_instructions_for
 from .undo import Link, Undo
 
@@ -24,10 +24,9 @@ class FusedLinears:
     def __init__(self, store: Store, window: Window, undo: Undo) -> None:
         plan, self._store, self.window = store.plan, store, window
         self.trained, self.count = plan.trained, 0
-        self._asked, self._device = plan.settings.fuse_wgrad, plan.device
+        self._asked = plan.settings.fuse_wgrad
         self._passed_over: Counter[str] = Counter()
         self._emulated = {dtype for dtype in HALVES if plan.device.type == "cpu" and not has_instructions_for(dtype)}
-        self._stream = self._current_stream()  # autograd runs the window's hooks on the one they were made on
         link = undo.link(self)
         for module in plan.model.distinct_modules() if self._asked is not False else ():
             stored_in_out = type(module).__name__ == "Conv1D" and type(module).__module__.startswith("transformers")
@@ -45,13 +44,6 @@ class FusedLinears:
         fused = f"{self.count} linear layers fused" + (" (outside torch.compile)" if self.count else "")
         return "; ".join([fused, *(f"{count} on the ordinary path, {why}" for why, count in self._passed_over.items())])
 
-    def _current_stream(self) -> Any:
-        return torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
-
-    def on_another_stream(self) -> bool:
-        """Autograd orders two streams only when a real gradient passes from one to the other."""
-        return self._current_stream() != self._stream
-
     def multiply(self, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
         """`left @ right + bias`. A product that the CPU would emulate is up to 70 times as fast in fp32."""
         if (dtype := left.dtype) not in self._emulated:
@@ -61,7 +53,7 @@ class FusedLinears:
 
     def accumulate(self, param: Param, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to a gradient."""
-        left, right = self.window.losses.gated(param, left), self.window.losses.gated(param, right)
+        left, right = (self.window.losses.gated({param: factor})[param] for factor in (left, right))
         if left.dtype in self._emulated:
             left, right = left.float(), right.float()
         into_fp32 = left.is_cuda and left.dtype != torch.float32 and _multiplies_into_fp32(left.device, left.dtype)
@@ -80,7 +72,7 @@ class FusedLinears:
                 torch.mm(left, right, out_dtype=out.dtype, out=out)
         else:
             product = torch.mm(left, right, out=self._store.pool.scratch(out.shape, left.dtype))
-            self._store.sums[param.arena].write(out, product, add)
+            self._store.sums[param.arena].write([out], [product], [add])
 
 
 @cache
@@ -110,7 +102,7 @@ def _obstacle(plan: Plan, module: nn.Module, stored_in_out: bool) -> str | None:
     if not local_part(weight).numel():
         return "that are empty"
     if asked is None and device.type != "cpu":
-        return f"left alone because the gain on {device.type} is unmeasured (fuse_wgrad=True fuses them)"
+        return f"left alone on {device.type}, where fusing measured slower or level"
     if asked is None and local_part(weight).numel() < _WORTHWHILE:
         return "too small to gain (fuse_wgrad=True fuses them)"
     return None
@@ -181,10 +173,11 @@ class _Linear(torch.autograd.Function):
         # After a cast, autograd has another accumulator than the one that is hooked.
         hooked = nodes and ctx.next_functions[1][0] is nodes[param.index]
         accumulates = will_accumulate(nodes[param.index]) if hooked else None
-        watched = differentiated_again or has_tensor_hooks(param.tensor) or under_transform()
+        watched = differentiated_again or tensor_hooks(param.tensor) or under_transform()
+        elsewhere = owner.window.capture.on_another_stream()
         if accumulates is False:
             weight_grad = None
-        elif accumulates is None or watched or owner.on_another_stream() or not _is_local(left, right, param.tensor):
+        elif accumulates is None or watched or elsewhere or not _is_local(left, right, param.tensor):
             weight_grad = owner.multiply(left, right)
         else:
             weight_grad = None

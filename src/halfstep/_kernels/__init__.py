@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._torch.uploads import Tape
 from .interface import Kernels
 from .torch_kernels import TorchKernels
 
@@ -59,6 +60,8 @@ class _Guarded:
         try:
             getattr(self.current, name)(*args, **kwargs)
         except Unavailable as error:  # any other error may come after a write, so is never retried
+            if Tape.current():  # it is the capture that fails, and the kernel may be sound
+                raise RuntimeError(_headline(error.__cause__ or error)) from error
             cause = _headline(error.__cause__ or error)
             self.current = _fall_back(f"{self.compiler.lower()} could not compile or launch {name} ({cause})")
             getattr(self.current, name)(*args, **kwargs)

@@ -19,6 +19,7 @@ from .interface import (
     INDEX_DIMS,
     Action,
     Adam,
+    Draw,
     Kernels,
     Numbering,
     Operand,
@@ -28,6 +29,7 @@ from .interface import (
     State,
     Weights,
     checked_draw,
+    low_bits,
 )
 
 UNBOUNDED = 1 << 62  # the size of a numbering's first dimension
@@ -67,8 +69,8 @@ class Update(NamedTuple):
     action: Action
     format: Format
     states: int
-    draw: int  # 32 bits, for the weights
-    state_draw: int
+    draw: Draw  # 32 bits, for the weights
+    state_draw: Draw
     coefficients: Tensor | None
     prints: Tensor | None
     # Weights, extra, the lead (the gradient, or the masters to read or write) and three states.
@@ -83,7 +85,7 @@ class Sum(NamedTuple):
     parts: Tensor | None
     squares: Tensor
     add: bool
-    draw: int  # 32 bits
+    draw: Draw  # 32 bits
 
 
 FORMATS = {torch.float32: Format.FP32, torch.bfloat16: Format.BF16, torch.float16: Format.FP16}
@@ -109,12 +111,6 @@ def prepared(build: Callable[..., _T]) -> Callable[..., _T]:
         return owner.prepared[build, args]
 
     return cached
-
-
-@prepared
-def addresses(operand: Operand) -> np.ndarray:
-    """By slot. A kernel leaves out a slot whose address is 0."""
-    return np.array([0 if tensor is None else tensor.data_ptr() for tensor in operand.tensors], np.int64)
 
 
 def _dimensions(numbering: Numbering) -> list[int]:
@@ -147,7 +143,7 @@ def tabulate(rows: Sequence[Segment], piece_size: int) -> tuple[np.ndarray, np.n
 def _sizes(operand: Operand) -> np.ndarray:
     """By slot. A tensor with no memory of its own, such as a DTensor, holds nothing that a kernel can reach."""
     sizes = [0 if tensor is None else tensor.numel() for tensor in operand.tensors]
-    return np.where(addresses(operand) != 0, sizes, 0)
+    return np.where(operand.addresses != 0, sizes, 0)
 
 
 class _Reach:
@@ -236,7 +232,7 @@ class CompiledKernels(Kernels):
         parts: Tensor | None,
         squares: Tensor,
         add: bool,
-        draw: int | None = None,
+        draw: Draw | None = None,
     ) -> None:
         device, owned = self.required_device or squares.device, _reach(segments, "owned")
         if not owned.slot_count:
@@ -252,7 +248,7 @@ class CompiledKernels(Kernels):
 
     def update(
         self, action: Action, segments: Segments, weights: Weights, lead: Operand,
-        table: Any = None, state: State = (), draw: int | None = None,
+        table: Any = None, state: State = (), draw: Draw | None = None,
     ) -> None:  # fmt: skip
         if action == Action.WRITE and lead is weights.extra:
             weights = Weights(weights.values)  # the masters are in place already
@@ -283,7 +279,7 @@ class CompiledKernels(Kernels):
             if table.shape[-1] != columns:
                 raise ValueError(f"coefficients must have {columns} columns, not {table.shape[-1]}")
         operands = [values, extra or lead, lead, *state] + [lead] * (3 - len(state))
-        draws = (weights.draw or 0) & 0xFFFFFFFF, checked_draw(draw, state[0]) if state else 0
+        draws = low_bits(weights.draw), checked_draw(draw, state[0]) if state else 0
         update = Update(action, _format(weights), len(state), *draws, table, prints, operands)
         if prints is not None and update.format != Format.BF16_SPLIT:
             raise ValueError(f"{action.name} takes checksums only of bf16 weights with an int16 extra")

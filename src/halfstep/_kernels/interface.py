@@ -15,11 +15,16 @@ from enum import IntEnum
 from functools import cached_property
 from typing import Any, Final, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .decision import Slots, Tally, Totals
+
 INDEX_DIMS = 4
 PLACE_STEP = 0x61C88647  # 2**32 over the golden ratio squared: its multiples spread positions evenly over 32 bits
+
+Draw = int | Tensor  # for stochastic rounding. In a graph it is one int64 on the device, from 0 to 2**32
 
 
 class Numbering(NamedTuple):
@@ -63,7 +68,7 @@ class Segments:
 
 
 def _is_dense(tensor: Tensor) -> bool:
-    return tensor.is_contiguous() or torch.empty_like(tensor, device="meta").stride() == tensor.stride()
+    return torch.empty_like(tensor, device="meta").stride() == tensor.stride()
 
 
 class Operand:
@@ -78,12 +83,22 @@ class Operand:
         present = [tensor for tensor in self.tensors if tensor is not None]
         self.device: Final = present[0].device if present else None
         self.prepared: Final[dict[Any, Any]] = {}  # as in `Segments`
+        self.table: Tensor | None = None  # `addresses`, if the caller has put them on the device
         for tensor in present:
-            if tensor.dtype != dtype or tensor.device != self.device or not _is_dense(tensor):
+            if (
+                tensor.dtype != dtype
+                or tensor.device != self.device
+                or not (tensor.is_contiguous() or _is_dense(tensor))
+            ):
                 raise ValueError(
                     f"an operand's tensors must all be {dtype}, on {self.device} and without gaps or overlaps; one is "
                     f"{tensor.dtype} on {tensor.device} with shape {tuple(tensor.shape)} and strides {tensor.stride()}"
                 )
+
+    @cached_property
+    def addresses(self) -> np.ndarray:
+        """By slot. A kernel leaves out a slot whose address is 0."""
+        return np.array([0 if tensor is None else tensor.data_ptr() for tensor in self.tensors], np.int64)
 
     @cached_property
     def _is_pinned(self) -> bool:
@@ -117,7 +132,7 @@ class Weights(NamedTuple):
 
     values: Operand
     extra: Operand | None = None
-    draw: int | None = None  # the step that stochastic rounding draws for; None rounds to nearest
+    draw: Draw | None = None  # the step that stochastic rounding draws for; None rounds to nearest
     prints: Tensor | None = None  # int32, by slot
 
 
@@ -176,11 +191,15 @@ class Action(IntEnum):
 State = Sequence[Operand]
 
 
-def checked_draw(draw: int | None, rounded: Operand) -> int:
+def checked_draw(draw: Draw | None, rounded: Operand) -> Draw:
     """32 bits of `draw`. A 16-bit sum or state needs one: rounded to nearest, it would lose every small change."""
     if draw is None and rounded.dtype != torch.float32:
         raise ValueError(f"a sum or state in {rounded.dtype} is rounded stochastically, and needs a `draw`")
-    return (draw or 0) & 0xFFFFFFFF
+    return low_bits(draw)
+
+
+def low_bits(draw: Draw | None) -> Draw:
+    return draw if isinstance(draw, Tensor) else (draw or 0) & 0xFFFFFFFF
 
 
 class Kernels(ABC):
@@ -200,7 +219,7 @@ class Kernels(ABC):
         parts: Tensor | None,
         squares: Tensor,
         add: bool,
-        draw: int | None = None,
+        draw: Draw | None = None,
     ) -> None:
         """Sum any rows of `parts` in order into `grad`, on top if `add`. Add its squares to `squares[slot]`.
 
@@ -214,9 +233,20 @@ class Kernels(ABC):
     @abstractmethod
     def update(
         self, action: Action, segments: Segments, weights: Weights, lead: Operand,
-        table: Any = None, state: State = (), draw: int | None = None,
+        table: Any = None, state: State = (), draw: Draw | None = None,
     ) -> None:  # fmt: skip
         """`lead` is the gradient, or fp32 masters. `table` has the coefficients. An inactive slot is left untouched.
 
         A 16-bit state is rounded stochastically from `draw`, after the weight's update has used it unrounded.
         """
+
+    # These three are specified in decision.py.
+
+    @abstractmethod
+    def tally(self, totals: Totals, given: Tensor, mine: Tally) -> None: ...
+
+    @abstractmethod
+    def decide(self, totals: Totals, given: Tensor, scaler: Tensor) -> None: ...
+
+    @abstractmethod
+    def coefficients(self, totals: Totals, slots: Slots) -> None: ...

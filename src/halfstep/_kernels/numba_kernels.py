@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import Unavailable, numba_loops, numba_vectors, packed
-from .compiled import FORMATS, Column, CompiledKernels, Format, Sum, Update, addresses, prepared, tabulate
+from . import Unavailable, decision, numba_loops, numba_vectors, packed
+from .compiled import FORMATS, Column, CompiledKernels, Format, Sum, Update, prepared, tabulate
 from .interface import PLACE_STEP, Action, Adam, Noise, Operand, Segments, Sgd
 from .numba_loops import PIECE_SIZE, Loop
 
@@ -110,11 +110,21 @@ def _plan(segments: Segments) -> _Plan:
 
 @prepared
 def _table_address(operand: Operand) -> int:
-    return addresses(operand).ctypes.data
+    return operand.addresses.ctypes.data
 
 
 def _address(tensor: Tensor | None) -> int:
     return 0 if tensor is None else tensor.data_ptr()
+
+
+def _in_numpy(specification: Callable[..., None], *args: Any) -> None:
+    """On so few numbers, numpy takes a fraction of torch's time, and needs no compiling."""
+
+    def convert(arg: Any) -> Any:
+        return type(arg)(*map(convert, arg)) if isinstance(arg, tuple) else None if arg is None else arg.numpy()
+
+    with np.errstate(all="ignore"):
+        specification(np, *map(convert, args))
 
 
 class NumbaKernels(CompiledKernels):
@@ -139,9 +149,10 @@ class NumbaKernels(CompiledKernels):
             terms = (parts.data_ptr(), ranks, stride, int(add), draw)
         finish = _compile(numba_loops.add_partials)  # now, while a failure still leaves nothing half done
         plan = _plan(segments)
-        partials = torch.zeros_like(plan.piece_rows, dtype=torch.float64)  # a slot that is left out adds nothing
-        plan.run(loop, partials.data_ptr(), _table_address(grad), terms)
-        finish(0, len(plan.starts), *map(_address, (plan.table, plan.piece_rows, partials, squares)))
+        partials = np.zeros(len(plan.starts))  # a slot that is left out adds nothing
+        plan.run(loop, partials.ctypes.data, _table_address(grad), terms)
+        tables = plan.table.data_ptr(), plan.piece_rows.data_ptr()
+        finish(0, len(plan.starts), *tables, partials.ctypes.data, squares.data_ptr())
 
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None:
         lead, state = update.operands[2:4]
@@ -154,3 +165,12 @@ class NumbaKernels(CompiledKernels):
     def _run_checksum(self, segments: Segments, weights: Operand, prints: Tensor) -> None:
         loop = _compile(numba_loops.checksum, weights.dtype.itemsize)
         _plan(segments).run(loop, _table_address(weights), prints.data_ptr())
+
+    def tally(self, totals: decision.Totals, given: Tensor, mine: decision.Tally) -> None:
+        _in_numpy(decision.tally, totals, given, mine)
+
+    def decide(self, totals: decision.Totals, given: Tensor, scaler: Tensor) -> None:
+        _in_numpy(decision.decide, totals, given, scaler)
+
+    def coefficients(self, totals: decision.Totals, slots: decision.Slots) -> None:
+        _in_numpy(decision.coefficients, totals, slots)

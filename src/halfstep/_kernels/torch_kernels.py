@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from . import decision
 from .interface import (
     PLACE_STEP,
     Action,
     Adam,
+    Draw,
     Kernels,
     Noise,
     Operand,
@@ -36,7 +38,7 @@ def scramble(x: Tensor) -> Tensor:
     return x ^ (x >> 15)
 
 
-def random_bits(row: Segment, draw: int, device: torch.device, noise: Noise = Noise.WEIGHTS) -> Tensor:
+def random_bits(row: Segment, draw: Draw, device: torch.device, noise: Noise = Noise.WEIGHTS) -> Tensor:
     """32 bits for each element of `row`, a function of `noise`, its key, `draw` and its logical index alone."""
     key, base, sizes, strides = row.numbering
     position = torch.arange(row.first, row.first + row.length, device=device)
@@ -46,7 +48,7 @@ def random_bits(row: Segment, draw: int, device: torch.device, noise: Noise = No
             index += position % size * stride
             position = position // size
     index += position * strides[0]
-    stream = scramble(scramble(position.new_full((), (draw + noise) & _LOW32)) ^ (key & _LOW32))
+    stream = scramble(scramble((position.new_zeros(()) + draw + noise) & _LOW32) ^ (key & _LOW32))
     if noise == Noise.WEIGHTS:
         return scramble((scramble((index & _LOW32) ^ stream) + stream + (index >> 32)) & _LOW32)
     # Sums and state get a hash that a CPU has time for. It is a bijection of `stream`, so each element's bits are
@@ -139,7 +141,7 @@ def _load(weight: Tensor, extra: Tensor | None = None) -> Tensor:
 
 
 def _store(
-    master: Tensor, row: Segment, draw: int | None, active: Tensor | None, weight: Tensor, extra: Tensor | None = None
+    master: Tensor, row: Segment, draw: Draw | None, active: Tensor | None, weight: Tensor, extra: Tensor | None = None
 ) -> None:
     if extra is not None:
         rounded, rest = split_master(master) if extra.dtype == torch.int16 else (master.to(weight.dtype), master)
@@ -152,7 +154,7 @@ def _store(
 
 
 @contextmanager
-def _widened(state: list[Tensor], row: Segment, draw: int, active: Tensor) -> Iterator[Sequence[Tensor]]:
+def _widened(state: list[Tensor], row: Segment, draw: Draw, active: Tensor) -> Iterator[Sequence[Tensor]]:
     """The state in fp32. A 16-bit one is rounded back afterwards, where `active`."""
     if not state or state[0].dtype == torch.float32:
         yield state
@@ -184,7 +186,7 @@ class TorchKernels(Kernels):
         parts: Tensor | None,
         squares: Tensor,
         add: bool,
-        draw: int | None = None,
+        draw: Draw | None = None,
     ) -> None:
         for row in _rows(segments, grad):
             stored = _run(grad, row)
@@ -203,7 +205,7 @@ class TorchKernels(Kernels):
     @torch.no_grad()
     def update(
         self, action: Action, segments: Segments, weights: Weights, lead: Operand,
-        table: Any = None, state: State = (), draw: int | None = None,
+        table: Any = None, state: State = (), draw: Draw | None = None,
     ) -> None:  # fmt: skip
         extras, moves_masters = [weights.extra] if weights.extra else [], action in (Action.READ, Action.WRITE)
         for row in _rows(segments, lead):
@@ -227,9 +229,18 @@ class TorchKernels(Kernels):
                     _store(master, row, weights.draw, c[Adam.ACTIVE] != 0, weight, *rest)
                     _add_checksum(weights.prints, row, weight, c[Adam.ACTIVE] != 0)
 
+    def tally(self, totals: decision.Totals, given: Tensor, mine: decision.Tally) -> None:
+        decision.tally(torch, totals, given, mine)
+
+    def decide(self, totals: decision.Totals, given: Tensor, scaler: Tensor) -> None:
+        decision.decide(torch, totals, given, scaler)
+
+    def coefficients(self, totals: decision.Totals, slots: decision.Slots) -> None:
+        decision.coefficients(torch, totals, slots)
+
 
 def _step(
-    action: Action, c: Sequence[Tensor], w: Tensor, grad: Tensor, row: Segment, state: State, draw: int | None
+    action: Action, c: Sequence[Tensor], w: Tensor, grad: Tensor, row: Segment, state: State, draw: Draw | None
 ) -> Tensor:
     """Updates the state, and returns the new masters. The first three coefficients are the same for both rules."""
     g, active = grad * c[Adam.FACTOR] + c[Adam.L2] * w, c[Adam.ACTIVE] != 0

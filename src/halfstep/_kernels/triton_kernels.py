@@ -7,20 +7,17 @@ import torch
 import triton
 from torch import Tensor
 
-from .._torch.tensors import upload
-from . import Unavailable, triton_programs
-from .compiled import CompiledKernels, Sum, Update, addresses, prepared, tabulate
-from .interface import Operand, Segments
+from .._torch.uploads import upload
+from . import Unavailable, triton_decision, triton_programs
+from .compiled import CompiledKernels, Sum, Update, prepared, tabulate
+from .decision import Slots, Tally, Totals
+from .interface import Draw, Operand, Segments
 from .triton_programs import PIECE_SIZE, UPDATE_PIECE_SIZE
 
 
 class _Plan(NamedTuple):
-    """Launches that share one must not overlap, since they share its scratch space."""
-
     table: Tensor
     piece_rows: Tensor
-    partials: Tensor  # each piece's sum of squares
-    arrivals: Tensor  # how many of each segment's pieces have ended; zero between launches
 
 
 def _upload(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.int64) -> Tensor:
@@ -35,19 +32,31 @@ def _upload(array: np.ndarray, device: torch.device, dtype: torch.dtype = torch.
 @prepared
 def _plan(segments: Segments, piece_size: int, device: torch.device) -> _Plan:
     table, rows = tabulate(segments.rows, piece_size)
-    partials = torch.empty(len(rows), dtype=torch.float64, device=device)
-    arrivals = torch.zeros(len(table), dtype=torch.int32, device=device)
-    return _Plan(_upload(table, device), _upload(rows, device, torch.int32), partials, arrivals)
+    return _Plan(_upload(table, device), _upload(rows, device, torch.int32))
+
+
+@prepared
+def _scratch(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Each piece's sum of squares, and how many of each segment's pieces have ended, which is zero between launches.
+
+    So two sums over the same segments must not overlap.
+    """
+    table, piece_rows = _plan(segments, PIECE_SIZE, device)
+    return table.new_empty(len(piece_rows), dtype=torch.float64), table.new_zeros(len(table), dtype=torch.int32)
 
 
 @prepared
 def _table(operand: Operand, device: torch.device) -> Tensor:
     """Its int64 addresses, labelled with the type that they point to, for which Triton then compiles the program."""
-    return _upload(addresses(operand), device).view(operand.dtype)
+    return (_upload(operand.addresses, device) if operand.table is None else operand.table).view(operand.dtype)
+
+
+def _number(draw: Draw) -> int:
+    return -draw.data_ptr() if isinstance(draw, Tensor) else draw
 
 
 def _launch(program: Any, pieces: int, device: torch.device, *args: Any) -> None:
-    warps = 4 if program is triton_programs.update else 8
+    warps = 8 if program in (triton_programs.combine, triton_programs.sum_pieces, triton_programs.checksum) else 4
     try:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):  # -1: in the interpreter
             # No fused multiply-add: a program's two copies must round alike, or layout would matter.
@@ -66,14 +75,15 @@ class TritonKernels(CompiledKernels):
         grad, parts, squares, add, draw = call
         plan = _plan(segments, PIECE_SIZE, squares.device)
         ranks, stride = (0, 0) if parts is None else parts.shape
-        args = (*plan, squares, _table(grad, squares.device), parts, ranks, stride, int(add), draw)
+        scratch, table = _scratch(segments, squares.device), _table(grad, squares.device)
+        args = (*plan, *scratch, squares, table, parts, ranks, stride, int(add), _number(draw))
         _launch(triton_programs.sum_pieces, len(plan.piece_rows), squares.device, *args)
 
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None:
         plan = _plan(segments, UPDATE_PIECE_SIZE, device)
         tables = [_table(operand, device) for operand in update.operands]
         variant = (int(update.action), int(update.format), update.states)
-        draws = (update.draw, update.state_draw)
+        draws = (_number(update.draw), _number(update.state_draw))
         args = (plan.table, plan.piece_rows, *draws, update.coefficients, update.prints, *tables, *variant)
         _launch(triton_programs.update, len(plan.piece_rows), device, *args)
 
@@ -81,3 +91,16 @@ class TritonKernels(CompiledKernels):
         plan = _plan(segments, PIECE_SIZE, prints.device)
         args = (plan.table, plan.piece_rows, _table(weights, prints.device), prints)
         _launch(triton_programs.checksum, len(plan.piece_rows), prints.device, *args)
+
+    def tally(self, totals: Totals, given: Tensor, mine: Tally) -> None:
+        counts = map(len, (totals.losses, totals.squares, mine.losses, mine.weights))
+        _launch(triton_decision.tally, len(totals.clip_squares), given.device, *totals[2:], given, *mine, *counts)
+
+    def decide(self, totals: Totals, given: Tensor, scaler: Tensor) -> None:
+        counts = map(len, (totals.losses, totals.factors, totals.squares))
+        _launch(triton_decision.decide, 1, given.device, *totals, given, scaler, *counts)
+
+    def coefficients(self, totals: Totals, slots: Slots) -> None:
+        count, width = len(slots.steps), slots.options.shape[1]
+        blocks = -(-count // triton_decision.BLOCK_SIZE)
+        _launch(triton_decision.coefficients, blocks, slots.steps.device, *totals[:2], *slots, count, width)

@@ -18,22 +18,22 @@ PIECE_SIZE = 4096
 UPDATE_PIECE_SIZE = 1024  # an update holds several values for each element, and would run out of registers
 
 
-def _constants(*values: int) -> list[tl.constexpr]:
+def constants(*values: int) -> list[tl.constexpr]:
     """A program can read no other kind of global."""
     return [tl.constexpr(int(value)) for value in values]
 
 
-PIECE, UPDATE_PIECE = _constants(PIECE_SIZE, UPDATE_PIECE_SIZE)
-UNBOUNDED, ADAM_COLUMNS, SGD_COLUMNS = _constants(compiled.UNBOUNDED, len(Adam), len(Sgd))
-SLOT, FIRST, OWNED, LENGTH, PARTS_COLUMN, FIRST_PIECE, KEY, BASE, SIZES, STRIDES, COUNT = _constants(*Column)
-ACTIVE, FACTOR, L2, DECAY, REST1, BETA2, REST2, STEP_SIZE, ROOT_BIAS2, EPS, AMSGRAD = _constants(*Adam)
-LR, MOMENTUM, UNDAMPED, FIRST_STEP, NESTEROV = _constants(*list(Sgd)[Sgd.LR :])  # the rest are as Adam's
-READ, WRITE, ADAM, SGD = _constants(Action.READ, Action.WRITE, Action.ADAM, Action.SGD)
-BF16_SPLIT, FP16_BACKED, BF16_STOCHASTIC, FP16_STOCHASTIC = _constants(
+PIECE, UPDATE_PIECE = constants(PIECE_SIZE, UPDATE_PIECE_SIZE)
+UNBOUNDED, ADAM_COLUMNS, SGD_COLUMNS = constants(compiled.UNBOUNDED, len(Adam), len(Sgd))
+SLOT, FIRST, OWNED, LENGTH, PARTS_COLUMN, FIRST_PIECE, KEY, BASE, SIZES, STRIDES, COUNT = constants(*Column)
+ACTIVE, FACTOR, L2, DECAY, REST1, BETA2, REST2, STEP_SIZE, ROOT_BIAS2, EPS, AMSGRAD = constants(*Adam)
+LR, MOMENTUM, UNDAMPED, FIRST_STEP, NESTEROV = constants(*list(Sgd)[Sgd.LR :])  # the rest are as Adam's
+READ, WRITE, ADAM, SGD = constants(Action.READ, Action.WRITE, Action.ADAM, Action.SGD)
+BF16_SPLIT, FP16_BACKED, BF16_STOCHASTIC, FP16_STOCHASTIC = constants(
     Format.BF16_SPLIT, Format.FP16_BACKED, Format.BF16_STOCHASTIC, Format.FP16_STOCHASTIC
 )
-FOR_WEIGHTS, FOR_STATE, FOR_SUMS = _constants(*Noise)
-V_ZERO, OFFSET_ZERO, NON_FINITE = _constants(packed.V_ZERO, packed.OFFSET_ZERO, packed.NON_FINITE)
+FOR_WEIGHTS, FOR_STATE, FOR_SUMS = constants(*Noise)
+V_ZERO, OFFSET_ZERO, NON_FINITE = constants(packed.V_ZERO, packed.OFFSET_ZERO, packed.NON_FINITE)
 PLACE_STEP, INFINITY = tl.constexpr(interface.PLACE_STEP), tl.constexpr(float("inf"))
 
 
@@ -94,6 +94,8 @@ def _logical_index(row, begin, SIZE: tl.constexpr):
 
 @triton.jit
 def _random_bits(row, index, draw, NOISE: tl.constexpr):
+    """A negative `draw` is minus the address of one, so that one program serves inside a graph and outside."""
+    draw = tl.where(draw < 0, tl.load((-draw).to(tl.int64).to(tl.pointer_type(tl.int64)), mask=draw < 0, other=0), draw)
     stream = _scramble(_scramble(draw.to(tl.uint32) + NOISE) ^ tl.load(row + KEY).to(tl.uint32))
     if NOISE == FOR_WEIGHTS:
         bits = _scramble(_scramble(index.to(tl.uint32) ^ stream) + stream + (index >> 32).to(tl.uint32))

@@ -180,9 +180,17 @@ class Arena:
         for plan in plan_buckets(sizes, len(family.exchange), family.capacity, family.whole):
             self.buckets.append(self._lay_out(plan, members, sizes, first_index))
             self.params.extend(self.buckets[-1].params)
+        self.indices: Final = slice(first_index, first_index + len(self.params))
         self.size: Final = self.buckets[-1].stop
         self.owned_size: Final = self.buckets[-1].owned.stop
         self.job_indices: Final = np.array([param.role.index for param in self.params])
+
+    @cached_property
+    def updated(self) -> list[Segments]:
+        """All that this rank updates, in as few launches as can be. Unsharded, that is one, with whole parameters."""
+        if self.family.sharded:
+            return [parcel.updated for bucket in self.buckets for parcel in bucket.parcels]
+        return [Segments([param.all_of_it._replace(slot=param.slot) for param in self.params])]
 
     def _lay_out(self, plan: BucketPlan, members: Sequence[Member], sizes: Sequence[int], first_index: int) -> Bucket:
         sharded, first_slot = self.family.sharded, len(self.params)

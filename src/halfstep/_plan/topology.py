@@ -27,6 +27,13 @@ class Mesh(NamedTuple):
     def size(self, *dims: str) -> int:
         return math.prod(size for name, size in zip(self.names, self.shape) if name in dims)
 
+    def position(self, rank: int, *dims: str) -> int:
+        """Among the ranks that differ from it only along these dimensions."""
+        position = 0
+        for name, size, at in zip(self.names, self.shape, np.unravel_index(self.ranks.index(rank), self.shape)):
+            position = position * size + int(at) if name in dims else position
+        return position
+
 
 class Held(NamedTuple):
     """What one rank says about one of its tensors."""

@@ -34,9 +34,11 @@ def _load_writes(store: Store, arena: Arena) -> None:
     # `write` has a kernel of its own for long gradients.
     lengths = {_SHORT, min(max(_SHORT, *(param.size for param in arena.params)), 2**13)}
     for source, target, add in product(sources, targets, (False, True)):
+        square = _scratch(device, source).view(-1, 8)
         for length, out_skew, value_skew in product(lengths, _skews(arena), (0, 1)):  # a gradient may be a view
-            sums.write(_scratch(device, target, out_skew, length), _scratch(device, source, value_skew, length), add)
-        sums.write(_scratch(device, target).view(8, -1).t(), _scratch(device, source).view(-1, 8), add)
+            out, value = _scratch(device, target, out_skew, length), _scratch(device, source, value_skew, length)
+            sums.write([out], [value], [add])
+            sums.write([out, _scratch(device, target).view(8, -1).t()], [value, square], [add] * 2)  # one by one
     for source in sources if arena.forms.gradients.code is Code.STOCHASTIC else ():
         _load_sum(store, arena, source)
     for source in sources:  # for a loss whose weight may be 0

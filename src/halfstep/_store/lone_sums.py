@@ -1,6 +1,7 @@
 """The gradients of an arena without peers. One that arrives once stays in the tensor that autograd made."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,6 +21,7 @@ class LoneSums(Sums):
         self._held: list[Tensor | None] = [None] * len(arena.params)  # by slot, laid out as the parameter is
         self._own: set[Param] = set()  # whose tensor was allocated here
         self._operands: list[Operand] | None = None
+        self.measured = False  # `squares` are those of what is held
         # On a CPU new memory costs a page fault every 4 KiB, so what every step needs is kept for the next.
         self._reuses = self._form.place.type == "cpu"
         self._spares: dict[Param, Tensor] = {}
@@ -37,26 +39,32 @@ class LoneSums(Sums):
             ]
         return self._operands
 
-    def accumulate(self, param: Param, value: Tensor, add: bool, may_keep: bool) -> None:
-        if not add and not (self._rounds and value.dtype == torch.float32):
-            if may_keep and param not in self._spares and value.stride() == param.strides:
-                self._hold(param, value, own=False)
+    def accumulate(self, params: list[Param], values: list[Tensor], adds: list[bool], may_keep: bool) -> None:
+        copied, added = {}, {}
+        for param, value, add in zip(params, values, adds):
+            if add:
+                added[param] = value
+            elif self._rounds and value.dtype == torch.float32:
+                self._write_rounded(param, self._fresh({param: self._form.dtype})[0], value, add=False)
+            elif may_keep and param not in self._spares and value.stride() == param.strides:
+                self._held[param.slot], self._writes[param] = value, 0
+                self._own.discard(param)
             else:
-                self._fresh(param, value.dtype).copy_(value)
-            self._writes[param] = 0
-        elif self._rounds:
-            out = self._widened(param) if add else self._fresh(param, self._form.dtype)
-            self._write_rounded(param, out, value, add)
-        else:
-            self.write(self._widened(param), value, add=True)
+                copied[param], self._writes[param] = value, 0
+        outs = self._fresh({param: value.dtype for param, value in copied.items()})
+        self.write(outs, list(copied.values()), [False] * len(copied))
+        if not self._rounds:
+            return self.write(self._widened(list(added)), list(added.values()), [True] * len(added))
+        for param, out in zip(added, self._widened(list(added))):
+            self._write_rounded(param, out, added[param], add=True)
 
     def destination(self, param: Param, add: bool, dtype: torch.dtype) -> Tensor | None:
         if self._rounds and (add or dtype == torch.float32):
             return None
         if add:
-            return self._widened(param)
+            return self._widened([param])[0]
         self._writes[param] = 0
-        out = self._fresh(param, dtype)
+        (out,) = self._fresh({param: dtype})
         if out.dtype == dtype:
             self._needed.add(param)
         return out
@@ -67,7 +75,7 @@ class LoneSums(Sums):
         return owned.to(torch.float32, copy=not is_own).mul_(factor)
 
     def clear(self, param: Param) -> None:
-        self._fresh(param, self._arena.forms.weights.dtype).zero_()
+        self._fresh({param: self._arena.forms.weights.dtype})[0].zero_()
 
     def release(self, params: Iterable[Param]) -> None:
         for param in params:
@@ -76,11 +84,11 @@ class LoneSums(Sums):
                 self._spares[param] = held
             self._own.discard(param)
             self._needed.discard(param)
-        self._operands = None
+        self._note_change()
 
     def move(self, place: torch.device) -> None:
         self._held = [None if held is None else held.to(place) for held in self._held]
-        self._operands = None
+        self._note_change()
 
     def holds(self, param: Param, tensor: Tensor) -> bool:
         spare = self._spares.get(param)
@@ -91,26 +99,32 @@ class LoneSums(Sums):
         assert held is not None
         return held.as_strided((param.size,), (1,))
 
-    def _hold(self, param: Param, tensor: Tensor, own: bool) -> None:
-        self._held[param.slot], self._operands = tensor, None
-        (self._own.add if own else self._own.discard)(param)
+    def _note_change(self) -> None:
+        self._operands, self.measured = None, False
 
-    def _fresh(self, param: Param, dtype: torch.dtype) -> Tensor:
-        """Memory that holds values of `dtype` exactly."""
-        out = self._spares.pop(param, None)
-        if out is None or out.dtype not in (dtype, torch.float32):
-            out = torch.empty_strided(param.shape, param.strides, dtype=dtype, device=self._form.place)
-        self._hold(param, out, own=True)
-        return out
+    def _fresh(self, dtypes: Mapping[Param, torch.dtype]) -> list[Tensor]:
+        """For each of these, memory that holds values of its type exactly."""
+        self._note_change()
+        outs = []
+        for param, dtype in dtypes.items():
+            out = self._spares.pop(param, None)
+            if out is None or out.dtype not in (dtype, torch.float32):
+                out = torch.empty_strided(param.shape, param.strides, dtype=dtype, device=self._form.place)
+            self._held[param.slot] = out
+            self._own.add(param)
+            outs.append(out)
+        return outs
 
-    def _widened(self, param: Param) -> Tensor:
-        """The gradient so far, in memory that more can be added to."""
-        held = self._held[param.slot]
-        assert held is not None
-        self._needed.add(param)
-        self._has_added = True
-        if param in self._own and held.dtype == self._form.dtype:
-            return held
-        out = self._fresh(param, self._form.dtype)
-        self._write_rounded(param, out, held, add=False) if self._rounds else out.copy_(held)
-        return out
+    def _widened(self, params: list[Param]) -> list[Tensor]:
+        """The gradients so far, in memory that more can be added to."""
+        held: list[Any] = self._held
+        self._needed.update(params)
+        self._has_added |= bool(params)
+        narrow = {p: held[p.slot] for p in params if p not in self._own or held[p.slot].dtype != self._form.dtype}
+        outs = self._fresh(dict.fromkeys(narrow, self._form.dtype))
+        if self._rounds:
+            for param, out in zip(narrow, outs):
+                self._write_rounded(param, out, narrow[param], add=False)
+        else:
+            self.write(outs, list(narrow.values()), [False] * len(narrow))
+        return [held[param.slot] for param in params]

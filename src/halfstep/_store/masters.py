@@ -6,7 +6,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Action, Kernels, Segment, Segments, Weights
+from .._kernels.interface import Action, Draw, Kernels, Segment, Segments, Weights
 from .._plan.arena import Arena, Bucket, Code, Form, Param, runs
 from .._torch.boxes import Boxed
 from .._torch.private import local_part, point_at
@@ -53,14 +53,13 @@ class Masters:
             for param in self._arena.params:
                 self.renew_view(param)
 
-    def operands(self, draw: int | None = None) -> Weights:
+    def operands(self, draw: Draw | None = None) -> Weights:
         stochastic = self.weights.form.code is Code.STOCHASTIC
         return Weights(self.weights.operand, self._extra.operand if self._extra else None, draw if stochastic else None)
 
-    def to_update(self, draw: int, active: Tensor) -> Weights:
-        """`operands` for a kernel that writes the `active` slots, and takes their checksums as it does."""
-        checksums = self.unsettled.checksums if self.unsettled else None
-        return self.operands(draw)._replace(prints=None if checksums is None else checksums.masked_fill_(active, 0))
+    def to_update(self, draw: Draw) -> Weights:
+        """`operands` for a kernel that takes the checksums of what it writes. The caller clears those."""
+        return self.operands(draw)._replace(prints=self.unsettled.checksums if self.unsettled else None)
 
     def checksum(self, param: Param) -> int:
         """Of all the weights that this rank holds of a parameter."""
@@ -117,7 +116,7 @@ class Masters:
             self._kernels.update(Action.READ, parcel.updated, self.operands(), lent.operand)
         return lent
 
-    def take_back(self, lent: Buffer, draw: int, segments: Segments) -> None:
+    def take_back(self, lent: Buffer, draw: Draw, segments: Segments) -> None:
         self._note_overwritten()
         if lent is not self.weights:
             self._kernels.update(Action.WRITE, segments, self.operands(draw), lent.operand)

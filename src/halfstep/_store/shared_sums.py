@@ -35,14 +35,15 @@ class SharedSums(Sums):
     def operands(self) -> Sequence[Operand]:
         return [self._reduced.operand]
 
-    def accumulate(self, param: Param, value: Tensor, add: bool, may_keep: bool) -> None:
-        if self._rounds:
-            self._write_rounded(param, self._accumulator(param), value, add)
-        else:
-            self.write(self._accumulator(param), value, add)
+    def accumulate(self, params: list[Param], values: list[Tensor], adds: list[bool], may_keep: bool) -> None:
+        outs = self._accumulators(params)
+        if not self._rounds:
+            return self.write(outs, values, adds)
+        for write in zip(params, outs, values, adds):
+            self._write_rounded(*write)
 
     def destination(self, param: Param, add: bool, dtype: torch.dtype) -> Tensor | None:
-        return None if self._rounds else self._accumulator(param)
+        return None if self._rounds else self._accumulators([param])[0]
 
     def lend(self, param: Param, factor: float) -> Tensor:
         return self._owned(param).float().mul_(factor)
@@ -109,8 +110,9 @@ class SharedSums(Sums):
     def _owned(self, param: Param) -> Tensor:
         return self._reduced.part(param)
 
-    def _accumulator(self, param: Param) -> Tensor:
-        if param not in self._views:
-            self._accumulated = self._accumulated or Buffer.whole(self._arena, self._form, owned=False)
-            self._views[param] = param.shaped(self._accumulated.part(param))
-        return self._views[param]
+    def _accumulators(self, params: list[Param]) -> list[Tensor]:
+        self._accumulated = self._accumulated or Buffer.whole(self._arena, self._form, owned=False)
+        for param in params:
+            if param not in self._views:
+                self._views[param] = param.shaped(self._accumulated.part(param))
+        return [self._views[param] for param in params]

@@ -11,9 +11,10 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from .._kernels.interface import Kernels, Operand
+from .._kernels.interface import Draw, Kernels, Operand
 from .._plan.arena import Arena, Bucket, Code, Param
 from .._torch.collectives import Teams
+from .._torch.private import add_all, copy_all
 from .buffer import Owned, only
 from .counters import Counters
 
@@ -35,8 +36,8 @@ class Sums(ABC):
         """The reduced gradient. Each used slot is in one of them."""
 
     @abstractmethod
-    def accumulate(self, param: Param, value: Tensor, add: bool, may_keep: bool) -> None:
-        """More of this rank's own gradient. With `may_keep`, nothing else refers to `value`."""
+    def accumulate(self, params: list[Param], values: list[Tensor], adds: list[bool], may_keep: bool) -> None:
+        """More of this rank's own gradients. With `may_keep`, nothing else refers to the `values`."""
 
     @abstractmethod
     def destination(self, param: Param, add: bool, dtype: torch.dtype) -> Tensor | None:
@@ -63,24 +64,30 @@ class Sums(ABC):
     def read(self, param: Param) -> Owned:
         return Owned(param, torch.float32, lambda run: self._owned(param).narrow(0, run.owned, run.length).float())
 
-    def measure(self, bucket: Bucket) -> None:
-        self.squares[bucket.slots].zero_()
+    def measure(self, bucket: Bucket | None = None) -> None:
+        """Take the squares of a bucket or, where nothing travels, of the whole arena in one launch."""
+        self.squares[slice(None) if bucket is None else bucket.slots].zero_()
         for operand in self.operands():
-            for parcel in bucket.parcels:
-                self._kernels.measure(parcel.reduced, operand, self.squares)
+            for segments in self._arena.updated if bucket is None else [parcel.reduced for parcel in bucket.parcels]:
+                self._kernels.measure(segments, operand, self.squares)
 
     def release(self, params: Iterable[Param]) -> None:  # noqa: B027
         """These gradients have been consumed or discarded."""
 
-    def write(self, out: Tensor, value: Tensor, add: bool) -> None:
+    def write(self, outs: list[Tensor], values: list[Tensor], adds: list[bool]) -> None:
         """Rounding to nearest, as for a send buffer."""
-        if not add:
-            out.copy_(value)
-        elif out.dtype != value.dtype and out.numel() > 4096 and out.is_contiguous() and value.is_contiguous():
-            flat = out.view(-1)
-            self._kernels.combine(flat, flat, value.view(-1))  # on the CPU, torch would first copy `value` to fp32
-        else:
-            out.add_(value)
+        copies, sums = [], []
+        for out, value, add in zip(outs, values, adds):
+            if not add:
+                copies.append((out, value))
+            elif out.dtype != value.dtype and out.numel() > 4096 and out.is_contiguous() and value.is_contiguous():
+                flat = out.view(-1)
+                self._kernels.combine(flat, flat, value.view(-1))  # on the CPU, torch would first copy `value` to fp32
+            else:
+                sums.append((out, value))
+        for write_all, pairs in ((copy_all, copies), (add_all, sums)):
+            if pairs:
+                write_all([out for out, _ in pairs], [value for _, value in pairs])
 
     def _write_rounded(self, param: Param, out: Tensor, value: Tensor, add: bool) -> None:
         """Sum in fp32 and round stochastically, with draws that no other write or data-parallel rank has."""
@@ -89,8 +96,8 @@ class Sums(ABC):
         terms = param.flattened(value, value.dtype, value.device)[None]
         self._kernels.reduce(param.as_segments, only(out), terms, self._spare_square, add, draw)
 
-    def _draw(self, *occasion: int) -> int | None:
-        return hash((self._counters.draw, *occasion)) % 2**31 if self._rounds else None
+    def _draw(self, *occasion: int) -> Draw | None:
+        return self._counters.draw(*occasion) if self._rounds else None
 
     @cached_property
     def _spare_square(self) -> Tensor:

@@ -111,8 +111,8 @@ class Unsettled:
             self._followed[param] = self._owned(param)
         if self._recount and self.checksums is not None:
             self.checksums.zero_()
-            for parcel in (parcel for bucket in self._arena.buckets for parcel in bucket.parcels):
-                self._add_checksums(parcel.updated, self.checksums)
+            for segments in self._arena.updated:
+                self._add_checksums(segments, self.checksums)
         self._recount = False
 
     def move(self, place: torch.device) -> None:

@@ -27,7 +27,10 @@ after_this_backward = torch.autograd.Variable._execution_engine.queue_callback
 default_store = dist.distributed_c10d._get_default_store
 # Autograd hands the set of excluded keys to its threads, and no tensor has this key.
 _UNUSED_KEY = torch._C._dispatch_key_parse("TESTING_ONLY_GenericWrapper")
+_users, _storage_users = Tensor._use_count, torch._C._storage_Use_Count  # type: ignore[attr-defined]
+copy_all, add_all = torch._foreach_copy_, torch._foreach_add_
 leaves, map_leaves = pytree.tree_leaves, pytree.tree_map_only  # of nested containers
+flatten, unflatten = pytree.tree_flatten, pytree.tree_unflatten
 
 
 def phase(name: str) -> AbstractContextManager[Any]:
@@ -71,25 +74,25 @@ def point_at(param: Any, local: Tensor) -> None:
 def rehouse_aliases(tensor: Tensor) -> bool:
     """Give the other tensors on this one's storage a copy of it. Returns False if torch cannot, before 2.12."""
     storage: Any = tensor.untyped_storage()
-    if torch._C._storage_Use_Count(storage._cdata) <= 2:  # `tensor` and `storage`
+    if _storage_users(storage._cdata) <= 2:  # `tensor` and `storage`
         return True
     if can := hasattr(storage, "_swap_data_ptr_"):
         storage._swap_data_ptr_(storage.clone())
     return can
 
 
-def holders(tensor: Any) -> tuple[int, ...]:
-    """How much refers to a tensor, to its storage, and to what it is a view of: each in Python and in C++."""
-    storage, base = tensor.untyped_storage(), tensor._base
-    own = (sys.getrefcount(tensor), tensor._use_count())
-    of_storage = (sys.getrefcount(storage), torch._C._storage_Use_Count(storage._cdata))
-    return own + of_storage + (() if base is None else (sys.getrefcount(base), base._use_count()))
+def holders(tensor: Any) -> tuple[int, ...] | None:
+    """How much refers to a tensor, to its storage, and to what it is a view of: each in Python and in C++.
 
-
-def is_plain_memory(tensor: Tensor) -> bool:
-    """Whether its values lie as they read, in memory that torch allocated."""
-    is_lazy = tensor.layout != torch.strided or tensor._is_zerotensor() or tensor.is_neg()
-    return type(tensor) is Tensor and not is_lazy and tensor.untyped_storage().resizable()
+    None unless its values lie as they read, outside autograd, in memory that torch allocated.
+    """
+    if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.requires_grad:
+        return None
+    if tensor._is_zerotensor() or tensor.is_neg() or not (storage := tensor.untyped_storage()).resizable():
+        return None
+    base = tensor._base
+    own = sys.getrefcount(tensor), _users(tensor), sys.getrefcount(storage), _storage_users(storage._cdata)
+    return own if base is None else (*own, sys.getrefcount(base), _users(base))
 
 
 def graphs_reuse_memory() -> bool:
@@ -98,8 +101,14 @@ def graphs_reuse_memory() -> bool:
     return trees is not None and torch.cuda.is_available()
 
 
-def has_tensor_hooks(tensor: Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+def stop_allocating_to_pool(device_index: int, pool: Any) -> None:
+    """What a CUDA graph's `capture_end` leaves undone when it fails."""
+    torch._C._cuda_endAllocateToPool(device_index, pool)
+
+
+def tensor_hooks(tensor: Tensor) -> tuple[int, ...]:
+    """Their keys."""
+    return tuple(tensor._backward_hooks or ())
 
 
 def will_accumulate(node: Any) -> bool | None:
@@ -241,6 +250,10 @@ def note_step(optimizer: torch.optim.Optimizer) -> None:
 
 def step_pre_hooks(optimizer: Any) -> list[Any]:
     return list(optimizer._optimizer_step_pre_hooks.values())
+
+
+def step_hook_keys(optimizer: Any) -> list[int]:
+    return [*optimizer._optimizer_step_pre_hooks, *optimizer._optimizer_step_post_hooks]
 
 
 @contextmanager

@@ -1,9 +1,8 @@
-"""Small operations on any tensor, and moving small values to and from the device without waiting for it."""
+"""Small operations on any tensor."""
 
 import zlib
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -41,30 +40,6 @@ def copied(value: Any, device: torch.device | str | None = None) -> Any:
 
 def bytes_in(value: Any) -> int:
     return sum(leaf.numel() * leaf.element_size() for leaf in leaves(value) if isinstance(leaf, Tensor))
-
-
-def upload(values: Any, device: torch.device, dtype: torch.dtype = torch.float64) -> Tensor:
-    host = torch.from_numpy(np.array(values)).to(dtype)
-    if device.type == "cuda":
-        return host.pin_memory().to(device, non_blocking=True)
-    return host.to(device)
-
-
-class Download:
-    """A copy to the host that starts now and is waited for only when it is read."""
-
-    def __init__(self, tensor: Tensor) -> None:
-        self._copied = None
-        self._host = tensor.to("cpu", non_blocking=tensor.is_cuda)
-        if tensor.is_cuda:
-            self._copied = torch.cuda.Event()
-            self._copied.record(torch.cuda.current_stream(tensor.device))
-
-    def read(self) -> np.ndarray:
-        if self._copied is not None:
-            self._copied.synchronize()
-            self._copied = None
-        return self._host.numpy()
 
 
 def has_instructions_for(dtype: torch.dtype) -> bool:

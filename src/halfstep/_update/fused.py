@@ -2,102 +2,57 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._kernels.decision import ADAM_OPTIONS, SGD_OPTIONS, Slots
 from .._kernels.interface import Action, Adam, Operand, Segments, Sgd, Weights
 from .._plan.arena import Arena
 from .._store.store import Store
-from .._torch.tensors import upload
-from .rule import Orders, Writers
+from .._torch.uploads import upload
+from .rule import Order, Writers
 
 
 class FusedRule:
     def __init__(self, store: Store, optimizer: torch.optim.Optimizer, arenas: Sequence[Arena]) -> None:
         self.description = f"{type(optimizer).__name__}, fused"
         self.modes: Mapping[str, Callable[[], Writers]] = {}
-        self._store, self._formula = store, _SGD if isinstance(optimizer, torch.optim.SGD) else _ADAM
-        self._group_of = {}
-        for arena in arenas:
-            rows = {id(options): row for row, options in enumerate(store.flat_states[arena].groups)}
-            self._group_of[arena] = upload([rows[id(p.options)] for p in arena.params], store.plan.device, torch.int64)
+        self._store, self._groups, device = store, list(optimizer.param_groups), store.plan.device
+        self._action, columns = (Action.SGD, Sgd) if isinstance(optimizer, torch.optim.SGD) else (Action.ADAM, Adam)
+        rows = {id(group): row for row, group in enumerate(self._groups)}
+        self._rows = {a: upload([rows[id(param.options)] for param in a.params], device, torch.int64) for a in arenas}
+        self._tables = {a: torch.zeros(len(a.params), len(columns), dtype=torch.float32, device=device) for a in arenas}
 
-    def prepare(self, orders: Orders) -> Writers:
-        store, writers = self._store, Writers()
-        for arena, group_of in self._group_of.items():
-            state, order = store.flat_states[arena], orders[arena]
-            options = _table([self._formula.read(group) for group in state.groups], store.plan.device)
-            active = upload(order.used, store.plan.device) * ~order.skip
-            columns = self._formula.coefficients(state.counts, active, order.factors, *options[group_of].unbind(1))
-            coefficients = torch.stack([columns[column] for column in sorted(columns)], dim=1).float()
-            weights = store.masters[arena].to_update(store.counters.draw, active != 0)
-            arguments = coefficients, state.operands(), store.counters.draw if arena.packs_moments else None
+    def options(self) -> np.ndarray:
+        return np.array([[0.0 if _is_on_device(value) else float(value) for value in row] for row in self._options()])
+
+    def prepare(self, order: Order, options: Tensor) -> Writers:
+        store, writers, draw = self._store, Writers(), self._store.counters.draw()
+        for row, values in enumerate(self._options()):
+            for column, value in enumerate(values):
+                if _is_on_device(value):
+                    options[row, column].copy_(value.detach().reshape(()))
+        for arena, table in self._tables.items():
+            state, weights = store.flat_states[arena], store.masters[arena].to_update(draw)
+            arguments = table, state.operands(), draw if arena.packs_moments else None
+            clips = order.device_clips[arena.indices]
+            slots = Slots(table, state.counts, weights.prints, clips, self._rows[arena], options)
+            store.kernels.coefficients(order.totals, slots)
             writers[arena] = partial(self._write, weights, store.sums[arena].operands(), arguments)
         return writers
 
+    def _options(self) -> list[list[Any]]:
+        if self._action == Action.SGD:
+            return [[group[key] for key in SGD_OPTIONS] for group in self._groups]
+        return [[*group["betas"], *(group[key] for key in ADAM_OPTIONS[2:])] for group in self._groups]
+
     def _write(self, weights: Weights, grads: Sequence[Operand], arguments: Any, segments: Segments) -> None:
         for grad in grads:  # one for each type that gradients came in
-            self._store.kernels.update(self._formula.action, segments, weights, grad, *arguments)
+            self._store.kernels.update(self._action, segments, weights, grad, *arguments)
 
 
-def _table(rows: Sequence[Sequence[Any]], device: torch.device) -> Tensor:
-    """The groups' options. Those that are on the device stay there."""
-    on_device = {
-        (row, column): value
-        for row, values in enumerate(rows)
-        for column, value in enumerate(values)
-        if isinstance(value, Tensor) and not value.is_cpu
-    }
-    numbers = [[0.0 if (r, c) in on_device else float(v) for c, v in enumerate(row)] for r, row in enumerate(rows)]
-    table = upload(numbers, device)
-    for place, value in on_device.items():
-        table[place].copy_(value.detach().reshape(()))
-    return table
-
-
-class _Formula(NamedTuple):
-    action: Action
-    read: Callable[[dict[str, Any]], Sequence[Any]]  # a group's options
-    coefficients: Callable[..., dict[Any, Tensor]]  # from those, by slot. It also counts the step
-
-
-def _adam(counts: Tensor, active: Tensor, factors: Tensor, *options: Tensor) -> dict[Adam, Tensor]:
-    beta1, beta2, lr, eps, decay, decoupled, amsgrad, maximize = options
-    counts += active
-    return {
-        Adam.ACTIVE: active,
-        Adam.FACTOR: factors * (1 - 2 * maximize),
-        Adam.L2: decay * (1 - decoupled),
-        Adam.DECAY: 1 - lr * decay * decoupled,
-        Adam.REST1: 1 - beta1,
-        Adam.BETA2: beta2,
-        Adam.REST2: 1 - beta2,
-        Adam.STEP_SIZE: lr / (1 - beta1**counts),
-        Adam.ROOT_BIAS2: (1 - beta2**counts).sqrt(),
-        Adam.EPS: eps,
-        Adam.AMSGRAD: amsgrad,
-    }
-
-
-def _sgd(counts: Tensor, active: Tensor, factors: Tensor, *options: Tensor) -> dict[Sgd, Tensor]:
-    lr, momentum, dampening, decay, nesterov, maximize = options
-    first = (counts == 0).double()
-    counts += active * (momentum != 0)
-    return {
-        Sgd.ACTIVE: active,
-        Sgd.FACTOR: factors * (1 - 2 * maximize),
-        Sgd.L2: decay,
-        Sgd.LR: lr,
-        Sgd.MOMENTUM: momentum,
-        Sgd.UNDAMPED: 1 - dampening,
-        Sgd.FIRST: first,
-        Sgd.NESTEROV: nesterov,
-    }
-
-
-_ADAM_OPTIONS = ("lr", "eps", "weight_decay", "decoupled_weight_decay", "amsgrad", "maximize")
-_SGD_OPTIONS = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
-_ADAM = _Formula(Action.ADAM, lambda group: [*group["betas"], *(group[key] for key in _ADAM_OPTIONS)], _adam)
-_SGD = _Formula(Action.SGD, lambda group: [group[key] for key in _SGD_OPTIONS], _sgd)
+def _is_on_device(option: Any) -> bool:
+    return isinstance(option, Tensor) and not option.is_cpu

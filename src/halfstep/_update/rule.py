@@ -4,22 +4,23 @@ from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import NamedTuple, Protocol
 
+import numpy as np
 from torch import Tensor
 
+from .._kernels.decision import Totals
 from .._kernels.interface import Segments
 from .._plan.arena import Arena
 
 
 class Order(NamedTuple):
-    """What the step has decided for one arena. Entries are by slot."""
+    """What the step has decided."""
 
-    used: list[bool]
-    factors: Tensor  # fp64: turns the stored gradient into the clipped, true one
-    skip: Tensor  # one bool, on the device
+    totals: Totals
+    clips: np.ndarray  # by a parameter's index, its place in `totals.factors`, or UNUSED
+    device_clips: Tensor
 
 
-Orders = Mapping[Arena, Order]
-Evaluate = Callable[[], AbstractContextManager[tuple[Tensor, Orders]]]  # a loss, and gradients while the context lasts
+Evaluate = Callable[[], AbstractContextManager[tuple[Tensor, Order]]]  # a loss, and gradients while the context lasts
 Writers = dict[Arena, Callable[[Segments], None]]  # each writes the new weights of those segments
 
 
@@ -29,5 +30,8 @@ class Rule(Protocol):
     description: str
     modes: Mapping[str, Callable[[], Writers]]  # `train` and `eval`, with which schedule-free rules move the weights
 
-    def prepare(self, orders: Orders) -> Writers:
+    def options(self) -> np.ndarray:
+        """What it needs on the device from the groups, in fp64. That joins the step's one upload."""
+
+    def prepare(self, order: Order, options: Tensor) -> Writers:
         """Do all of a step but the writing of the weights."""

@@ -6,14 +6,16 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from .._kernels.decision import UNUSED, Outcome
 from .._plan.arena import Arena, Bucket, Param
 from .._plan.optimizers import is_torchs_own
 from .._store.buffer import Buffer
 from .._store.store import Store
-from .rule import Evaluate, Orders, Writers
+from .rule import Evaluate, Order, Writers
 
 Buckets = Mapping[Arena, Sequence[Bucket]]
 _SEES = {"element": "flat slices", "parameter": "whole parameters", "model": "the whole model"}
@@ -43,17 +45,20 @@ class StockRule:
         self._present: dict[Param, Tensor] = {}  # the stand-ins that have memory
         self._lent: dict[Arena, Buffer] = {}  # the masters that the stand-ins are views of
 
-    def prepare(self, orders: Orders) -> Writers:
+    def options(self) -> np.ndarray:
+        return np.zeros(0)
+
+    def prepare(self, order: Order, options: Tensor) -> Writers:
         def step() -> None:
-            self._give_gradients(orders)
+            self._give_gradients(order)
             self._optimizer.step()
 
-        if not self._arenas or orders[self._arenas[0]].skip:  # the one wait for the device
+        if not self._arenas or order.totals.outcome[Outcome.SKIPPED]:  # the one wait for the device
             return {}
         if not self._goes_by_bucket:
             return self._run(step)
         for bucket in (bucket for arena in self._arenas for bucket in arena.buckets):
-            if any(orders[bucket.arena].used[bucket.slots]):
+            if (order.clips[bucket.indices] != UNUSED).any():
                 write = self._run(step, {bucket.arena: [bucket]})[bucket.arena]
                 for parcel in bucket.parcels:
                     write(parcel.updated)
@@ -68,10 +73,10 @@ class StockRule:
             self._swap()
             with ExitStack() as evaluation:
                 try:
-                    loss, orders = evaluation.enter_context(evaluate())
+                    loss, order = evaluation.enter_context(evaluate())
                 finally:
                     self._swap()
-                self._give_gradients(orders)
+                self._give_gradients(order)
             return loss
 
         with self._standing_in():
@@ -87,7 +92,7 @@ class StockRule:
                 raise
             finally:
                 publish(self._writers())
-                self._store.counters.steps += 1
+                self._store.counters.count_step()
 
     def _run(self, method: Callable[[], Any], buckets: Buckets | None = None) -> Writers:
         with self._standing_in(buckets):
@@ -123,19 +128,19 @@ class StockRule:
             for arena, some in params.items():
                 self._store.stock_states[arena].put_away(some)
 
-    def _give_gradients(self, orders: Orders) -> None:
-        factors = {arena: orders[arena].factors.tolist() for arena in self._lent}
+    def _give_gradients(self, order: Order) -> None:
+        factors, clips = order.totals.factors.tolist(), order.clips.tolist()
         for param, stand_in in self._present.items():
             stand_in.grad = None
-            if orders[param.arena].used[param.slot]:
-                grad = self._store.sums[param.arena].lend(param, factors[param.arena][param.slot])
+            if clips[param.index] != UNUSED:
+                grad = self._store.sums[param.arena].lend(param, factors[clips[param.index]])
                 stand_in.grad = self._shaped(param, grad)
 
     def _writers(self) -> Writers:
         for param, stand_in in self._present.items():
             if stand_in.data_ptr() != (master := self._master(param)).data_ptr():  # some optimizers assign p.data
                 stand_in.data = master.copy_(stand_in.detach())
-        masters, draw = self._store.masters, self._store.counters.draw
+        masters, draw = self._store.masters, self._store.counters.draw()
         return {arena: partial(masters[arena].take_back, lent, draw) for arena, lent in self._lent.items()}
 
     def _master(self, param: Param) -> Tensor:

@@ -1,17 +1,19 @@
 """Applies a step's decision: each optimizer's rule to what this rank owns, then the gather."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from .._kernels.decision import UNUSED
 from .._plan.arena import Bucket, Parcel
 from .._store.store import Store
 from .._torch.collectives import waiting_for
 from .._torch.private import phase
 from .fused import FusedRule
-from .rule import Evaluate, Orders, Rule, Writers
+from .rule import Evaluate, Order, Rule, Writers
 from .stock import StockRule
 
 
@@ -24,17 +26,20 @@ class Gather:
         self.on_arrival: Callable[[Bucket], None] = lambda bucket: None
 
     def send(self, bucket: Bucket, parcel: Parcel) -> None:
-        store, family = self._store, bucket.arena.family
-        if family.sharded:
-            flat, may_outlive = store.masters[bucket.arena].weights.of(bucket), store.plan.settings.overlap_gather
-            bounds = [bound - bucket.start for bound in parcel.bounds]
-            with phase("halfstep.send_weights"):
-                works = store.teams[family.exchange].start_gather(flat, bounds, may_outlive)
-            self.pending.setdefault(bucket, []).extend(works)
+        store, team = self._store, self._store.teams[bucket.arena.family.exchange]
+        flat, bounds = store.masters[bucket.arena].weights.of(bucket), [bound - bucket.start for bound in parcel.bounds]
+        with phase("halfstep.send_weights"):
+            works = team.start_gather(flat, bounds, may_outlive=store.plan.settings.overlap_gather)
+        self.pending.setdefault(bucket, []).extend(works)
 
     def wait(self) -> None:
         for bucket in list(self.pending):
             self.wait_for(bucket)
+
+    def forget(self) -> None:
+        """After a capture that failed: nothing was really sent."""
+        while self.pending:
+            self.on_arrival(self.pending.popitem()[0])
 
     def wait_for(self, bucket: Bucket) -> None:
         with phase("halfstep.wait_for_weights"), waiting_for("the other ranks' new weights"):
@@ -60,25 +65,30 @@ class Updater:
             if optimizers.by_closure:
                 self.search = partial(rule.search, publish=self.publish)
 
-    def update(self, orders: Orders, buckets: Sequence[Bucket]) -> None:
-        """`buckets` come in the order in which the next forward is likely to need them."""
-        buckets = [bucket for bucket in buckets if any(orders[bucket.arena].used[bucket.slots])]
+    def update(self, order: Order, options: Mapping[Any, Tensor], buckets: Sequence[Bucket]) -> None:
+        """`options` are by rule. `buckets` come in the order in which the next forward is likely to need them."""
+        used = (order.clips != UNUSED).tolist()
+        buckets = [bucket for bucket in buckets if any(used[bucket.indices])]
         with phase("halfstep.update"):
             try:
-                writers = {arena: write for rule in self.rules for arena, write in rule.prepare(orders).items()}
+                writers = {a: write for rule in self.rules for a, write in rule.prepare(order, options[rule]).items()}
             except torch.OutOfMemoryError:  # the other ranks may have had room, and now wait for this one's weights
                 self.publish(self._as_they_are(), buckets)
                 raise
-            self._counters.steps += 1
+            self._counters.count_step()
             self.publish(writers, buckets)
 
-    def publish(self, writers: Writers, buckets: Iterable[Bucket] | None = None) -> None:
-        """Each parcel leaves as soon as it is written, and travels while the next is."""
+    def publish(self, writers: Writers, buckets: Sequence[Bucket] | None = None) -> None:
+        """Each parcel leaves as soon as it is written, and travels while the next is. What stays is one launch."""
         self._gather.wait()
-        for bucket in (bucket for arena in writers for bucket in arena.buckets) if buckets is None else buckets:
-            for parcel in bucket.parcels if bucket.arena in writers else ():
+        buckets = [bucket for arena in writers for bucket in arena.buckets] if buckets is None else buckets
+        for bucket in buckets:
+            for parcel in bucket.parcels if bucket.arena in writers and bucket.arena.family.sharded else ():
                 writers[bucket.arena](parcel.updated)
                 self._gather.send(bucket, parcel)
+        for arena in dict.fromkeys(bucket.arena for bucket in buckets):
+            if arena in writers and not arena.family.sharded:
+                writers[arena](*arena.updated)
         for follow in self._after_writing:
             follow()
 

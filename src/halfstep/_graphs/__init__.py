@@ -1,0 +1,1 @@
+"""`graphed`: whole steps as CUDA graphs."""
