@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from functools import partial
 
-import torch
-
 from ._entry import Entry
 from ._gradients.window import Window
 from ._graphs.graphs import Graphs
@@ -31,7 +29,8 @@ class Parts:
 
     def __init__(self, plan: Plan, teams: Teams) -> None:
         sharings = {role.sharing for role in plan.topology.roles.values()}
-        teams.open({ranks for s in sharings for ranks in (s.exchange, s.summed, s.seeded, s.stage)}, plan.device)
+        wanted = {ranks for s in sharings for ranks in (s.exchange, s.summed, s.seeded, s.stage)}
+        teams.open(wanted, plan.all_to_all, plan.device)
         self.plan, self.store, self.undo = plan, Store(plan, teams), Undo()
         load_kernels(self.store)
         _connect(plan, teams)
@@ -47,8 +46,8 @@ class Parts:
         self.homes = Homes(self.store, self.gather.wait, self.window.watch, self.undo)
         self.edits = Edits(self.store, self.homes, self.gather.wait, self.undo)
         self.overlap = Overlap(plan, self.gather, self.undo)
-        after_writing = [partial(after_replay, self.edits.mark_written), self.overlap.end_step]
-        self.updater = Updater(self.store, self.gather, after_writing)
+        mark_written = partial(after_replay, self.edits.mark_written)
+        self.updater = Updater(self.store, self.gather, [mark_written, self.overlap.end_step])
         guard = Guard(plan, self.window.clear_by, self.undo)
         self.entry = Entry(self.store, self.window, self.homes, self.edits, guard)
         self.step = Step(self.store, self.window, self.updater, self.entry, self.edits, guard)
@@ -71,7 +70,15 @@ class Parts:
 
 
 def _connect(plan: Plan, teams: Teams) -> None:
-    """NCCL connects on first use, blocking the host until every rank is there: never inside a hook."""
-    for team in dict.fromkeys(teams[arena.family.exchange] for arena in plan.arenas if plan.nccl and arena.travels):
-        for dtype in (torch.float32, torch.bfloat16):
-            Scatter(team, range(0, 64 * team.size + 1, 64), dtype).send_zeros(plan.device)
+    """NCCL connects on first use, blocking the host until every rank is there: never inside a hook.
+
+    It chooses an algorithm by the size and connects each on its own, so this sends each size that a backward will.
+    """
+    scatters = dict.fromkeys(
+        Scatter(teams[family.exchange], tuple(at - parcel.bounds[0] for at in parcel.bounds), family.wire_dtype)
+        for arena, family in ((arena, arena.family) for arena in plan.arenas if plan.nccl and arena.travels)
+        for bucket in arena.buckets
+        for parcel in bucket.parcels
+    )
+    for scatter in scatters:
+        scatter.send_zeros(plan.device)

@@ -11,6 +11,7 @@ from ._plan.settings import DTYPE_NAMES
 from ._plan.topology import list_ranks
 from ._store.buffer import Owned
 from ._store.store import Store
+from ._torch.collectives import all_to_all_bytes
 from ._torch.private import local_part
 from ._torch.tensors import checksum
 
@@ -68,6 +69,11 @@ def summary(store: Store) -> list[str]:
         memory.row(f"gradients ({', '.join(wires)})" if wires else "gradients", gradients),
         memory.row("weights", weights),
         *_savings(plan),
+        *(
+            f"NCCL: the all-to-all among {len(ranks)} ranks takes up to {all_to_all_bytes(len(ranks)) / 2**20:,.0f} "
+            "MiB more, outside torch's allocator (reduce_dtype=torch.float32 avoids it for element-wise optimizers)"
+            for ranks in sorted(plan.all_to_all)
+        ),
         f"kernels: {store.kernels.description}",
     ]
 

@@ -32,7 +32,7 @@ scattered weights, and autocast to fp16. `torch.cuda.memory_allocated` and its p
 `cudaHostRegister` pins. Graphs are captured and replayed: see `pretend_graphs`.
 Not modelled: CUDA's generators and rounding, the reuse of freed memory (`record_stream`),
 sparse tensors and `torch.accelerator`'s streams. With real GPUs, the same jobs run on them and on NCCL.
-Mark a test that needs a real one `@pytest.mark.gpu`.
+Where ranks outnumber GPUs, they share them. Mark a test that needs a real one `@pytest.mark.gpu`.
 """
 
 import contextlib

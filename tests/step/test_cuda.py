@@ -6,6 +6,7 @@ The pretend device raises on mixed devices and on races between streams, in ever
 import contextlib
 import gc
 import os
+import re
 import sys
 import warnings
 from collections import Counter
@@ -154,6 +155,29 @@ def collectives(precision):
 def test_nccl_runs_its_own_collectives_and_host_facts_go_by_the_cpu(ranks, precision, scatter):
     on_device = {(scatter, DTYPES[precision]), ("all_reduce", torch.float64), ("all_gather", DTYPES[precision])}
     assert ranks.run(2, collectives, precision, device="cuda") == [(on_device, {torch.int32})] * 2
+
+
+def connections(precision):
+    model, log = Dictated().to(harness.device), harness.collective_log()
+    new_group = mock.Mock(side_effect=lambda *args, pg_options, make=dist.new_group, **rest: make(*args, **rest))
+    patches = {"ProcessGroupNCCL": mock.Mock(), "new_group": new_group}
+    with mock.patch.multiple(dist, create=True, is_nccl_available=lambda: True, **patches):
+        opt = wrap(model, sgd(model, 0.1), precision)
+
+    def scatters():
+        return {(call.op, call.dtype, call.bytes) for call in log if call.op in ("all_to_all", "reduce_scatter")}
+
+    connected = scatters()
+    log.clear()
+    opt.minimize(model(**inputs(harness.device, 0)))
+    assert connected == scatters() and len(connected) > 1
+    given = [call.kwargs["pg_options"] for call in new_group.call_args_list]
+    return [one.config.max_ctas for one in given if one], re.findall(r"([\d,]+) MiB", opt.summary())
+
+
+@pytest.mark.parametrize(("precision", "expected"), [("bf16", ([16], ["576"])), ("fp32", ([], []))])
+def test_nccl_connects_what_a_step_sends_and_the_all_to_all_is_bounded(ranks, precision, expected):
+    assert ranks.run(4, connections, precision, device="cuda") == [expected] * 4  # 16 channels x 3 peers x 12 MiB
 
 
 def uneven():

@@ -1,4 +1,4 @@
-"""`--tp` and `--pp`: the GPT split by PyTorch's own tools, and a step's gradients on that split."""
+"""`--tp` and `--pp`: the GPT split by PyTorch's own tools, and a step on that split."""
 
 from collections.abc import Callable
 
@@ -6,13 +6,13 @@ import torch
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import halfstep
-from halfstep._cli.batches import IGNORED, Batches
+from halfstep._cli.batches import IGNORED, Batch, Batches
 from halfstep._cli.errors import UserError
 from halfstep._cli.model import GPT, head_size, next_byte_loss
 from halfstep._cli.ranks import Ranks
 from halfstep._cli.settings import Settings
 
-Backward = Callable[[int], None]  # Takes a step's number, and leaves its gradients with the optimizer.
+TakeStep = Callable[[int], None]  # Is given the step's number.
 
 
 def check_sizes(settings: Settings, world: int) -> None:
@@ -52,21 +52,25 @@ def own_part(model: GPT, settings: Settings, mesh: DeviceMesh | None, device: to
     return model
 
 
-def make_backward(
+def make_step(
     settings: Settings,
     model: GPT,
     optimizer: halfstep.Optimizer,
     batches: Batches,
     mesh: DeviceMesh | None,
     ranks: Ranks,
-) -> Backward:
+) -> TakeStep:
     share = (ranks.rank, ranks.size) if mesh is None else (mesh.get_local_rank("dp"), mesh["dp"].size())
 
-    def in_turn(step: int) -> None:
-        window = batches.micro_batches(settings.seed, step, *share, settings.accumulate)
+    @optimizer.graphed
+    def train_on(window: list[Batch]) -> None:
         for batch in window:
             loss = next_byte_loss(model(batch.inputs), batch.targets)
             optimizer.backward(loss, weight=batch.weight, sync=batch is window[-1])
+        optimizer.step()
+
+    def in_turn(step: int) -> None:
+        train_on(batches.micro_batches(settings.seed, step, *share, settings.accumulate))
 
     if mesh is None or settings.pp == 1:
         return in_turn
@@ -82,5 +86,6 @@ def make_backward(
         batch = batches.padded(settings.seed, step, *share, count)
         inputs = (batch.inputs,) if stage.is_first else ()
         schedule.step(*inputs, target=batch.targets if stage.is_last else None, return_outputs=False)
+        optimizer.step()
 
     return pipelined

@@ -47,7 +47,7 @@ def train(settings: Settings, corpus: Path, device: torch.device, ranks: Ranks, 
         if start.path:
             checkpoints.load(optimizer, out, start.path.name)
         batches = Batches(stack.enter_context(corpus.open("rb")), device)
-        backward = parallel.make_backward(settings, model, optimizer, batches, mesh, ranks)
+        take_step = parallel.make_step(settings, model, optimizer, batches, mesh, ranks)
 
         def save(step: int) -> None:
             if can_save:
@@ -66,7 +66,7 @@ def train(settings: Settings, corpus: Path, device: torch.device, ranks: Ranks, 
             if start.steps not in (None, settings.steps):
                 print(f"the run grows from {start.steps} steps to {settings.steps}, and its schedule with it")
 
-        step, stop_signal = _run_steps(settings, start.step, backward, optimizer, save, ranks)
+        step, stop_signal = _run_steps(settings, start.step, take_step, optimizer, save, ranks)
 
         weights = {} if stop_signal else optimizer.export()  # No rank need hold the whole model until now.
         if ranks.rank == 0:
@@ -84,7 +84,7 @@ def train(settings: Settings, corpus: Path, device: torch.device, ranks: Ranks, 
 def _run_steps(
     settings: Settings,
     done: int,
-    backward: parallel.Backward,
+    take_step: parallel.TakeStep,
     optimizer: halfstep.Optimizer,
     save: Callable[[int], None],
     ranks: Ranks,
@@ -97,8 +97,7 @@ def _run_steps(
             for group in optimizer.param_groups:
                 group["lr"] = rate
 
-            backward(step)
-            optimizer.step()
+            take_step(step)
 
             if recorder:
                 if step == done + 1:  # Some buffers exist only once a step has needed them.

@@ -31,7 +31,7 @@ class _Kind(Enum):
 
 
 @cache
-def _kind_of(cls: type) -> _Kind:
+def _kind_of(cls: Any) -> _Kind:
     if issubclass(cls, PLAIN):
         return _Kind.PLAIN
     if issubclass(cls, Tensor):
@@ -48,11 +48,12 @@ def watch(fn: Callable[..., Any], others: Mapping[str, Any]) -> Frozen:
     found, seen, home = [], set(), getattr(_function_in(fn), "__globals__", None)
     queue: deque[tuple[str, Iterable[tuple[Any, Any]]]] = deque([("", others.items()), ("", _variables(fn, home))])
     plain, tensor, container, record, code = _Kind.PLAIN, _Kind.TENSOR, _Kind.CONTAINER, _Kind.RECORD, _Kind.CODE
+    kind_of: Callable[[type], _Kind] = _kind_of
     while queue:
         path, members = queue.popleft()
-        row = []
+        row: list[tuple[Any, Any]] = []
         for name, value in members:
-            if (kind := _kind_of(type(value))) is container:
+            if (kind := kind_of(type(value))) is container:
                 if not (size := len(value)):
                     continue
                 row.append((name, size))

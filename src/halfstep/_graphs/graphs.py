@@ -137,7 +137,7 @@ class Graphs:
             self._lost = False
         if min(numbers) < _FIRST_NUMBER:
             return None
-        trial = self._trials[numbers] = self._trials.pop(numbers, None) or _Trial()  # the newest comes last
+        trial = self._trials[numbers] = self._trials.pop(numbers, _Trial())  # the newest comes last
         trial.calls, trial.last_call = trial.calls + 1, self._calls
         if len(self._trials) > _REMEMBERED:
             del self._trials[next(key for key, one in self._trials.items() if not one.replay)]

@@ -146,12 +146,12 @@ def _bias(beta, steps):
 
 
 @triton.jit(do_not_specialize=["count"])
-def coefficients(outcome, factors, table, steps, prints, clips, groups, options, count: tl.int64, WIDTH: tl.constexpr):
+def coefficients(outcome, factors, table, steps, prints, clips, groups, values, count: tl.int64, WIDTH: tl.constexpr):
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = slot < count
     clip = tl.load(clips + slot, mask=inside, other=UNUSED)
     active = tl.where(tl.load(outcome + SKIPPED) == 0, clip != UNUSED, False)
-    row = options + tl.load(groups + slot, mask=inside, other=0) * WIDTH
+    row = values + tl.load(groups + slot, mask=inside, other=0) * WIDTH
     out = table + slot * (ADAM_COLUMNS if WIDTH == ADAM_OPTIONS else SGD_COLUMNS)
     factor = tl.load(factors + clip, mask=active, other=0.0) * (1 - 2 * tl.load(row + WIDTH - 1))
     taken = tl.load(steps + slot, mask=inside, other=0.0)

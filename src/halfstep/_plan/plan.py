@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch.collectives import Ranks, sums_on_the_way
 from .._torch.private import is_dtensor, local_part
 from .arena import Arena, Code, Family, Form, Forms, Member, Param
 from .mesh import tensor_parallel_dim
@@ -71,6 +72,16 @@ class Plan:
     @cached_property
     def frozen(self) -> dict[str, Tensor]:
         return {name: named.tensor for name, named in self.tensors.items() if named.kind == "frozen"}
+
+    @cached_property
+    def all_to_all(self) -> set[Ranks]:
+        """The exchanges in which some gradients travel by NCCL's all-to-all."""
+        return {
+            arena.family.exchange
+            for arena in self.arenas
+            for parcel in (parcel for bucket in arena.buckets for parcel in bucket.parcels)
+            if self.nccl and arena.travels and not sums_on_the_way(arena.family.wire_dtype, parcel.bounds)
+        }
 
     @property
     def offloads(self) -> bool:

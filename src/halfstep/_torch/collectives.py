@@ -14,10 +14,27 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .boxes import Box, Boxed
-from .private import default_timeout
+from .private import default_timeout, nccl_options
 from .tensors import as_bytes, unexpanded
 
 Ranks = tuple[int, ...]
+# NCCL's first all-to-all connects each of its channels to every peer, with buffers that torch's allocator never sees.
+_CHANNELS, _CHANNEL_BYTES, _MOST_CHANNEL_BYTES = 32, 12 * 2**20, 768 * 2**20
+
+
+def all_to_all_channels(ranks: int) -> int:
+    """A power of two: as many as fit, and at least one."""
+    fit = _MOST_CHANNEL_BYTES // (_CHANNEL_BYTES * (ranks - 1))
+    return min(_CHANNELS, 2 ** max(fit.bit_length() - 1, 0))
+
+
+def all_to_all_bytes(ranks: int) -> int:
+    return all_to_all_channels(ranks) * (ranks - 1) * _CHANNEL_BYTES
+
+
+def sums_on_the_way(dtype: torch.dtype, bounds: Sequence[int]) -> bool:
+    """Whether NCCL's reduce-scatter will do. It sums in the wire's type, and needs equal parts."""
+    return dtype == torch.float32 and _is_even(bounds)
 
 
 def is_nccl(group: Any) -> bool:
@@ -67,7 +84,7 @@ class Team:
 
     def scatter_rows(self, dtype: torch.dtype, bounds: Sequence[int]) -> int:
         """How many terms `start_scatter` delivers: one if NCCL can sum in fp32 itself, else one a rank."""
-        return 1 if self.nccl and dtype == torch.float32 and _is_even(bounds) else self.size
+        return 1 if self.nccl and sums_on_the_way(dtype, bounds) else self.size
 
     def start_scatter(self, parcel: Tensor, bounds: Sequence[int], terms: Tensor) -> Any:
         """Send each rank its part of `parcel`, and receive the terms of this rank's part."""
@@ -178,19 +195,22 @@ class Teams:
             )
         return self._has_nccl and device.type == "cuda"
 
-    def open(self, wanted: Iterable[Ranks], device: torch.device) -> None:
-        """Create every team that some rank wants. All ranks take part in each, in one order."""
+    def open(self, wanted: Iterable[Ranks], all_to_all: set[Ranks], device: torch.device) -> None:
+        """Create every team that some rank wants, some for NCCL's all-to-all. All ranks take part in each."""
         dropped_here = {(name, dropped.progress) for name, dropped in _abandoned.items()}
-        replies = self.host.gather_objects(({*wanted, self.everyone}, dropped_here))
-        for name, _ in sorted(set.intersection(*(dropped for _, dropped in replies))):
+        teams, bounded, dropped = zip(*self.host.gather_objects(({*wanted, self.everyone}, all_to_all, dropped_here)))
+        for name, _ in sorted(set.intersection(*dropped)):
             groups, _, owed, owed_on = _abandoned.pop(name)
             with suppress(RuntimeError, ValueError):  # they may have timed out, or gone with an earlier default group
                 for scatter in owed:
                     scatter.send_zeros(owed_on)
             _destroy(ref() for ref in groups)
-        for ranks in sorted(set.union(*(teams for teams, _ in replies))):
+        all_to_all = set.union(*bounded)
+        for ranks in sorted(set.union(*teams)):
             if len(ranks) > 1:
-                group = self._new_group(ranks, None)
+                channels = all_to_all_channels(len(ranks)) if ranks in all_to_all else _CHANNELS
+                options = nccl_options(channels, self._timeout) if channels < _CHANNELS else None
+                group = self._new_group(ranks, None, options)
                 if self.rank in ranks:
                     self._teams[ranks] = Team(ranks, self.rank, group, self.uses_nccl(device))
 
@@ -205,9 +225,9 @@ class Teams:
                 [*map(weakref.ref, self._groups)], progress, owed, device
             )
 
-    def _new_group(self, ranks: Ranks, backend: str | None) -> Any:
+    def _new_group(self, ranks: Ranks, backend: str | None, options: Any = None) -> Any:
         try:
-            group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend)
+            group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend, pg_options=options)
         except RuntimeError as error:
             if backend != "gloo":
                 raise

@@ -243,6 +243,15 @@ def default_timeout(device: torch.device) -> timedelta | None:
         return None
 
 
+def nccl_options(channels: int, timeout: timedelta | None) -> Any:
+    """For a group that uses at most so many channels. `new_group` warns unless they carry its timeout."""
+    if not dist.is_nccl_available():
+        return None
+    options: Any = dist.ProcessGroupNCCL.Options()
+    options.config.max_ctas, options._timeout = channels, timeout or options._timeout
+    return options
+
+
 def note_step(optimizer: torch.optim.Optimizer) -> None:
     """Tell a scheduler on `optimizer` that a step was taken, so that it does not warn about the order."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
