@@ -20,8 +20,8 @@ import torch
 import torch.distributed as dist
 
 from harness import pretend_cuda, worker
+from harness.worker import MAX_WORLD
 
-MAX_WORLD = 8
 GRACE_SECONDS = 2.0  # for the other ranks to end, once one has failed
 START_SECONDS = 120.0
 CLEANUP_SECONDS = 10.0
@@ -97,7 +97,7 @@ class Ranks:
             raise ValueError(f"world must be from 0 to {MAX_WORLD}, not {world}")
         device_type, count = torch.device(device).type, max(world, 1)
         if device_type == "cuda":
-            _require_cuda(count)
+            _require_cuda()
         call = pickle.dumps((fn, args, kwargs))
         job = worker.Job(next(self._job_numbers), world, strict, timeout, sys.path, call)
         workers = self._start(device_type, count)
@@ -145,10 +145,10 @@ class Ranks:
         return [self._workers[key] for key in keys]
 
 
-def _require_cuda(count):
+def _require_cuda():
     if torch.backends.cuda.is_built():
-        if torch.cuda.device_count() < count:
-            pytest.skip(f"needs {count} GPUs: a CUDA build of torch cannot have the pretend one")
+        if not torch.cuda.device_count():  # one will do, as ranks can share it
+            pytest.skip("needs a GPU: a CUDA build of torch cannot have the pretend one")
     elif sys.platform != "linux" or not shutil.which("g++"):
         pytest.skip("the pretend CUDA device needs Linux and g++")
     else:

@@ -26,6 +26,7 @@ import harness
 from harness import pretend_cuda, pretend_graphs, streams, strict
 
 TESTS = Path(__file__).resolve().parents[1]
+MAX_WORLD = 8
 
 
 class Job(NamedTuple):
@@ -52,7 +53,9 @@ def serve(pipe, device_type, rank, port, stack_file):
     if device_type == "cuda":
         if not torch.backends.cuda.is_built():
             pretend_cuda.install()
-        harness.device = torch.device("cuda", 0 if pretend_cuda.installed() else rank)
+        card, variables = place(rank, torch.cuda.device_count())
+        os.environ.update(variables)
+        harness.device = torch.device("cuda", card)
         torch.cuda.set_device(harness.device)
     strict.register(device_type)
     gc.freeze()
@@ -63,6 +66,19 @@ def serve(pipe, device_type, rank, port, stack_file):
             pipe.recv()
             _clean_up()
             pipe.send("ready")
+
+
+def place(rank, cards):
+    """A rank's card, and the environment in which NCCL lets it share that card with others.
+
+    NCCL refuses two ranks on one card only within a host. So each round of the cards poses as a host, and these talk
+    over loopback, while a job that has a card for each rank keeps its usual transports. NCCL reads a host's name once
+    in a process, so the name cannot depend on the job. NVIDIA does not support this: it shows order, and never speed.
+    """
+    if cards >= MAX_WORLD:
+        return rank, {}
+    host, card = divmod(rank, cards)
+    return card, {"NCCL_HOSTID": f"halfstep-tests-{host}", "NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1"}
 
 
 def _run(job, rank, store):
