@@ -1,0 +1,1 @@
+"""halfstep against its peers on one GPU, on models that people train: `python -m benchmarks.gpu --help`."""
