@@ -62,4 +62,4 @@ def checkpoint_reader():
 
 def patience(seconds):
     """A patch for how long a backward waits to meet the other ranks'."""
-    return mock.patch("halfstep._gradients.agreement.PATIENCE", seconds)
+    return mock.patch("halfstep._gradients.meeting.PATIENCE", seconds)

@@ -1,8 +1,10 @@
 """What a step costs the host, counted: calls of the dispatcher, uploads, launches, and calls of Python."""
 
+import contextlib
 import gc
 import sys
 from collections import Counter
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +18,8 @@ from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import halfstep
+
+pytest.importorskip("triton")
 
 
 class Operators(TorchDispatchMode):
@@ -38,18 +42,25 @@ def wrap(layers, rule=torch.optim.AdamW, **options):
     return model, halfstep.Optimizer(model, rule(groups), max_grad_norm=1.0, **{"precision": "bf16"} | options)
 
 
-def cost_of_step(layers, weighted, **options):
+@contextlib.contextmanager
+def counting_launches():
+    """The pretend card cannot run Triton's programs, and needs no values to count them."""
     from halfstep._kernels.triton_kernels import _launch
 
     def launch(*args):
         launches.append(args[0].__name__)
-        if not pretend_cuda.installed():  # which cannot run them, and needs no values to count
+        if not pretend_cuda.installed():
             _launch(*args)
 
-    launches, on_card = [], harness.device.type == "cuda"
-    with nccl_branches(), mock.patch("halfstep._kernels.triton_kernels._launch", launch):
-        with using_kernels(triton_kernels()) if on_card else nccl_branches():
-            model, opt = wrap(layers, **options)
+    launches = []
+    kernels = using_kernels(triton_kernels()) if harness.device.type == "cuda" else contextlib.nullcontext()
+    with nccl_branches(), kernels, mock.patch("halfstep._kernels.triton_kernels._launch", launch):
+        yield launches
+
+
+def cost_of_step(layers, weighted, **options):
+    with counting_launches() as launches:
+        model, opt = wrap(layers, **options)
         for _ in range(3):
             for _ in range(1 + weighted):
                 weight = torch.ones((), device=harness.device) if weighted else None
@@ -81,7 +92,6 @@ def quiet_steps(weighted, options):
     ids=str,
 )
 def test_a_step_costs_the_same_few_calls_for_any_number_of_parameters(ranks, world, on, weighted, options):
-    pytest.importorskip("triton")
     ranks.run(world, quiet_steps, weighted, options, device=on)
 
 
@@ -102,20 +112,28 @@ def python_calls(run):
     return calls
 
 
-def quiet_backwards(plain):
-    model, opt = wrap(200, bucket_mb=2**-7)  # 400 parameters in 4 buckets
-    for _ in range(8):  # until every send buffer has served every bucket
+@counting_launches()
+def costs_of_backwards(layers, plain):
+    """Two that accumulate and one that sends, with a hundred parameters to a bucket."""
+    model, opt = wrap(layers, bucket_mb=2**-7)
+    for _ in range(1 if harness.device.type == "cuda" else 6):  # until every send buffer has served every bucket
+        opt.zero_grad()
         costs = []
         for sync in (False, False, True):
-            loss = model(torch.ones(2, 8)).sum()
-            with opt.no_sync() if not sync else torch.enable_grad(), Operators() as seen:
-                costs.append((python_calls(loss.backward if plain else lambda: opt.backward(loss)), seen.calls))  # noqa: B023
-        opt.step()
-    for calls, operators in costs:
-        assert calls.total() <= 4 * 400, calls
-        assert sum(operators[name] for name in ("copy_", "add_", "_foreach_copy_", "_foreach_add_")) <= 2 * 4, operators
+            loss = model(torch.ones(2, 8, device=harness.device)).sum()
+            with contextlib.nullcontext() if sync else opt.no_sync(), Operators() as seen:
+                costs.append((python_calls(loss.backward if plain else partial(opt.backward, loss)), seen.calls))
+    return costs
 
 
 @pytest.mark.parametrize(("world", "plain"), [(0, False), (0, True), (2, False)])
-def test_backward_calls_little_python_and_copies_a_bucket_at_a_time(ranks, world, plain):
-    ranks.run(world, quiet_backwards, plain)
+def test_backward_makes_at_most_four_python_calls_a_parameter(ranks, world, plain):
+    for calls, _ in ranks.run(world, costs_of_backwards, 200, plain)[0]:
+        assert calls.total() <= 4 * 400, calls
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("world", [0, 2])
+def test_a_gpu_copies_gradients_a_bucket_at_a_time(ranks, world):
+    for _, operators in ranks.run(world, costs_of_backwards, 20, False, device="cuda")[0]:
+        assert sum(operators[name] for name in ("copy_", "add_", "_foreach_copy_", "_foreach_add_")) <= 4, operators

@@ -1,6 +1,5 @@
 """What ranks tell each other on the host: one small array of facts, combined by a MAX all-reduce."""
 
-import time
 import zlib
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
@@ -15,9 +14,6 @@ from .._plan.plan import Plan
 from .._torch.collectives import Team, raise_together, waiting_for
 from .._torch.private import phase
 from .ledger import NEVER, Ledger
-
-# How long `meet` waits for the other ranks' backward to begin, in seconds.
-PATIENCE = 2.0
 
 
 class Flag(IntEnum):
@@ -85,7 +81,9 @@ class Corrupted(RuntimeError):
 
 class Agreement:
     def __init__(self, plan: Plan, host: Team, ledger: Ledger) -> None:
-        self._names, self._params, self._host, self._ledger = plan.topology.trained, plan.params, host, ledger
+        self._names, self._host, self._ledger = plan.topology.trained, host, ledger
+        groups = {id(group): number for number, group in enumerate(plan.optimizers.groups)}
+        self._groups, self._group_of = list(groups), np.array([groups[id(p.options)] for p in plan.params], dtype=int)
         self.job_indices = np.array([param.role.index for param in plan.params], dtype=np.int64)
         self._unawaited: list[Any] = []
         self.calls = 0  # collectives so far
@@ -110,24 +108,15 @@ class Agreement:
             facts.flags[Flag.MINUS_CLEARINGS] = -self.clearings
         return self._start(values), facts
 
-    def meet(self, in_backward: bool) -> bool:
-        """Announce a round, and wait to hear whether all ranks send one now. A backward does not wait for long."""
-        deadline = time.monotonic() + PATIENCE
-        while True:
-            work, facts = self.announce(in_backward)
-            while in_backward and not work.is_completed():
-                if (left := deadline - time.monotonic()) < 0:
-                    self._start(np.ones(1, dtype=np.int32))  # the answer to `confirm`
-                    return False
-                time.sleep((PATIENCE - left) / 50)
-            if self.confirm():
-                return facts.in_step
+    def answer(self, gives_up: bool = False) -> tuple[Any, np.ndarray]:
+        """After an announcement for a `Meeting`. Once the collective has completed: whether anyone has left."""
+        gave_up = np.array([gives_up], dtype=np.int32)
+        return self._start(gave_up), gave_up
 
     def confirm(self) -> bool:
-        """After an announcement from `meet`: whether all who made it are still waiting."""
-        gave_up = np.zeros(1, dtype=np.int32)
-        self._start(gave_up)
-        self._wait()
+        """Whether all who made the last announcement are still waiting."""
+        _, gave_up = self.answer()
+        self.wait()
         return not gave_up[0]
 
     def exchange(self, call: str, failed: bool, mine: Local) -> Facts:
@@ -146,7 +135,7 @@ class Agreement:
             self._describe(facts.rows, mine.rules)
             if self._host.size > 1:
                 self._start(values)
-                self._wait(f"the other ranks to call {call.partition('(')[0]}")
+                self.wait(f"the other ranks to call {call.partition('(')[0]}")
         if self._recorded is not None and not facts.flags[Flag.ANNOUNCES]:
             self._recorded.append((said, facts._replace(rows=facts.rows.copy())))
             self._recorded[-1][1].rows[Row.EDITED] = 0  # each replay looks for edits first
@@ -157,7 +146,7 @@ class Agreement:
         self._unawaited.append(self._host.start_max(torch.from_numpy(values)))
         return self._unawaited[-1]
 
-    def _wait(self, what: str = "the other ranks' backward") -> None:
+    def wait(self, what: str = "the other ranks' backward") -> None:
         with waiting_for(what):
             while self._unawaited:
                 self._unawaited.pop(0).wait()
@@ -208,5 +197,5 @@ class Agreement:
         rows[Row.ARRIVAL, held], rows[Row.MINUS_FIRST_SENT, held] = ledger.arrival, -ledger.first_sent_in
         rows[Row.LAST_DROP, held], rows[Row.MINUS_FIRST_DROP, held] = ledger.dropped_in, -ledger.dropped_in
         if rules:
-            rows[Row.RULE, held] = [rules.get(id(param.options), 0) % NEVER for param in self._params]
+            rows[Row.RULE, held] = np.array([rules.get(group, 0) % NEVER for group in self._groups])[self._group_of]
             rows[Row.MINUS_RULE, held] = -rows[Row.RULE, held]

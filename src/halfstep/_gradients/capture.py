@@ -2,9 +2,8 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from functools import partial
 from itertools import compress, repeat
-from operator import is_not
+from operator import attrgetter, is_, is_not
 from typing import Any, NoReturn
 
 import torch
@@ -16,6 +15,8 @@ from .._plan.mesh import is_partial_sum
 from .._plan.topology import DATA_DIMS
 from .._torch.private import NO_TORCH_FUNCTION, arrived_part, hollow_tensor, is_dtensor
 
+_grad_of = attrgetter("grad")
+
 
 class Capture:
     def __init__(self, params: Sequence[Param], device: torch.device) -> None:
@@ -24,7 +25,7 @@ class Capture:
         self.nodes: list[Any] = []  # autograd's accumulators, by index. Each lives only while something holds it
         self._hooks: list[Any] = []
 
-    def attach(self, take: Callable[[Param, tuple[Tensor | None, ...]], Any]) -> None:
+    def attach(self, hook_for: Callable[[Param], Callable[..., Any]]) -> None:
         """Hook each parameter's accumulator. Autograd makes a new one when a parameter's dtype changes."""
         self.detach()
         for param in self._params:
@@ -32,7 +33,7 @@ class Capture:
             with torch.enable_grad():
                 self.nodes.append(get_gradient_edge(param.tensor.requires_grad_()).node)
             param.tensor.requires_grad_(trainable)
-            self._hooks.append(self.nodes[-1].register_prehook(partial(take, param)))
+            self._hooks.append(self.nodes[-1].register_prehook(hook_for(param)))
 
     def detach(self) -> None:
         for hook in self._hooks:
@@ -104,14 +105,14 @@ class Placeholder(Tensor):
 
     __torch_function__ = NO_TORCH_FUNCTION
     numpy = tolist = __reduce_ex__ = _refuse  # these never reach the dispatcher
-    zeroed: list[bool]  # shared with the aliases that `.data` and `.detach()` make
+    zeroed: memoryview  # one flag, shared with the aliases that `.data` and `.detach()` make
 
     @staticmethod
     def __new__(cls, like: Tensor, **changes: Any) -> "Placeholder":
         self = hollow_tensor(
             cls, like.shape, strides=like.stride(), **{"dtype": like.dtype, "device": like.device} | changes
         )
-        self.zeroed = like.zeroed if isinstance(like, Placeholder) else [False]
+        self.zeroed = like.zeroed if isinstance(like, Placeholder) else memoryview(bytearray(1))
         return self
 
     @classmethod
@@ -142,7 +143,11 @@ class Placeholders:
 
     def __init__(self, params: Sequence[Param]) -> None:
         self._params = params
-        self.own = [Placeholder(param.tensor) for param in params]
+        self._tensors = [param.tensor for param in params]
+        self.own = [Placeholder(tensor) for tensor in self._tensors]
+        self.zeroed = bytearray(len(params))
+        for index, placeholder in enumerate(self.own):
+            placeholder.zeroed = memoryview(self.zeroed)[index : index + 1]
         self.shown: list[Placeholder | None] = [None] * len(params)  # what p.grad is unless the user changed it
 
     def visible(self) -> list[Param]:
@@ -156,7 +161,12 @@ class Placeholders:
     def hide(self, params: Iterable[Param]) -> None:
         for param in params:
             param.tensor.grad = self.shown[param.index] = None
-            self.own[param.index].zeroed[0] = False
+            self.zeroed[param.index] = False
+
+    def hide_all(self) -> None:
+        for tensor in self._tensors:
+            tensor.grad = None
+        self.shown[:], self.zeroed[:] = [None] * len(self.shown), bytes(len(self.zeroed))
 
     @contextmanager
     def probing(self, params: Iterable[Param]) -> Iterator[list[Param]]:
@@ -183,10 +193,12 @@ class Placeholders:
                     param.tensor.grad = new
 
     def has_changed(self, param: Param) -> bool:
-        return param.tensor.grad is not self.shown[param.index] or self.own[param.index].zeroed[0]
+        return param.tensor.grad is not self.shown[param.index] or bool(self.zeroed[param.index])
 
     def changes(self) -> tuple[list[Param], list[tuple[Param, Tensor]]]:
         """The placeholders that were cleared or replaced, and the tensors that were assigned to `p.grad`."""
+        if all(map(is_, map(_grad_of, self._tensors), self.shown)) and 1 not in self.zeroed:
+            return [], []  # as it nearly always is, and found without running Python for each parameter
         changed = [
             (param, shown, grad)
             for param, shown, own in zip(self._params, self.shown, self.own)

@@ -1,9 +1,10 @@
 """A bucket's gradients on their way out: in its send buffer, or in the accumulator."""
 
 from collections.abc import Container
-from itertools import groupby
+from itertools import compress, filterfalse, groupby
 from operator import attrgetter, itemgetter
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,7 +25,6 @@ class Outbox:
         self.awaited = 0  # gradients still to arrive before it is sealed
         self.received = False  # the owners' sums hold something of this step
         self.measured = False  # ... and the squares are theirs
-        self.inbox: dict[Param, Tensor | None] = {}  # autograd's own tensors, until they are taken together
         self._buffer: Loan | None = None
 
     @property
@@ -45,6 +45,14 @@ class Outbox:
         if values:
             adds = self._ledger.accumulate([param.index for param in values])
             self.sums.accumulate(list(values), list(values.values()), adds, may_keep)
+
+    def free_places(self) -> dict[int, Tensor]:
+        """By index, in the send buffer, for the gradients that the running round awaits and has nothing of yet."""
+        held, arrived = self._ledger.held[self.bucket.indices], self._ledger.arrived[self.bucket.indices]
+        free = ~arrived & (held != Held.STAGED) & (held != Held.BOTH) & self.open
+        params = list(compress(self.bucket.params, free.tolist()))
+        indices = (np.flatnonzero(free) + self.bucket.indices.start).tolist()
+        return dict(zip(indices, self._staged(params))) if params else {}
 
     def destination(self, param: Param, synced: bool, dtype: torch.dtype) -> tuple[Tensor, bool] | None:
         """Where a product can go in place of `take`, and whether it adds to what is there or overwrites it."""
@@ -108,10 +116,9 @@ class Outbox:
 
     def _staged(self, params: list[Param]) -> list[Tensor]:
         values, views, _ = self._send_buffer()
-        for param in params:
-            if param not in views:
-                views[param] = param.shaped(values, param.offset - self.bucket.start)
-        return [views[param] for param in params]
+        for param in filterfalse(views.__contains__, params):
+            views[param] = param.shaped(values, param.offset - self.bucket.start)
+        return list(map(views.__getitem__, params))
 
     def _send_buffer(self) -> Loan:
         if self._buffer is None:

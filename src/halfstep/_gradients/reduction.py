@@ -3,8 +3,9 @@
 A rank that begins a round announces it. A rank that needs the gradient exchanges facts, and sends a round for each
 announcement that it meets, until it meets none. What is still unsent then goes in a tail round.
 
-Under plain data parallelism a backward first waits to meet the other ranks. One that does not come may have run out
-of memory, and be waiting for this rank elsewhere. The round is then set aside, to be sent later or discarded.
+Under plain data parallelism a round leaves only once its backward has met the other ranks'. One that does not come may
+have run out of memory, and be waiting for this rank elsewhere. The round is then set aside, to be sent later or
+discarded.
 """
 
 from collections.abc import Iterable
@@ -18,6 +19,7 @@ from .._torch.collectives import Scatter, waiting_for
 from .._torch.private import phase
 from .agreement import Agreement, Facts, Flag, Local, Row
 from .ledger import NEVER, Ledger
+from .meeting import Meeting
 from .outbox import Outbox
 from .rounds import Rounds
 
@@ -33,19 +35,34 @@ class Reduction:
         self._copies_summed = False
         # On other meshes ranks are tied by the model's own collectives, and cannot go on if one of them fails.
         self._meets = store.plan.topology.independent
+        self._meeting: Meeting | None = None
 
-    def begin_round(self) -> None:
+    def begin_round(self, meets_first: bool) -> None:
+        """Otherwise the meeting goes on beside the backward, which must call `follow_meeting` until it has ended."""
         if self.agreement.script is not None:
             return self._begin(self.rounds.outboxes)
         if not self._meets:
             self.agreement.announce()
             return self._begin(self.rounds.outboxes)
-        while (met := self.agreement.meet(in_backward=True)) and self.rounds.backlog:
+        met = True
+        while self.rounds.backlog and (met := Meeting(self.agreement, in_backward=True).finish()):
             self._send_set_aside()
-        self._begin(self.rounds.outboxes, set_aside=not met)
+        self._begin(self.rounds.outboxes)
+        if not met:
+            return self.rounds.set_aside()
+        self._meeting, self.rounds.on_hold = Meeting(self.agreement, in_backward=True), True
+        self.follow_meeting(to_its_end=meets_first)
+
+    def follow_meeting(self, to_its_end: bool) -> None:
+        if self._meeting and (met := self._meeting.finish() if to_its_end else self._meeting.poll()) is not None:
+            self._meeting, self.rounds.on_hold = None, False
+            if not met:
+                self.rounds.set_aside()
+            self.rounds.pump(may_wait=False)
 
     def discard(self, params: list[Param]) -> None:
-        """Forget these on this rank, never waiting for a peer. What has left is forgotten by its owners."""
+        """Forget these on this rank, without its peers. What has left is forgotten by its owners."""
+        self.follow_meeting(to_its_end=True)
         left = self.rounds.withdraw(set(params), everything=len(params) == len(self._params))
         self.ledger.discard([param.index for param in params], left)
         for param in params:
@@ -68,9 +85,10 @@ class Reduction:
         """Finish every round that any rank began. Only then may anything else use the wrapper's groups."""
         if error and self.agreement.script is not None:
             raise error
+        self.follow_meeting(to_its_end=True)
         self.rounds.end()
         while self.rounds.backlog:
-            if self.agreement.meet(in_backward=False):
+            if Meeting(self.agreement, in_backward=False).finish():
                 self._send_set_aside()
         while (facts := self.agreement.exchange(call, error is not None, mine)).flags[Flag.ANNOUNCES]:
             if not self._meets or (self.agreement.confirm() and facts.in_step):
@@ -107,9 +125,9 @@ class Reduction:
     def _chosen(self, flags: np.ndarray) -> list[Param]:
         return list(compress(self._params, flags.tolist()))
 
-    def _begin(self, outboxes: Iterable[Outbox], set_aside: bool = False) -> None:
+    def _begin(self, outboxes: Iterable[Outbox]) -> None:
         self._make_room()
-        self.rounds.begin(outboxes, set_aside)
+        self.rounds.begin(outboxes)
 
     def _send_set_aside(self) -> None:
         self._make_room()

@@ -32,6 +32,7 @@ class Rounds:
         self.number = 0  # of rounds begun in this step
         self.begun = 0  # ... and ever
         self.running = False  # the last of them takes gradients
+        self.on_hold = False  # ... and may not leave yet
         self._queue: deque[Outbox] = deque()
         self._parcels: deque[Shipment] = deque()  # of the bucket that is leaving
         self.backlog: deque[list[tuple[Outbox, Tensor]]] = deque()  # rounds that were sealed and set aside
@@ -40,7 +41,7 @@ class Rounds:
     def unposted(self) -> list[Scatter]:
         """What this rank would still have to send of the last round."""
         scatters = [Scatter(parcel.team, parcel.bounds, parcel.data.dtype) for parcel in self._parcels]
-        for outbox in () if self._sets_aside else self._queue:
+        for outbox in () if self._sets_aside or self.on_hold else self._queue:
             family = outbox.bucket.arena.family
             team = self._teams[family.exchange]
             scatters += [Scatter(team, parcel.bounds, family.wire_dtype) for parcel in outbox.bucket.parcels]
@@ -54,15 +55,18 @@ class Rounds:
         """Send next time in the order in which buckets became ready, unused ones last."""
         self.outboxes.sort(key=lambda outbox: (arrival[outbox.job_indices].max(), -outbox.job_indices.min()))
 
-    def begin(self, outboxes: Iterable[Outbox], set_aside: bool = False) -> None:
+    def begin(self, outboxes: Iterable[Outbox]) -> None:
         self.number, self.begun = self.number + 1, self.begun + 1
-        self.running, self._sets_aside = True, set_aside
-        if set_aside:
-            self.backlog.append([])
+        self.running, self._sets_aside = True, False
         for outbox in outboxes:
             if outbox.bucket.arena.travels:
                 outbox.expect()
                 self._queue.append(outbox)
+
+    def set_aside(self) -> None:
+        """The round that has just begun goes to the backlog."""
+        self._sets_aside = True
+        self.backlog.append([])
 
     def send_set_aside(self) -> None:
         """The oldest round of the backlog."""
@@ -84,10 +88,10 @@ class Rounds:
             outbox.blank(params, aside)
         return left
 
-    def arrive(self, params: list[Param]) -> bool:
+    def arrive(self, indices: list[int]) -> bool:
         """Note that autograd has finished with some of a bucket's gradients. Returns whether that sealed it."""
-        outbox = self.outbox_of[params[0].index]
-        if not ((news := self._ledger.arrive([param.index for param in params])) and outbox.open):
+        outbox = self.outbox_of[indices[0]]
+        if not ((news := self._ledger.arrive(indices)) and outbox.open):
             return False
         outbox.awaited -= news
         if outbox.awaited > 0:
@@ -107,7 +111,7 @@ class Rounds:
         with waiting_for("the other ranks' gradients"):
             self._wire.poll()
         # Each item is removed once it is done, so that a call that runs out of memory can be repeated.
-        while self._parcels or (self._queue and not self._queue[0].open):
+        while not self.on_hold and (self._parcels or (self._queue and not self._queue[0].open)):
             if self._sets_aside:
                 self.backlog[-1].append((self._queue[0], self._queue[0].set_aside()))
                 self._queue.popleft()

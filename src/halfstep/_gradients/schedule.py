@@ -3,7 +3,6 @@
 from contextlib import suppress
 from functools import partial
 
-from .._plan.arena import Param
 from .._plan.plan import Plan
 from .._torch.private import however_backward_ends
 from .reduction import Reduction
@@ -30,13 +29,15 @@ class Schedule:
             self._begin()
 
     def leave_backward(self) -> None:
+        self._reduction.follow_meeting(to_its_end=True)
         if self._every_backward:
             self._rounds.end()
 
-    def leave_failed_backward(self) -> None:
-        """The other ranks' backward cannot end without this one's round."""
+    def leave_failed_backward(self, interrupted: bool = False) -> None:
+        """The other ranks' backward cannot end without this one's answer, and its round."""
         with suppress(RuntimeError):  # the first error says more
-            if self._independent and self._rounds.running:
+            self._reduction.follow_meeting(to_its_end=True)
+            if self._independent and self._rounds.running and not interrupted:
                 self._rounds.end() if self._every_backward else self._rounds.seal_all()
                 self._rounds.pump(may_wait=False)
 
@@ -45,9 +46,10 @@ class Schedule:
         if wanted and self._begin():
             however_backward_ends(partial(self._end_plain_backward, self._serial))
 
-    def arrive(self, params: list[Param]) -> None:
+    def arrive(self, indices: list[int]) -> None:
         """At stages 0 and 1 this never waits for a peer."""
-        if not self._alone and self.sends and self._rounds.arrive(params) and self._overlaps:
+        self._reduction.follow_meeting(to_its_end=False)
+        if not self._alone and self.sends and self._rounds.arrive(indices) and self._overlaps:
             self._rounds.pump(may_wait=self._every_backward)
 
     def _end_plain_backward(self, serial: int, finished: bool) -> None:
@@ -60,5 +62,5 @@ class Schedule:
         if self._alone or self._rounds.running:
             return False
         self.begun, self._serial = True, self._serial + 1
-        self._reduction.begin_round()
+        self._reduction.begin_round(meets_first=self._every_backward)
         return True

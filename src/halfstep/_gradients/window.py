@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._plan.arena import Arena, Bucket, Param
+from .._plan.arena import Bucket, Param
 from .._store.store import Store
 from .._torch.ownership import holders_of_fresh_gradients
 from .._torch.private import (
@@ -23,6 +23,7 @@ from .._torch.private import (
 )
 from .agreement import Corrupted, Facts, Flag, Local, Script
 from .capture import Capture, Placeholders, plain_gradient
+from .inbox import Inbox
 from .losses import Losses, refuse_mixtures
 from .outbox import Outbox
 from .reduction import Reduction
@@ -44,7 +45,7 @@ class Window:
         self._inside = False  # within `backward` below
         self._last_backward = -1
         self._fresh = holders_of_fresh_gradients()
-        self._filling: dict[Arena, Outbox] = {}  # the one bucket in each arena whose inbox may hold something
+        self._inboxes = {a: Inbox(a, self._reduction, self._schedule, self.losses) for a in store.plan.arenas}
         self._writes = 0  # of gradients, ever
         self._open()
 
@@ -64,7 +65,7 @@ class Window:
         return [outbox.bucket for outbox in reversed(self._rounds.outboxes)]
 
     def watch(self) -> None:
-        self.capture.attach(self._on_gradient)
+        self.capture.attach(self._hook_for)
         self._placeholders.renew()
 
     def release(self) -> None:
@@ -135,7 +136,7 @@ class Window:
                 yield
                 self._deliver_all()
                 self._take_strays()
-                if all(param.tensor.grad is None for param in self._params):
+                if self._writes == writes and all(param.tensor.grad is None for param in self._params):
                     # So that model.zero_grad() is seen, and drops this loss's weight.
                     self._placeholders.show(self._params[:1])
                 self._schedule.leave_backward()
@@ -143,8 +144,7 @@ class Window:
             self._empty_inboxes()
             if self._writes != writes or self._placeholders.changes()[1]:
                 self.losses.flags.add(Flag.SPOILED)
-            if isinstance(error, Exception):
-                self._schedule.leave_failed_backward()
+            self._schedule.leave_failed_backward(interrupted=not isinstance(error, Exception))
             raise
         finally:
             self._inside, self.losses.gate = False, None
@@ -161,7 +161,7 @@ class Window:
                 param.tensor.grad = self._placeholders.shown[param.index]
             self._placeholders.show(hidden)
         for param, grad in assigned:
-            self._take_now(param, grad)
+            self._take_now(param, (grad,))
 
     def scale(self, loss: Tensor) -> Tensor:
         if not self._counters.scales:
@@ -216,6 +216,7 @@ class Window:
 
     def drain(self) -> None:
         """Finish this rank's own rounds."""
+        self._reduction.follow_meeting(to_its_end=True)
         self._rounds.drain()
 
     def settle(self, call: str, check: Callable[[], Local]) -> Facts:
@@ -243,7 +244,7 @@ class Window:
     def close(self) -> None:
         self._empty_inboxes()
         self._reduction.reset()
-        self._placeholders.hide(self._params)
+        self._placeholders.hide_all()
         self.losses.forget()
         self._schedule.begun = False
         self._open()
@@ -262,58 +263,51 @@ class Window:
         """One that has no `destination`."""
         self._claim(param).take({param: product}, self._schedule.sends, may_keep=True)
 
-    def _on_gradient(self, param: Param, grads: tuple[Tensor | None, ...]) -> tuple[None]:
-        """Runs for every parameter, so it calls little. A gradient that nothing else can reach waits for its bucket."""
-        tensor, index, shown = param.tensor, param.index, self._placeholders.shown
-        placeholder, outbox = self._placeholders.own[index], self._rounds.outbox_of[index]
-        if not (
-            (self._inside or running_backward() == self._admitted)
-            and tensor.grad is shown[index]
-            and not placeholder.zeroed[0]
-            and tensor.requires_grad
-            and param not in outbox.inbox
-            and (grads[0] is None or holders(grads[0]) in self._fresh)
-        ):
-            if not self.is_bystander():
-                is_fresh = holders(grads[0]) in self._fresh
-                self._take_now(param, grads[0], is_fresh)
-            return _NO_GRADIENT
-        if (before := self._filling.get(param.arena, outbox)) is not outbox:
-            self._deliver(before)
-        self._filling[param.arena], outbox.inbox[param] = outbox, grads[0]
+    def _hook_for(self, param: Param) -> Callable[..., Any]:
+        inbox, outbox = self._inboxes[param.arena], self._rounds.outbox_of[param.index]
+        return partial(self._on_gradient, param.tensor, param.index, inbox, outbox)
+
+    def _on_gradient(self, tensor: Tensor, index: int, inbox: Inbox, outbox: Outbox, grads: Any) -> tuple[None]:
+        """Runs for every parameter, so it calls little. Only a gradient that nothing else can reach may wait."""
+        placeholders = self._placeholders
+        is_usual = tensor.grad is placeholders.shown[index] and not placeholders.zeroed[index] and tensor.requires_grad
+        if not (is_usual and (self._inside or running_backward() == self._admitted)) or index in inbox.arrived:
+            return self._take_now(self._params[index], grads)
+        if inbox.outbox is not outbox:
+            inbox.turn_to(outbox)
+        if index in inbox.places and type(grads[0]) is Tensor and grads[0].layout is torch.strided:
+            inbox.places[index].copy_(grads[0])
+            inbox.placed.append(index)
+            inbox.arrived[index] = None
+        elif grads[0] is None or holders(grads[0]) in self._fresh:
+            inbox.arrived[index] = grads[0]
+        else:
+            return self._take_now(self._params[index], grads)
         if grads[0] is not None:
-            self._writes += 1
-            tensor.grad = shown[index] = placeholder
-        if len(outbox.inbox) >= (outbox.awaited if outbox.open else len(outbox.bucket.params)):
-            self._deliver(outbox)
+            self.settled, self._writes = False, self._writes + 1
+            tensor.grad = placeholders.shown[index] = placeholders.own[index]
+        if len(inbox.arrived) >= inbox.due:
+            inbox.deliver()
         return _NO_GRADIENT
 
-    def _take_now(self, param: Param, grad: Tensor | None, is_fresh: bool = False) -> None:
-        self._admit(param)
-        self._deliver(self._rounds.outbox_of[param.index])
-        if grad is not None and param.tensor.requires_grad:  # it may have been frozen since the forward
-            self._store(param, grad, self._schedule.sends, is_fresh and not graphs_reuse_memory())
-        self._schedule.arrive([param])
-
-    def _deliver(self, outbox: Outbox) -> None:
-        """Take what waits in a bucket's inbox, together."""
-        params, values = list(outbox.inbox), {p: grad for p, grad in outbox.inbox.items() if grad is not None}
-        outbox.inbox.clear()
-        if values:
-            self._reduction.reopen()
-            self.settled = False
-            outbox.take(self.losses.gated(values), self._schedule.sends, may_keep=not graphs_reuse_memory())
-            values.clear()  # sending may wait
-        if params:
-            self._schedule.arrive(params)
+    def _take_now(self, param: Param, grads: tuple[Tensor | None, ...]) -> tuple[None]:
+        if not self.is_bystander():
+            may_keep = holders(grads[0]) in self._fresh and not graphs_reuse_memory()
+            self._admit(param)
+            self._inboxes[param.arena].deliver()
+            if grads[0] is not None and param.tensor.requires_grad:  # it may have been frozen since the forward
+                self._store(param, grads[0], self._schedule.sends, may_keep)
+            self._schedule.arrive([param.index])
+        return _NO_GRADIENT
 
     def _deliver_all(self) -> None:
-        while self._filling:
-            self._deliver(self._filling.popitem()[1])
+        for inbox in self._inboxes.values():
+            inbox.deliver()
+            inbox.empty()
 
     def _empty_inboxes(self) -> None:
-        while self._filling:
-            self._filling.popitem()[1].inbox.clear()
+        for inbox in self._inboxes.values():
+            inbox.empty()
 
     def _end_plain_backward(self, backward: int) -> None:
         self._deliver_all()
@@ -322,10 +316,10 @@ class Window:
     def _take_strays(self) -> None:
         """A cast that was undone unseen has left autograd with new accumulators, which wrote to `p.grad`."""
         if strays := self._placeholders.changes()[1]:
-            self.capture.attach(self._on_gradient)
+            self.capture.attach(self._hook_for)
             self.review()
             for param, _ in strays:
-                self._schedule.arrive([param])
+                self._schedule.arrive([param.index])
 
     def _on_scaled_backward(self, _: Tensor) -> None:
         if self._inside:
@@ -365,12 +359,13 @@ class Window:
         self._schedule.begun &= self._rounds.number > 0  # a round that was set aside may have gone too
 
     def _claim(self, param: Param) -> Outbox:
-        if param in (outbox := self._rounds.outbox_of[param.index]).inbox:
-            self._deliver(outbox)
+        if param.index in (inbox := self._inboxes[param.arena]).arrived:
+            inbox.deliver()
+        inbox.places.pop(param.index, None)
         self._reduction.reopen()
         self.settled, self._writes = False, self._writes + 1
         self._placeholders.show([param])
-        return outbox
+        return self._rounds.outbox_of[param.index]
 
     def _store(self, param: Param, grad: Tensor, synced: bool, may_keep: bool = False) -> None:
         values = self.losses.gated({param: plain_gradient(grad, param)})
