@@ -1,10 +1,10 @@
-"""What the Strategy and the Trainer advise. Imports are slow, so only ranks make them."""
+"""What the integrations advise. Imports are slow, so only ranks make them."""
 
 import os
 from unittest import mock
 
 import torch
-from following import group_each, one_group, optimizer_each, probe, says, wrap
+from following import one_group, probe, says, wrap
 from reference import assert_close, stock_step, weights
 
 GRADIENTS = {"a": 0.5, "b": -0.25}
@@ -27,7 +27,6 @@ def lightning(folder):
         def __init__(self, rule):
             super().__init__()
             self.net, self.rule = probe(), rule
-            self.automatic_optimization = rule is not optimizer_each  # or Lightning refuses first
 
         def training_step(self, _):
             return self.net(**GRADIENTS)
@@ -49,7 +48,7 @@ def lightning(folder):
         ("Use Trainer(precision=)", {"options": {"precision": "bf16"}}, mixed, plainly()),
         ("Clip by 'norm'", clip | {"gradient_clip_algorithm": "value"}, clip | {"gradient_clip_algorithm": "norm"},
          plainly(0.1)),
-        ("Use parameter groups", {"rule": optimizer_each}, {"rule": group_each}, plainly()),
+        ("Return one from configure_optimizers", {"rule": lambda _: None}, {}, plainly()),
         ("Give it the stock one", {"rule": wrap}, {}, plainly()),
         ("Leave it out", {"options": {"find_unused_parameters": True}}, {}, plainly()),
         ("Use '32-true'", {"precision": "64-true"}, {"precision": "32-true"}, plainly()),
@@ -100,6 +99,42 @@ def transformers(folder):
         assert_close(train(**right), want)
 
 
+def accelerate(_):
+    from accelerate.state import AcceleratorState
+    from accelerate.utils import AutocastKwargs
+
+    from halfstep.integrations.accelerate import Accelerator
+
+    def train(options=None, prepares="both", clip=lambda *_: None, **settings):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        accelerator = Accelerator(cpu=True, halfstep_options=options, **settings)
+        optimizer = one_group(model := probe())
+        if prepares != "optimizer":
+            accelerator.prepare(model)
+        if prepares != "model":
+            optimizer = accelerator.prepare(optimizer)
+        for _ in range(2):
+            accelerator.backward(model(**GRADIENTS))
+            clip(accelerator, model.parameters())
+            optimizer.step()
+        accelerator.free_memory()
+        return weights(model)
+
+    bf16, by_norm = {"mixed_precision": "bf16"}, {"clip": lambda ours, params: ours.clip_grad_norm_(params, 0.1)}
+    for advice, wrong, right, want in (
+        ("Use Accelerator(mixed_precision=)", {"options": {"precision": "bf16"}}, bf16, plainly()),
+        ("Use accelerator.clip_grad_norm_", {"options": {"max_grad_norm": 0.1}}, by_norm, plainly(0.1)),
+        ("Use clip_grad_norm_", {"clip": lambda ours, params: ours.clip_grad_value_(params, 1)}, by_norm, plainly(0.1)),
+        ("Give the optimizer to prepare()", {"prepares": "model"}, {}, plainly()),
+        ("every model that it trains to prepare()", {"prepares": "optimizer"}, {}, plainly()),
+        ("halfstep_options={'autocast': False}", bf16 | {"kwargs_handlers": [AutocastKwargs(enabled=False)]},
+         bf16 | {"options": {"autocast": False}}, plainly()),
+    ):  # fmt: skip
+        with says(advice):
+            train(**wrong)
+        assert_close(train(**right), want)
+
+
 def in_own_environment(case, folder, **variables):
     with mock.patch.dict(os.environ, variables):
         case(folder)
@@ -107,6 +142,10 @@ def in_own_environment(case, folder, **variables):
 
 def test_lightning_fits_as_advised(ranks, tmp_path):
     ranks.run(1, in_own_environment, lightning, tmp_path, LOCAL_RANK="0", timeout=120)
+
+
+def test_an_accelerate_script_trains_as_advised(ranks, tmp_path):
+    ranks.run(0, in_own_environment, accelerate, tmp_path, timeout=120)
 
 
 def test_transformers_trains_as_advised(ranks, tmp_path):

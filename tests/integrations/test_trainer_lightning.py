@@ -1,5 +1,6 @@
 """halfstep's Strategy beside Lightning's DDP, on real ranks."""
 
+import contextlib
 import copy
 import functools
 import os
@@ -13,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from internals import nccl_branches
+from scripted import Gan, Muddled, batches
 from torch import nn
 
 import halfstep
@@ -115,7 +117,7 @@ def fit(trainer, module=None, resume=None):
 
 def assert_same(got, expected, exactly=False):
     """A resumed run has only the later rows."""
-    assert any(key.startswith("norm") for key in got)
+    assert any(key.startswith(("norm", "loss")) for key in got)
     tolerance = dict(rtol=0, atol=0) if exactly else dict(rtol=1e-5, atol=2e-6)
     torch.testing.assert_close(got, {key: expected[key] for key in got}, **tolerance)
 
@@ -166,6 +168,76 @@ def manual(folder):
 
 def test_manual_optimization_equals_ddp(ranks, tmp_path):
     ranks.run(2, manual, tmp_path, timeout=240)
+
+
+def several_optimizers(folder):
+    it, settings = parts(), dict(accumulate_grad_batches=1, gradient_clip_val=None, use_distributed_sampler=False)
+
+    class Adversarial(it.pl.LightningModule):
+        def __init__(self, toggles=True):
+            super().__init__()
+            self.automatic_optimization, self.toggles, self.nets, self.rows = False, toggles, Gan(), {}
+
+        def training_step(self, x):
+            for optimizer, loss_of in zip(self.optimizers(), self.nets.losses()):
+                with self.toggled_optimizer(optimizer) if self.toggles else contextlib.nullcontext():
+                    optimizer.zero_grad()
+                    self.manual_backward(loss := loss_of(x))
+                    self.rows[f"loss {self.global_step}"] = loss.detach().float()
+                    optimizer.step()
+            self.lr_schedulers().step()
+
+        def on_before_optimizer_step(self, optimizer):
+            if self.trainer.precision != "16-mixed":  # where Lightning has not unscaled yet
+                self.clip_gradients(optimizer, 0.1, "norm")
+
+        def configure_optimizers(self):
+            optimizers = self.nets.optimizers()
+            return optimizers, [torch.optim.lr_scheduler.ExponentialLR(optimizers[1], 0.8)]
+
+    class Together(Adversarial):
+        def __init__(self):
+            super().__init__()
+            self.nets = Muddled()
+
+        def training_step(self, x):
+            self.manual_backward(loss := self.nets(x))
+            self.rows[f"loss {self.global_step}"] = loss.detach()
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+            self.lr_schedulers().step()
+
+        def on_before_optimizer_step(self, optimizer):
+            pass
+
+    def run(strategy, name, module, resume=None, **changes):
+        loader = torch.utils.data.DataLoader(batches(3), batch_size=None)
+        build(strategy, folder / name, **settings | changes).fit(module, loader, ckpt_path=resume, weights_only=True)
+        return copy.deepcopy(module.rows | module.state_dict())
+
+    ddp = "ddp_find_unused_parameters_true"
+    for make in (Together, functools.partial(Adversarial, toggles=False), Adversarial):
+        expected = run(ddp, "stock", make())
+        assert_same(run(it.Strategy(), "ours", make()), expected)
+        for source in ("ours", "stock"):
+            assert_same(run(it.Strategy(zero_stage=2), "on", make(), folder / source / "epoch=0.ckpt"), expected)
+
+    def fp16():
+        return {"plugins": [it.pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2**8))]}
+
+    for precision in (lambda: {"precision": "bf16-mixed"}, fp16):
+        expected = run(ddp, "stock", Adversarial(), **precision())
+        got = run(it.Strategy(), "ours", module := Adversarial(), **precision())
+        torch.testing.assert_close(module.rows, {key: expected[key] for key in module.rows}, rtol=0.02, atol=0)
+        resumed = run(it.Strategy(), "on", Adversarial(), folder / "ours" / "epoch=0.ckpt", **precision())
+        assert_same(resumed, got, exactly=True)
+        saved = torch.load(folder / "ours" / "epoch=1.ckpt", weights_only=True)["state_dict"]
+        torch.testing.assert_close(saved, module.state_dict(), rtol=0, atol=0)
+
+
+def test_optimizers_that_take_turns_or_step_together_equal_ddp_and_resume(ranks, tmp_path):
+    ranks.run(2, several_optimizers, tmp_path, timeout=240)
 
 
 def tracks(folder, precision):
@@ -265,14 +337,17 @@ def test_a_checkpoint_from_inside_a_window_resumes_on_fewer_ranks(ranks, tmp_pat
 
 def resumes_from_flat_state():
     """The file has three fp16 steps of two ranks, and beside them the same state as the stock optimizer holds it."""
-    from halfstep.integrations._wrapping import Wrapping
+    from halfstep.integrations._loop import Loop
 
     saved = torch.load(Path(__file__).parents[1] / "data" / "lightning_gathered.pt", weights_only=True)
     for frozen in (False, True):
         model = nn.Sequential(nn.Linear(4, 6), nn.Tanh(), nn.Linear(6, 2))
         model.unused = nn.Parameter(torch.zeros(3), requires_grad=not frozen)
         strategy, stock = parts().Strategy(), torch.optim.AdamW(model.parameters())
-        strategy._wrapping = Wrapping(model, stock, {"precision": "fp16"})
+        strategy._loop, strategy.optimizers = Loop({"precision": "fp16"}, open_ended=False), [stock]
+        strategy._loop.add_model(model)
+        strategy._loop.add_optimizer(stock)
+        strategy._loop.arrange()
         strategy.load_optimizer_state_dict(saved)
         assert strategy._wrapping.optimizer.loss_scale == saved["scale"] == 512
         strategy._release()
@@ -342,12 +417,12 @@ def refusals(folder):
         with pytest.raises((TypeError, ValueError), match=message):
             it.Strategy(**{name: 1})
 
-    class Two(it.Manual):
+    class Idle(it.Manual):
         def configure_optimizers(self):
-            return [torch.optim.SGD(self.net[i].parameters()) for i in (0, 3)]
+            return None
 
-    with pytest.raises(ValueError, match="exactly one optimizer"):
-        fit(build(it.Strategy(), folder, accumulate_grad_batches=1, gradient_clip_val=None), Two())
+    with pytest.raises(ValueError, match="needs an optimizer"):
+        fit(build(it.Strategy(), folder, accumulate_grad_batches=1, gradient_clip_val=None), Idle())
 
     class LineSearch(it.Manual):
         def configure_optimizers(self):
@@ -364,7 +439,7 @@ def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
 
 
 def on_a_gpu():
-    from halfstep.integrations._wrapping import Wrapping
+    from halfstep.integrations._wrapping import STATE_KEY, Wrapping, share_statistics
 
     def wrap():
         model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)).to(harness.device)
@@ -373,16 +448,15 @@ def on_a_gpu():
     nccl_branches().start()
     first, second = wrap(), wrap()
     first.optimizer.minimize(first.model(torch.randn(4, 4).to(harness.device))[0].sum())
-    first.share_statistics()
-    saved = [first.weights(), first.optimizer.export(optimizer_state=True)]
-    saved[0] = {key: value.cpu() for key, value in saved[0].items()}
+    share_statistics(first.model)
+    saved = [{key: value.cpu() for key, value in first.model.state_dict().items()}, first.whole_state(False)]
     dist.broadcast_object_list(saved, 0, first.host_group, torch.device("cpu"))
     second.model.load_state_dict(saved[0])
-    second.optimizer.load_state_dict(saved[1])
+    second.load_whole_state(saved[1][STATE_KEY])
     with mock.patch("torch.cuda.mem_get_info", return_value=(2**30, 2**30)):
         first.release()
         second.release()
-    return [(one.model.state_dict(), one.stock.state_dict()["state"]) for one in (first, second)]
+    return [(one.model.state_dict(), one.stocks[0].state_dict()["state"]) for one in (first, second)]
 
 
 @pytest.mark.cuda

@@ -12,22 +12,18 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from scripted import reset_accelerate
 
 import halfstep
 
 
 def start():
-    """Imports are slow, so only ranks make them. Accelerate reads its world from the environment, once."""
+    """Imports are slow, so only ranks make them."""
     import transformers
-    from accelerate.state import AcceleratorState
 
     from halfstep.integrations.transformers import Trainer
 
-    AcceleratorState._reset_state(reset_partial_state=True)
-    if dist.is_initialized():
-        rank, world = str(dist.get_rank()), str(dist.get_world_size())
-        os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE=world, LOCAL_WORLD_SIZE=world, OMP_NUM_THREADS="1")
-        os.environ.update(MASTER_ADDR="127.0.0.1")
+    reset_accelerate()
     return transformers.Trainer, Trainer
 
 
@@ -220,6 +216,53 @@ def test_lora_tracks_resumes_and_leaves_its_base_alone(ranks, tmp_path):
     ranks.run(2, lora, tmp_path, timeout=240)
 
 
+def sharded_optimizers(folder):
+    stock, ours = start()
+    for optim, rate in (("adafactor", 1e-2), ("schedule_free_adamw", 1e-3)):
+        settings = dict(optim=optim, learning_rate=rate, max_steps=3)
+        expected = outcome(trained(stock, folder / "stock", **settings))
+        # An optimizer of unknown scope is refused at this stage.
+        settings["keywords"] = {"halfstep_options": {"zero_stage": 2}}
+        assert_same(outcome(trained(ours, folder / optim, **settings)), expected)
+        assert_same(outcome(trained(ours, folder, resume=folder / optim / "checkpoint-2", **settings)), expected)
+
+    # What optim="adamw_8bit" builds, by name.
+    eight_bits = type("AdamW", (torch.optim.AdamW,), {"__module__": "bitsandbytes.optim.adamw"})
+    sizes = []
+    watch = callback(on_step_end=lambda *_, optimizer, **__: sizes.append(own_state(optimizer)))
+    keywords = {"optimizer_cls_and_kwargs": (eight_bits, {}), "callbacks": [watch]}
+    trainer = trained(ours, folder, keywords=keywords, max_steps=1, save_strategy="no")
+    whole = {name: p.numel() for name, p in trainer.model.named_parameters()}
+    assert 0 < len(sizes[0]) < len(whole) and sizes[0].items() <= whole.items()
+
+
+def own_state(optimizer):
+    states = optimizer.state_dict()["state"]
+    return {name: state["rest"][1]["exp_avg"].numel() for name, state in states.items()}
+
+
+def test_the_trainers_own_optimizers_are_sharded(ranks, tmp_path):
+    ranks.run(2, sharded_optimizers, tmp_path, timeout=240)
+
+
+def saves_in_its_own_way(folder):
+    _, ours = start()
+
+    class Own(ours):
+        def save_model(self, output_dir=None, _internal_call=False):
+            self.model.save_pretrained(output_dir)
+
+    trainer = trained(Own, folder, bf16=True, max_steps=2)
+    loaded = type(trainer.model).from_pretrained(folder / "checkpoint-2")
+    assert not torch.equal(loaded.lm_head.weight, loaded.lm_head.weight.bfloat16().float())
+    torch.testing.assert_close(loaded.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)
+    assert isinstance(trainer.accelerator, importlib.import_module("halfstep.integrations.accelerate").Accelerator)
+
+
+def test_a_subclass_that_saves_in_its_own_way_writes_the_masters(ranks, tmp_path):
+    ranks.run(2, saves_in_its_own_way, tmp_path, timeout=240)
+
+
 def overflows(folder):
     _, ours = start()
     skipped = []
@@ -261,7 +304,10 @@ def stops(folder):
         raise InterruptedError
 
     trainer = build(ours, folder / "alone", bf16=True, keywords={"callbacks": [callback(on_step_end=save_alone)]})
-    with mock.patch(f"{ours.__module__}._PATIENCE", timedelta(seconds=0.2)), pytest.raises(InterruptedError):
+    with (
+        mock.patch("halfstep.integrations._wrapping._PATIENCE", timedelta(seconds=0.2)),
+        pytest.raises(InterruptedError),
+    ):
         trainer.train()
 
 
@@ -288,24 +334,24 @@ def refusals(folder):
         with pytest.raises((TypeError, ValueError), match=message):
             ours(llama(), args, halfstep_options={name: 1})
     with pytest.raises(ValueError, match="zero_stage"):
-        trained(ours, folder, keywords={"halfstep_options": {"zero_stage": 3}})
+        trained(ours, folder, keywords={"halfstep_options": {"zero_stage": 4}})
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
     ranks.run(2, refusals, tmp_path, timeout=240)
 
 
-@pytest.mark.parametrize("extra", ["transformers", "lightning"])
+@pytest.mark.parametrize("extra", ["transformers", "accelerate", "lightning"])
 def test_a_missing_package_names_the_extra(extra):
-    importlib.import_module("halfstep.integrations._wrapping")  # patch.dict would forget what it imports
-    with mock.patch.dict(sys.modules, {extra: None, f"{extra}.pytorch": None}):
+    importlib.import_module("halfstep.integrations._handle")  # patch.dict would forget what it imports
+    with mock.patch.dict(sys.modules, {extra: None, f"{extra}.pytorch": None, "accelerate": None}):
         sys.modules.pop(f"halfstep.integrations.{extra}", None)
         with pytest.raises(ModuleNotFoundError, match=rf"clone.*\.\[{extra}\]"):
             importlib.import_module(f"halfstep.integrations.{extra}")
 
 
 def test_the_trainers_use_only_the_public_api():
-    own = {"transformers", "lightning", "_wrapping"}
+    own = {path.stem for path in Path(halfstep.__file__).with_name("integrations").glob("*.py")}
     private = {name for name in (*vars(halfstep.Optimizer), "_live") if name[0] == "_" and name[1] != "_"}
     for name in own:
         source = Path(halfstep.__file__).with_name("integrations") / f"{name}.py"

@@ -1,7 +1,6 @@
-"""What the trainers share: a model is wrapped for one run of training, and is plain before and after it."""
+"""One wrapper around a trainer's model, which is plain before and after it."""
 
 import gc
-import inspect
 import warnings
 from collections.abc import Mapping
 from datetime import timedelta
@@ -13,33 +12,20 @@ from torch import Tensor, nn
 
 from halfstep import Optimizer
 
-_MESH_OPTIONS = ("mesh", "placements", "tied")
+from ._shares import parameters_of
+
+STATE_KEY = "halfstep_state"  # one level down, so that a stock optimizer cannot take it for its own
+_PATIENCE = timedelta(minutes=5)  # for ranks that a roll call waits for
 _UNWRAPPED_BYTES = 16  # for each trained element: an fp32 weight and up to three moments
-
-
-def read_options(options: Mapping[str, Any], trainers_own: Mapping[str, str]) -> dict[str, Any]:
-    """Check keywords for `Optimizer`. `trainers_own` names the trainer's argument for those that it sets itself."""
-    if not isinstance(options, Mapping):
-        raise TypeError(f"halfstep's options must be a dict such as {{'zero_stage': 2}}, not {options!r}.")
-    keywords = [name for name, p in inspect.signature(Optimizer).parameters.items() if p.kind is p.KEYWORD_ONLY]
-    for name in options:
-        if name in trainers_own:
-            raise ValueError(f"The trainer sets halfstep's {name}. Use {trainers_own[name]} instead.")
-        if name in _MESH_OPTIONS:
-            raise ValueError(f"{name} cannot be honoured: the trainer gives every rank its own data. Write the loop.")
-        if name not in keywords:
-            known = ", ".join(known for known in keywords if known not in (*trainers_own, *_MESH_OPTIONS))
-            raise TypeError(f"{name!r} is not one of halfstep's options, which are {known}. Leave it out.")
-    return dict(options)
+_DOES_NOT_FIT = "The checkpoint's optimizer state does not fit this model and optimizer. Build them as they were."
 
 
 class Wrapping:
-    """Every rank constructs it and calls its methods."""
+    """Takes what `Optimizer` takes. Every rank constructs it and calls its methods."""
 
-    def __init__(self, model: nn.Module, stock: torch.optim.Optimizer, options: Mapping[str, Any]) -> None:
-        if isinstance(stock, Optimizer):
-            raise TypeError("The trainer wraps the optimizer itself. Give it the stock one, not a halfstep.Optimizer.")
-        self.model, self.stock = model, stock
+    def __init__(self, model: nn.Module | list[nn.Module], stock: Any, options: Mapping[str, Any]) -> None:
+        self.model, self.modules = model, model if isinstance(model, list) else [model]
+        self.stocks: list[torch.optim.Optimizer] = stock if isinstance(stock, list) else [stock]
         self.optimizer = Optimizer(model, stock, **options)
         self.alone = not dist.is_initialized() or dist.get_world_size() == 1
         self.host_group: Any = _new_host_group() if dist.is_initialized() else None
@@ -49,12 +35,36 @@ class Wrapping:
         """Whether the model's own weights are only a rounded copy."""
         return self.optimizer.precision != "fp32" and self.optimizer.storage == "master"
 
-    def weights(self) -> dict[str, Any]:
-        """The model's `state_dict`, with the masters on the first rank. Without masters, one rank may call alone."""
+    @property
+    def skipped(self) -> bool:
+        return (report := self.optimizer.last_step) is not None and report.skipped
+
+    def masters(self, everywhere: bool) -> dict[int, Tensor]:
+        """By id of their parameters, on the first rank or on all. Without masters, one rank may call alone."""
         self.optimizer.wait_for_params()
-        state = self.model.state_dict()
-        state.update(self.optimizer.export(trainable_only=True, clean_names=False) if self.has_masters else {})
-        return state
+        if not self.has_masters:
+            return {}
+        whole = self.optimizer.export(trainable_only=True, clean_names=False, rank0_only=not everywhere)
+        prefixes = [f"{number}." if isinstance(self.model, list) else "" for number in range(len(self.modules))]
+        return {
+            id(p): whole[prefix + key]
+            for prefix, module in zip(prefixes, self.modules)
+            for key, p in module.state_dict(keep_vars=True).items()
+            if prefix + key in whole
+        }
+
+    def whole_state(self, everywhere: bool) -> dict[str, Any]:
+        """Unlike `save`, this works while gradients are held, as a GAN's always are."""
+        return {STATE_KEY: self.optimizer.export(optimizer_state=True, rank0_only=not everywhere)}
+
+    def load_whole_state(self, state: Mapping[str, Any]) -> None:
+        self.optimizer.zero_grad()
+        trained = self.optimizer.state_dict()["masters"].keys()  # a weight that has been frozen since needs no state
+        masters = {name: master for name, master in state["masters"].items() if name in trained}
+        try:
+            self.optimizer.load_state_dict({**state, "masters": masters})
+        except ValueError as error:
+            raise ValueError(f"{_DOES_NOT_FIT} {error}") from None
 
     def on_any_rank(self, condition: bool) -> bool:
         """Agreed on the host, so that it does not wait for a GPU."""
@@ -63,24 +73,16 @@ class Wrapping:
             dist.all_reduce(flag, dist.ReduceOp.MAX, self.host_group)
         return bool(flag)
 
-    def roll_call(self, member: str, patience: timedelta) -> None:
+    def roll_call(self, member: str) -> None:
         """Raise, rather than hang, if other ranks do not come."""
         try:
             if not self.alone:
-                dist.monitored_barrier(self.host_group, timeout=patience)
+                dist.monitored_barrier(self.host_group, timeout=_PATIENCE)
         except RuntimeError as error:
             raise RuntimeError(
                 f"{member} was not called on every rank. During training the fp32 weights are spread over the "
                 "ranks, so call it on all of them; only the first writes."
             ) from error
-
-    @torch.no_grad()
-    def share_statistics(self) -> None:
-        """Give every rank the first one's batch norm statistics, as DDP does, so that all evaluate one model."""
-        for module in () if self.alone else self.model.modules():
-            if getattr(module, "track_running_stats", False):
-                for buffer in module.buffers(recurse=False):
-                    dist.broadcast(buffer, 0)
 
     def release(self) -> None:
         """Leave a plain model with fp32 weights, and the stock optimizer with its state."""
@@ -92,15 +94,19 @@ class Wrapping:
                 stacklevel=2,
             )
         # Beside halfstep's buffers there may be no room for fp32 weights either, so they go by way of the host.
-        device = next(self.model.parameters()).device
+        device = parameters_of(self.stocks)[0].device
         self.optimizer.unwrap(keep_state=not lacks_room, widen_frozen=False, on_cpu=lacks_room)
         if lacks_room:
             self._return_to(device)
+        self.close()
+
+    def close(self) -> None:
         if self.host_group is not None:
             dist.destroy_process_group(self.host_group)
 
     def _return_to(self, device: torch.device) -> None:
-        away = sum(p.numel() * p.element_size() for p in self.model.parameters() if p.device != device)
+        model = nn.ModuleList(self.modules)
+        away = sum(p.numel() * p.element_size() for p in model.parameters() if p.device != device)
         gc.collect()
         if self.on_any_rank(away > _free_bytes(device)):
             device = torch.device("cpu")
@@ -109,11 +115,20 @@ class Wrapping:
                 "there. To evaluate it, cast it to 16 bits and move it back.",
                 stacklevel=3,
             )
-        self.model.to(device)
+        model.to(device)
 
     def _lacks_room(self) -> bool:
-        trained: list[Tensor] = [p for group in self.stock.param_groups for p in group["params"] if p.requires_grad]
+        trained = [p for p in parameters_of(self.stocks) if p.requires_grad]
         return bool(trained) and _UNWRAPPED_BYTES * sum(p.numel() for p in trained) > _free_bytes(trained[0].device)
+
+
+@torch.no_grad()
+def share_statistics(model: nn.Module) -> None:
+    """Give every rank the first one's batch norm statistics, as DDP does, so that all evaluate one model."""
+    for module in model.modules() if dist.is_initialized() and dist.get_world_size() > 1 else ():
+        if getattr(module, "track_running_stats", False):
+            for buffer in module.buffers(recurse=False):
+                dist.broadcast(buffer, 0)
 
 
 def _new_host_group() -> Any:

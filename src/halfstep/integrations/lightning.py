@@ -1,4 +1,4 @@
-"""A strategy for Lightning's `Trainer`, with halfstep in place of DDP and the gradient scaler."""
+"""A strategy for Lightning's `Trainer` and for Fabric, with halfstep in place of DDP and the gradient scaler."""
 
 import signal
 from collections.abc import Mapping
@@ -9,16 +9,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from halfstep import LossScale
-
-from ._wrapping import Wrapping, read_options
+from ._handle import Handle
+from ._loop import Loop
+from ._options import plugin_options, read_options
+from ._shares import refuse_outsiders
+from ._wrapping import STATE_KEY, Wrapping, share_statistics
 
 try:
     import lightning.pytorch as pl
+    from lightning.fabric.strategies import Strategy as AnyFabricStrategy
     from lightning.pytorch import callbacks
     from lightning.pytorch.plugins import MixedPrecision, Precision
     from lightning.pytorch.plugins.environments import SLURMEnvironment
     from lightning.pytorch.strategies import DDPStrategy
+    from lightning.pytorch.utilities.model_helpers import is_overridden
+
+    from ._fabric import FabricStrategy
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"halfstep's Strategy needs {error.name}. In your clone of halfstep, run: pip install '.[lightning]'",
@@ -27,28 +33,48 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Strategy"]
 
-_STATE_KEY = "halfstep_state"  # one level down, so that a stock optimizer cannot take it for its own
 _FLAT_STATE_KEY = "halfstep_gathered"  # in checkpoints of earlier releases
-_PRECISIONS = {"32-true": "fp32", "bf16-mixed": "bf16", "16-mixed": "fp16"}
-_OWN_OPTIONS = {"precision": "Trainer(precision=)", "max_grad_norm": "Trainer(gradient_clip_val=)"}
+_OWN_OPTIONS = {
+    "precision": "Trainer(precision=) or Fabric(precision=)",
+    "max_grad_norm": "Trainer(gradient_clip_val=) or fabric.clip_gradients",
+}
 _LAUNCH_OPTIONS = (
     *("accelerator", "parallel_devices", "cluster_environment", "checkpoint_io", "precision_plugin"),
     *("process_group_backend", "timeout", "start_method"),
 )
 
 
+@AnyFabricStrategy.register
 class Strategy(DDPStrategy):
     """Takes the keywords of `halfstep.Optimizer`, and those with which `DDPStrategy` launches its processes.
 
-    The module is wrapped only while `fit` runs. `trainer.optimizers[0]` is then the wrapper.
+    In a `Trainer` the module is wrapped only while `fit` runs. With one optimizer, `trainer.optimizers[0]` is then
+    the wrapper.
     """
 
+    _precision = None  # Fabric asks whether its strategy brings a plugin
+
     def __init__(self, **options: Any) -> None:
-        launch = {name: options.pop(name) for name in _LAUNCH_OPTIONS if name in options}
+        self._launch = {name: options.pop(name) for name in _LAUNCH_OPTIONS if name in options}
         self._options = read_options(options, _OWN_OPTIONS)
-        self._wrapping: Wrapping | None = None
+        self._loop: Loop | None = None
         self._requeue: _DeferredSignal | None = None
-        super().__init__(**launch)
+        super().__init__(**self._launch)
+
+    def _join_fabric(self, plugin: Any) -> None:
+        """Fabric, and only Fabric, sets `precision`. It keeps this object, so the object changes its class."""
+        options, launch = self._options, self._launch | {"accelerator": self.accelerator}
+        if launch.pop("precision_plugin", None) is not None:
+            raise ValueError("precision_plugin is for Lightning's Trainer. Use Fabric(precision=) or (plugins=).")
+        successor = FabricStrategy(options, plugin, **launch)
+        self.__class__, self.__dict__ = FabricStrategy, vars(successor)  # type: ignore[assignment]
+
+    precision = property(fset=_join_fabric)
+
+    @property
+    def _wrapping(self) -> Wrapping | None:
+        """Any of them, to meet the other ranks through."""
+        return next(iter(self._loop.shares), None) if self._loop else None
 
     @property
     def precision_plugin(self) -> Precision:
@@ -72,23 +98,27 @@ class Strategy(DDPStrategy):
         options = plugin.options | self._options
         _refuse_settings(trainer, options)
         super().setup_optimizers(trainer)
-        if len(self.optimizers) > 1 or not self.optimizers[0].param_groups:
-            raise ValueError(
-                "halfstep's Strategy needs exactly one optimizer from configure_optimizers. Use parameter groups "
-                "or, for models that take turns, a loop of your own."
-            )
-        if isinstance(self.optimizers[0], torch.optim.LBFGS) and trainer.accumulate_grad_batches > 1:
+        stocks = self.optimizers
+        if not all(stock.param_groups for stock in stocks):
+            raise ValueError("halfstep's Strategy needs an optimizer. Return one from configure_optimizers.")
+        if isinstance(stocks[0], torch.optim.LBFGS) and trainer.accumulate_grad_batches > 1:
             raise ValueError(
                 "halfstep cannot honour accumulate_grad_batches with LBFGS, whose every evaluation must cover the "
                 "whole batch. Leave it at 1."
             )
-        self._wrapping = Wrapping(module, self.optimizers[0], options)
-        # LearningRateMonitor looks for this, and would otherwise log the rates again under another name.
-        vars(self._wrapping.optimizer)["optimizer"] = self._wrapping.stock
-        self.optimizers = [self._wrapping.optimizer]
+        self._loop = plugin.loop = loop = Loop(options, open_ended=False)
+        loop.add_model(module)
+        handles: list[Any] = [Handle(stock, loop) for stock in stocks]
+        refuse_outsiders(stocks, [module])
+        loop.arrange()
+        if len(stocks) == 1:
+            handles = [wrapping.optimizer for wrapping in loop.shares]
+            # LearningRateMonitor looks for this, and would otherwise log the rates again under another name.
+            vars(handles[0])["optimizer"] = stocks[0]
+        self.optimizers = handles
 
     def block_backward_sync(self) -> Any:
-        return self._wrapping.optimizer.no_sync() if self._wrapping else nullcontext()
+        return self._loop.no_sync() if self._loop else nullcontext()
 
     def on_train_start(self) -> None:
         environment = self.cluster_environment
@@ -101,32 +131,27 @@ class Strategy(DDPStrategy):
             self._requeue.handle()
 
     def on_validation_start(self) -> None:
-        if self._wrapping:
-            self._wrapping.share_statistics()
+        if self._wrapping and self.lightning_module is not None:
+            share_statistics(self.lightning_module)
 
     def on_train_end(self) -> None:
         self.on_validation_start()
 
     def lightning_module_state_dict(self) -> dict[str, Any]:
-        return self._wrapping.weights() if self._wrapping else super().lightning_module_state_dict()
+        with self._loop.showing_masters(None) if self._loop else nullcontext():
+            return super().lightning_module_state_dict()
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        if not self._wrapping:
-            return super().optimizer_state(optimizer)
-        return {_STATE_KEY: self._wrapping.optimizer.export(optimizer_state=True)}
+        if isinstance(optimizer, Handle):
+            return optimizer._whole_state("save_checkpoint", everywhere=False)
+        return self._wrapping.whole_state(everywhere=False) if self._wrapping else super().optimizer_state(optimizer)
 
     def load_optimizer_state_dict(self, checkpoint: Mapping[str, Any]) -> None:
-        states = checkpoint["optimizer_states"]
-        if not (self._wrapping and states and states[0].keys() & {_STATE_KEY, _FLAT_STATE_KEY}):
-            return super().load_optimizer_state_dict(checkpoint)
-        optimizer, state = self._wrapping.optimizer, states[0].get(_STATE_KEY) or _nested(states[0][_FLAT_STATE_KEY])
-        optimizer.zero_grad()
-        trained = optimizer.state_dict()["masters"].keys()  # a weight that has been frozen since needs no state
-        masters = {name: master for name, master in state["masters"].items() if name in trained}
-        try:
-            optimizer.load_state_dict(state | {"masters": masters})
-        except ValueError as error:
-            raise ValueError(f"{_DOES_NOT_FIT} {error}") from None
+        states, wrapping = checkpoint["optimizer_states"], self._wrapping
+        if wrapping and len(self.optimizers) == 1 and states and states[0].keys() & {STATE_KEY, _FLAT_STATE_KEY}:
+            wrapping.load_whole_state(states[0].get(STATE_KEY) or _nested(states[0][_FLAT_STATE_KEY]))
+        else:
+            super().load_optimizer_state_dict(checkpoint)
 
     def teardown(self) -> None:
         self._requeue = None
@@ -139,34 +164,39 @@ class Strategy(DDPStrategy):
         super().teardown()
 
     def _release(self) -> None:
-        if self._wrapping:
-            self._wrapping.release()
-            self.optimizers, self._wrapping = [self._wrapping.stock], None
+        if self._loop:
+            stocks = self._loop.stocks
+            self._loop.close()
+            self.optimizers, self._loop = stocks, None
 
 
 class _Precision(Precision):
     """Keeps the autocast of Lightning's plugin, and leaves scaling and clipping to the wrapper."""
 
+    loop: Loop
+
     def __init__(self, plugin: Precision) -> None:
-        if type(plugin) not in (Precision, MixedPrecision):
-            raise ValueError(
-                f"halfstep cannot honour precision={plugin.precision!r} ({type(plugin).__name__}). Use '32-true', "
-                "'bf16-mixed' or '16-mixed'; for 16-bit weights alone, add Strategy(storage='stochastic')."
-            )
+        self.options = plugin_options(plugin, (Precision, MixedPrecision))
         self._plugin, self.precision = plugin, plugin.precision
-        self.options: dict[str, Any] = {"precision": _PRECISIONS[plugin.precision]}
-        if (scaler := getattr(plugin, "scaler", None)) is not None and (state := scaler.state_dict()):
-            rule = {name: state[name] for name in ("growth_factor", "backoff_factor", "growth_interval")}
-            self.options["loss_scale"] = LossScale(state["scale"], max_scale=max(state["scale"], 2**24), **rule)
 
     def forward_context(self) -> Any:
         return self._plugin.forward_context()
 
     def pre_backward(self, tensor: Tensor, module: Any) -> Tensor:
-        return super().pre_backward(module.trainer.optimizers[0].scale(tensor), module)
+        wrapping, *others = self.loop.shares
+        return super().pre_backward(tensor if others else wrapping.optimizer.scale(tensor), module)
+
+    def backward(self, tensor: Tensor, model: Any, optimizer: Any, *args: Any, **kwargs: Any) -> None:
+        if len(self.loop.shares) == 1 or not self.loop.scales:
+            return super().backward(tensor, model, optimizer, *args, **kwargs)
+        if is_overridden("backward", model, pl.LightningModule):
+            raise ValueError(
+                "halfstep cannot honour the module's own backward() with several loss scales. Use 'bf16-mixed'."
+            )
+        self.loop.backward(tensor, *args, **kwargs)
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
-        optimizer.clip_grad_norm(clip_val)
+        self.loop.clip(self.main_params(optimizer), clip_val, 2.0)
 
     def clip_grad_by_value(self, optimizer: Any, clip_val: float) -> None:
         raise ValueError(_NO_CLIP_BY_VALUE)
@@ -186,7 +216,6 @@ class _DeferredSignal:
             self._handler(self._number, None)
 
 
-_DOES_NOT_FIT = "The checkpoint's optimizer state does not fit this model and optimizer. Build them as they were."
 _NO_CLIP_BY_VALUE = "halfstep cannot honour gradient_clip_algorithm='value'. Clip by 'norm'."
 
 

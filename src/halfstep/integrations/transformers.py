@@ -1,21 +1,25 @@
 """`transformers.Trainer`, with halfstep in place of DDP, autocast and the gradient scaler."""
 
-import json
-from collections.abc import Callable, Iterable, Mapping
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
-from ._wrapping import Wrapping, read_options
+from ._configs import recording_fp32
+from ._options import read_options
+from ._shares import refuse_outsiders
+from ._wrapping import Wrapping, share_statistics
 
 try:
+    import accelerate
     import transformers
-    from accelerate import Accelerator  # type: ignore[import-untyped]
     from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
-    from transformers.utils import CONFIG_NAME
+
+    from .accelerate import Accelerator
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(
         f"halfstep's Trainer needs {error.name}. In your clone of halfstep, run: pip install '.[transformers]'",
@@ -25,8 +29,7 @@ except ModuleNotFoundError as error:
 __all__ = ["Trainer"]
 
 _STATE_FOLDER = "halfstep"
-_PATIENCE = timedelta(minutes=5)  # for ranks that save_model waits for
-_PRECISIONS = {"no": "fp32", "bf16": "bf16", "fp16": "fp16"}
+_FORWARD_OPTIONS = ("precision", "storage", "keep_fp32", "output_dtype", "autocast", "fuse_wgrad")
 _OWN_OPTIONS = {
     "precision": "TrainingArguments(bf16=) or (fp16=)",
     "max_grad_norm": "TrainingArguments(max_grad_norm=)",
@@ -49,12 +52,9 @@ class Trainer(transformers.Trainer):
     def create_accelerator_and_postprocess(self) -> None:
         _refuse_arguments(self.args, self._halfstep_options)
         super().create_accelerator_and_postprocess()
-        kind = self.accelerator.distributed_type.value
-        if kind not in ("NO", "MULTI_CPU", "MULTI_GPU"):
-            raise ValueError(f"Accelerate is set up for {kind}, which halfstep cannot honour. Launch with torchrun.")
         # Trainer names the class itself. Subclasses reach the step through it, so that is where halfstep goes.
         self.accelerator.__class__ = _Accelerator
-        self.accelerator.scaler = None
+        self.accelerator._take_over(self._halfstep_options, open_ended=False)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._release()
@@ -70,9 +70,8 @@ class Trainer(transformers.Trainer):
         return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
-        if self._wrapping and self._wrapping.has_masters:
-            self._wrapping.roll_call("save_model", _PATIENCE)
-        super().save_model(output_dir, _internal_call)
+        with self._saving("save_model", output_dir):
+            super().save_model(output_dir, _internal_call)
 
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self._release()  # auto_find_batch_size comes here again
@@ -89,22 +88,53 @@ class Trainer(transformers.Trainer):
         self._release()
         return super()._finalize_training(*args, **kwargs)
 
-    def _wrap(self, stock: torch.optim.Optimizer) -> Wrapping:
-        options = {"precision": _PRECISIONS[self.args.mixed_precision], "bucket_mb": self.args.ddp_bucket_cap_mb}
-        self._wrapping = Wrapping(self.model, stock, options | self._halfstep_options)
-        return self._wrapping
+    def _wrap(self, stock: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        loop, reference = self.accelerator._loop, getattr(self, "ref_model", None)
+        loop.add_model(self.model)
+        loop.add_optimizer(stock)
+        refuse_outsiders([stock], self._modules())
+        if isinstance(reference, nn.Module) and self.args.device.type == "cpu":
+            loop.options.setdefault("fuse_wgrad", False)  # on some CPUs a fused layer sums in another order
+        loop.arrange()
+        (self._wrapping,) = loop.shares
+        if isinstance(reference, nn.Module):  # TRL's, which must round as the policy does
+            self.accelerator._remove_autocast(self.accelerator.unwrap_model(reference, keep_torch_compile=False))
+            self._wrapping.optimizer.cast_like(reference)
+        return self._wrapping.optimizer
+
+    def _modules(self) -> list[nn.Module]:
+        """The model, and others that a subclass keeps, such as sentence-transformers' losses."""
+        values = [
+            item for value in vars(self).values() for item in (value.values() if type(value) is dict else [value])
+        ]
+        return [value for value in values if isinstance(value, nn.Module)]
 
     def _release(self) -> None:
+        self.accelerator._loop.close()
         if self._wrapping:
-            self._wrapping.release()
-            self.optimizer = self.callback_handler.optimizer = self._wrapping.stock
-            self._wrapping = self.accelerator.wrapping = None
-            self.model_wrapped = self.model
+            if self.optimizer is self._wrapping.optimizer:
+                self.optimizer = self.callback_handler.optimizer = self._wrapping.stocks[0]
+            self._wrapping, self.model_wrapped = None, self.model
             self.accelerator.free_memory()  # so that a later evaluation sets up its own autocast
+
+    def _precompute_ref_logps(self, *args: Any, **kwargs: Any) -> Any:
+        """TRL's DPO calls this before training. The model is wrapped for it, so that it rounds as it will then."""
+        compute = partial(super()._precompute_ref_logps, *args, **kwargs)  # type: ignore[misc]
+        if self._wrapping or self.args.mixed_precision == "no":
+            return compute()
+        loop, options = self.accelerator._loop, self.accelerator._loop.options
+        try:
+            loop.options = {name: options[name] for name in _FORWARD_OPTIONS if name in options}
+            self._wrap(torch.optim.SGD(p for p in self.model.parameters() if p.requires_grad))
+            result = compute()
+        finally:
+            loop.options = options
+        self._release()
+        return result
 
     def _share_statistics(self) -> None:
         if self._wrapping and self.args.ddp_broadcast_buffers is not False:
-            self._wrapping.share_statistics()
+            share_statistics(self.model)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
         if self._wrapping:  # a callback that watches a clock or a file may ask on one rank only
@@ -113,21 +143,38 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self.accelerator.wait_for_everyone()  # a slow callback on one rank must not count as absence
-        super()._save_checkpoint(*args, **kwargs)
+        save_model, own = self.save_model, vars(self).get("save_model")
+
+        def save_masters(output_dir: str, *args: Any, **kwargs: Any) -> None:
+            with self._saving(None, output_dir):
+                save_model(output_dir, *args, **kwargs)
+
+        vars(self)["save_model"] = save_masters  # a subclass's own may never call this class's
+        try:
+            super()._save_checkpoint(*args, **kwargs)
+        finally:
+            del vars(self)["save_model"]
+            vars(self).update({"save_model": own} if own else {})
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         if not self._wrapping or state_dict is not None:
             return super()._save(output_dir, state_dict)
-        weights, config = self._wrapping.weights(), getattr(self.model, "config", None)
-        if isinstance(compiled := getattr(self.model, "_orig_mod", None), nn.Module) and hasattr(compiled, "config"):
-            weights = {key.removeprefix("_orig_mod."): value for key, value in weights.items()}
-        dtype = getattr(config, "dtype", None)
-        super()._save(output_dir, weights)
-        # save_pretrained records the live weights' dtype, to which from_pretrained would round the masters.
-        path = Path(output_dir or self.args.output_dir or "", CONFIG_NAME)
-        if self._wrapping.has_masters and self.args.should_save and config is not None and path.exists():
-            config.dtype = dtype
-            path.write_text(json.dumps(json.loads(path.read_text()) | {"dtype": "float32"}, indent=2) + "\n")
+        with self._saving(None, output_dir):
+            compiled = getattr(self.model, "_orig_mod", None)  # whose keys `from_pretrained` would not know
+            super()._save(output_dir, compiled.state_dict() if compiled and hasattr(compiled, "config") else None)
+
+    @contextmanager
+    def _saving(self, member: str | None, folder: str | None) -> Iterator[None]:
+        """Within, whatever reads a `state_dict` gets the masters."""
+        # Trainer writes on one rank. A subclass may write on all, as that of sentence-transformers does.
+        others = [kind for kind in type(self).__mro__ if kind not in (Trainer, transformers.Trainer)]
+        everywhere = any(name in vars(kind) for kind in others for name in ("_save", "save_model"))
+        with self.accelerator._loop.showing_masters(member, everywhere):
+            if self._wrapping and self._wrapping.has_masters and (everywhere or self.args.should_save):
+                with recording_fp32(self.model, Path(folder or self.args.output_dir or ""), self.args.should_save):
+                    yield
+            else:
+                yield
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._wrapping:
@@ -153,54 +200,30 @@ class Trainer(transformers.Trainer):
 
 
 class _Accelerator(Accelerator):
-    """Sends the step to halfstep while a model is wrapped."""
+    """Wraps only the trainer's own model and optimizer. What a subclass prepares beside them stays Accelerate's."""
 
-    preparing: tuple[nn.Module, Callable[[torch.optim.Optimizer], Wrapping]] | None = None
-    wrapping: Wrapping | None = None
-    native_amp: bool
+    preparing: tuple[nn.Module, Callable[[torch.optim.Optimizer], torch.optim.Optimizer]] | None = None
+    get_state_dict = accelerate.Accelerator.get_state_dict  # a callback may call it on one rank
+
+    def prepare(self, *args: Any, device_placement: Any = None) -> Any:
+        return accelerate.Accelerator.prepare(self, *args, device_placement=device_placement)
 
     def prepare_model(self, model: Any, device_placement: bool | None = None, evaluation_mode: bool = False) -> Any:
         if not self.preparing or model is not self.preparing[0]:
-            return super().prepare_model(model, device_placement, evaluation_mode)
+            return self._prepare_as_usual(model, device_placement, evaluation_mode)
         # Move and compile, but add neither DDP nor autocast. The mark would stop a later trainer from adding them.
-        native_amp, self.native_amp = self.native_amp, False
-        try:
-            vars(model).pop("_is_accelerate_prepared", None)
-            return super().prepare_model(model, device_placement, evaluation_mode=True)
-        finally:
-            self.native_amp = native_amp
-            vars(model).pop("_is_accelerate_prepared", None)
+        self._remove_autocast(model)
+        vars(model).pop("_is_accelerate_prepared", None)
+        prepared = self._prepare_as_usual(model, device_placement, evaluation_mode=True)
+        self._remove_autocast(model)
+        vars(model).pop("_is_accelerate_prepared", None)
+        return prepared
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+        """Callbacks get the wrapper itself."""
         if not self.preparing:
-            return super().prepare_optimizer(optimizer, device_placement)
-        self.wrapping = self.preparing[1](optimizer)
-        return self.wrapping.optimizer
-
-    def no_sync(self, model: Any) -> Any:
-        return self.wrapping.optimizer.no_sync() if self.wrapping else super().no_sync(model)
-
-    def backward(self, loss: Tensor, **kwargs: Any) -> None:
-        # Trainer has divided by the window's tokens, and expects a sum over micro-batches and a mean over ranks.
-        backward = self.wrapping.optimizer.backward if self.wrapping else super().backward
-        backward(loss, **kwargs)
-
-    def unscale_gradients(self, optimizer: Any = None) -> None:
-        """Whatever reads halfstep's gradients gets them unscaled."""
-
-    def clip_grad_norm_(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float = 2) -> Any:
-        if not self.wrapping:
-            return super().clip_grad_norm_(parameters, max_norm, norm_type)
-        given = set(map(id, parameters))
-        groups = self.wrapping.stock.param_groups
-        if any(p.requires_grad and id(p) not in given for group in groups for p in group["params"]):
-            raise ValueError('halfstep clips all parameters together. To clip some, give their group "clip_grad_norm".')
-        return self.wrapping.optimizer.clip_grad_norm(max_norm, norm_type)
-
-    @property
-    def optimizer_step_was_skipped(self) -> bool:
-        report = self.wrapping.optimizer.last_step if self.wrapping else None
-        return report is not None and report.skipped
+            return accelerate.Accelerator.prepare_optimizer(self, optimizer, device_placement)
+        return self.preparing[1](optimizer)
 
 
 def _refuse_arguments(args: Any, options: Mapping[str, Any]) -> None:
@@ -211,7 +234,7 @@ def _refuse_arguments(args: Any, options: Mapping[str, Any]) -> None:
         (args.fsdp, "fsdp", sharding),
         (args.parallelism_config, "parallelism_config", "this Trainer is data-parallel only. Leave it out."),
         (args.n_gpu > 1, f"n_gpu={args.n_gpu}", "it means DataParallel. Launch with torchrun, or show one GPU."),
-        (args.mixed_precision not in _PRECISIONS, f"mixed_precision={args.mixed_precision!r}", "use bf16 or fp16."),
+        (args.mixed_precision == "fp8", f"mixed_precision={args.mixed_precision!r}", "use bf16 or fp16."),
         ("lomo" in optim or "layerwise" in optim, f"optim={optim!r}", "it steps during backward. Choose another."),
         (args.enable_jit_checkpoint, "enable_jit_checkpoint", "each rank would save at its own time. Use save_steps."),
         (several and args.save_on_each_node, "save_on_each_node", "ranks save together. Use a shared output_dir."),

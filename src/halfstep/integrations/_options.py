@@ -1,0 +1,57 @@
+"""From other libraries' settings to the keywords of `Optimizer`."""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from halfstep import LossScale, Optimizer
+
+_MESH_OPTIONS = ("mesh", "placements", "tied")
+# What `TrainingArguments(optim=)` builds, by package and class. A subclass may compute anything, so it is not known.
+_SCOPES = {
+    ("transformers", "Adafactor"): "parameter",
+    # Their 8-bit state has a scale for each block of a parameter.
+    **{("bitsandbytes", name): "parameter" for name in ("AdamW", "Lion", "RMSprop", "AdEMAMix")},
+    **{("schedulefree", f"{name}ScheduleFree"): "element" for name in ("AdamW", "RAdam", "SGD")},
+}
+
+
+def read_options(options: Mapping[str, Any], trainers_own: Mapping[str, str]) -> dict[str, Any]:
+    """Check keywords for `Optimizer`. `trainers_own` names the trainer's argument for those that it sets itself."""
+    if not isinstance(options, Mapping):
+        raise TypeError(f"halfstep's options must be a dict such as {{'zero_stage': 2}}, not {options!r}.")
+    keywords = [name for name, p in inspect.signature(Optimizer).parameters.items() if p.kind is p.KEYWORD_ONLY]
+    for name in options:
+        if name in trainers_own:
+            raise ValueError(f"The trainer sets halfstep's {name}. Use {trainers_own[name]} instead.")
+        if name in _MESH_OPTIONS:
+            raise ValueError(f"{name} cannot be honoured: the trainer gives every rank its own data. Write the loop.")
+        if name not in keywords:
+            known = ", ".join(known for known in keywords if known not in (*trainers_own, *_MESH_OPTIONS))
+            raise TypeError(f"{name!r} is not one of halfstep's options, which are {known}. Leave it out.")
+    return dict(options)
+
+
+def known_scope(stock: torch.optim.Optimizer) -> str | None:
+    return _SCOPES.get((type(stock).__module__.partition(".")[0], type(stock).__name__))
+
+
+def loss_scale(start: float, rule: Mapping[str, Any]) -> LossScale:
+    """That of a `GradScaler`, whose arguments or state are `rule`."""
+    settings = {name: rule[name] for name in ("growth_factor", "backoff_factor", "growth_interval")}
+    return LossScale(start, max_scale=max(start, 2**24), **settings)
+
+
+def plugin_options(plugin: Any, known: tuple[type, ...]) -> dict[str, Any]:
+    """Those that stand for one of Lightning's precision plugins, in its Trainer or in Fabric."""
+    if type(plugin) not in known:
+        raise ValueError(
+            f"halfstep cannot honour precision={plugin.precision!r} ({type(plugin).__name__}). Use '32-true', "
+            "'bf16-mixed' or '16-mixed'; for 16-bit weights alone, add Strategy(storage='stochastic')."
+        )
+    precision = {"32-true": "fp32", "bf16-mixed": "bf16", "16-mixed": "fp16"}[plugin.precision]
+    if (scaler := getattr(plugin, "scaler", None)) is not None and (state := scaler.state_dict()):
+        return {"precision": precision, "loss_scale": loss_scale(state["scale"], state)}
+    return {"precision": precision}

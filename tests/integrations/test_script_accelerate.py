@@ -1,0 +1,299 @@
+"""One script under Accelerate's Accelerator and under halfstep's, on real ranks."""
+
+import contextlib
+import copy
+import itertools
+from datetime import timedelta
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from safetensors.torch import load_file
+from scripted import (
+    Gan,
+    Muddled,
+    adamw,
+    assert_same,
+    assert_tracks,
+    batches,
+    error,
+    has_low_bits,
+    mlp,
+    reset_accelerate,
+    rows,
+)
+from torch import nn
+
+import halfstep
+
+
+def make(ours=True, options=None, **settings):
+    """Imports are slow, so only ranks make them."""
+    import accelerate
+
+    from halfstep.integrations.accelerate import Accelerator
+
+    reset_accelerate()
+    if ours:
+        return Accelerator(cpu=True, halfstep_options=options, **settings)
+    return accelerate.Accelerator(cpu=True, **settings)
+
+
+def weights(accelerator, **models):
+    states = {name: accelerator.get_state_dict(model) for name, model in models.items()}
+    return {f"{name}.{key}": value.clone() for name, state in states.items() for key, value in state.items()}
+
+
+def distil(folder, resume=None, **settings):
+    """On 2 ranks an epoch has two windows of two micro-batches, and a short one."""
+    accelerator, log = make(gradient_accumulation_steps=2, **settings), {}
+    model, teacher = mlp(dist.get_rank() + 2 * bool(resume)), mlp(7).requires_grad_(False)
+    optimizer = adamw(model.parameters())
+    scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)
+    loader = torch.utils.data.DataLoader(rows(40), batch_size=4)
+    model, optimizer, scheduler, loader = accelerator.prepare(model, optimizer, scheduler, loader)
+    teacher = accelerator.prepare_model(teacher, evaluation_mode=True)
+    if resume:
+        accelerator.load_state(resume)
+    for epoch in range(bool(resume), 2):
+        for index, x in enumerate(loader):
+            with accelerator.accumulate(model):
+                accelerator.backward(loss := error(model(x) - teacher(x), x))
+                log[f"loss {epoch} {index}"] = loss.detach()
+                if accelerator.sync_gradients:
+                    log[f"norm {epoch} {index}"] = accelerator.clip_grad_norm_(model.parameters(), 0.5)
+                optimizer.step()
+                scheduler.step()
+                optimizer.zero_grad()
+                log[f"lr {epoch} {index}"] = torch.tensor(optimizer.param_groups[0]["lr"])
+                log[f"skipped {epoch} {index}"] = torch.tensor(accelerator.optimizer_step_was_skipped)
+        accelerator.save_state(folder / str(epoch))
+        accelerator.wait_for_everyone()
+    return log | weights(accelerator, model=model, teacher=teacher), accelerator, model
+
+
+def equals_stock(folder):
+    expected, _, theirs = distil(folder / "stock", ours=False)
+    got, accelerator, model = distil(folder / "ours")
+    assert isinstance(theirs, nn.parallel.DistributedDataParallel) and accelerator.unwrap_model(model) is model
+    assert got.keys() == expected.keys() and expected["norm 0 4"] > 0.5 and "norm 0 2" not in got
+    assert_same(got, expected)
+    for source in ("ours", "stock"):
+        assert_same(distil(folder / "on", folder / source / "0", options={"zero_stage": 2})[0], expected)
+
+
+def test_fp32_equals_accelerate_with_a_short_window_and_after_a_resume(ranks, tmp_path):
+    ranks.run(2, equals_stock, tmp_path, timeout=240)
+
+
+def tracks(folder):
+    expected, *_ = distil(folder / "stock", ours=False, mixed_precision="bf16")
+    got, accelerator, model = distil(folder / "ours", mixed_precision="bf16")
+    assert_tracks(got, expected)
+    assert model[0].weight.dtype == torch.bfloat16 and has_low_bits(got["model.0.weight"])
+    assert torch.equal(got["teacher.0.weight"], expected["teacher.0.weight"])
+
+    accelerator.save_model(model, folder / "saved")
+    with mock.patch.object(accelerator.state, "destroy_process_group"):
+        accelerator.end_training()
+    accelerator.wait_for_everyone()
+    masters = {key: got[f"model.{key}"] for key in model.state_dict()}
+    files = [load_file(path / "model.safetensors") for path in (folder / "saved", folder / "ours" / "1")]
+    torch.testing.assert_close([dict(model.state_dict()), *files], [masters] * 3, rtol=0, atol=0)
+    assert "forward" not in vars(model)
+    assert_same(distil(folder / "on", folder / "ours" / "0", mixed_precision="bf16")[0], got, exactly=True)
+
+
+def test_bf16_tracks_resumes_exactly_and_saves_the_masters(ranks, tmp_path):
+    ranks.run(2, tracks, tmp_path, timeout=240)
+
+
+def overflows(folder):
+    from accelerate.utils import GradScalerKwargs
+
+    scaler = GradScalerKwargs(init_scale=2**24, backoff_factor=2**-7)
+    log, *_ = distil(folder, mixed_precision="fp16", kwargs_handlers=[scaler])
+    skipped = [bool(log[key.replace("norm", "skipped")]) for key in log if key.startswith("norm")]
+    assert skipped[:2] == [True, True] and not skipped[-1]
+    assert log["lr 1 4"] == pytest.approx(0.02 * 0.9 ** (2 * skipped.count(False)))
+
+
+def test_an_overflow_is_reported_and_holds_the_scheduler_back(ranks, tmp_path):
+    ranks.run(2, overflows, tmp_path, timeout=240)
+
+
+def gan(folder, resume=None, **settings):
+    """Prepared one at a time, an optimizer first. The discriminator holds a gradient when the state is saved."""
+    accelerator, nets, log = make(**settings), Gan(), {}
+    for_d, for_g = nets.optimizers()
+    for_d, generator, discriminator, for_g = map(
+        accelerator.prepare, (for_d, nets.generator, nets.discriminator, for_g)
+    )
+    if resume:
+        accelerator.load_state(resume)
+    for step, x in itertools.islice(enumerate(batches(4)), 2 * bool(resume), None):
+        for turn, loss_of in enumerate(nets.losses(generator, discriminator)):
+            optimizer, model = [(for_d, discriminator), (for_g, generator)][turn]
+            optimizer.zero_grad()
+            accelerator.backward(loss := loss_of(x))
+            log[f"loss {step} {turn}"] = loss.detach()
+            log[f"norm {step} {turn}"] = accelerator.clip_grad_norm_(model.parameters(), 0.1)
+            optimizer.step()
+        if step == 1:
+            accelerator.save_state(folder)
+            accelerator.wait_for_everyone()
+    return log | weights(accelerator, generator=generator, discriminator=discriminator)
+
+
+def takes_turns(folder):
+    expected = gan(folder / "stock", ours=False)
+    assert_same(gan(folder / "ours", options={"zero_stage": 2}), expected)
+    for source in ("ours", "stock"):
+        assert_same(gan(folder / "on", folder / source), expected)
+    fp16 = dict(mixed_precision="fp16", options={"loss_scale": 256.0})
+    for settings in (dict(mixed_precision="bf16"), fp16):
+        assert_tracks(got := gan(folder / "narrow", **settings), expected)
+        assert_same(gan(folder / "on", folder / "narrow", **settings), got, exactly=True)
+
+
+def test_two_models_that_take_turns_equal_accelerate(ranks, tmp_path):
+    ranks.run(2, takes_turns, tmp_path, timeout=240)
+
+
+def on_one_loss(folder, case, resume=None, **settings):
+    accelerator, log = make(**settings), {}
+    models = [Muddled()] if case == "interleaved" else [mlp(0, outputs=4), mlp(1)]
+    parameters = [p for model in models for p in model.parameters()]
+    optimizers = {
+        "interleaved": lambda: models[0].optimizers(),
+        "one for two models": lambda: [adamw(parameters)],
+        "one each": lambda: [adamw(model.parameters()) for model in models],
+    }[case]()
+    models, optimizers = [accelerator.prepare(model) for model in models], list(map(accelerator.prepare, optimizers))
+    if resume:
+        accelerator.load_state(resume)
+    for step, x in itertools.islice(enumerate(batches(4)), 2 * bool(resume), None):
+        with accelerator.no_sync(models[0]):
+            accelerator.backward(models[0](2 * x).mean())
+        accelerator.backward(loss := models[0](x) if case == "interleaved" else error(models[1](models[0](x)), x))
+        log[f"loss {step}"], log[f"norm {step}"] = loss.detach(), accelerator.clip_grad_norm_(parameters, 0.5)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+        if step == 1:
+            accelerator.save_state(folder)
+            accelerator.wait_for_everyone()
+    return log | weights(accelerator, **{str(number): model for number, model in enumerate(models)})
+
+
+def step_together(folder, case):
+    expected = on_one_loss(folder / "stock", case, ours=False)
+    assert_same(on_one_loss(folder / "ours", case), expected)
+    for source in ("ours", "stock"):
+        assert_same(on_one_loss(folder / "on", case, folder / source), expected)
+    # A weight that waits for its optimizer keeps its low bits.
+    with mock.patch.object(halfstep.Optimizer, "step", lambda self, _: self.zero_grad()):
+        unmoved = on_one_loss(folder / "narrow", case, mixed_precision="bf16")
+    start = (Muddled() if case == "interleaved" else mlp(0, outputs=4)).state_dict()
+    torch.testing.assert_close({key: unmoved[f"0.{key}"] for key in start}, dict(start), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("case", ["interleaved", "one for two models", "one each"])
+def test_several_models_or_optimizers_on_one_loss_share_one_clip(ranks, tmp_path, case):
+    ranks.run(2, step_together, tmp_path, case, timeout=240)
+
+
+def other_members():
+    accelerator = make(mixed_precision="bf16", options={"keep_fp32": ["3"]})
+    first, second, gain = mlp(0, outputs=4), mlp(1), nn.Parameter(torch.ones(()))
+    idle = mlp(dist.get_rank())
+    optimizer = adamw([*first.parameters(), *second.parameters(), gain])
+    first, second, idle, optimizer = accelerator.prepare(first, second, idle, optimizer)
+    assert [p.dtype for p in (first[0].weight, second[0].weight)] == [torch.bfloat16] * 2
+    assert [p.dtype for p in (first[3].weight, second[3].weight, gain, idle[0].weight)] == [torch.float32] * 4
+    assert torch.equal(idle[0].weight, mlp(0)[0].weight)
+    assert accelerator.prepare(optimizer) is optimizer
+
+    def step():
+        x = batches(1)[0]
+        with accelerator.autocast():
+            assert first[0](x).dtype == torch.bfloat16
+        accelerator.backward(error(gain * second(first(x)), x))
+        optimizer.step()
+        return optimizer.full_param(first[0].weight)
+
+    step()
+    optimizer.check_replicas()
+    assert gain != 1 and optimizer.last_step.grad_norm > 0
+    state = copy.deepcopy(optimizer.state_dict())
+    expected = step()
+    optimizer.load_state_dict(state)
+    assert torch.equal(step(), expected)
+
+    reference = optimizer.cast_like(copy.deepcopy(second))
+    assert torch.equal(reference(rows(2)), second(rows(2)))
+    optimizer.unwrap()
+    assert has_low_bits(accelerator.get_state_dict(first)["0.weight"])
+
+
+def test_the_prepared_optimizer_has_the_wrappers_members_and_trains_a_parameter_outside_the_models(ranks):
+    ranks.run(2, other_members, timeout=240)
+
+
+def manual(folder):
+    """The manual's own test cannot run it, as Accelerate remembers the settings of earlier jobs."""
+    reset_accelerate()
+    page, example = Path(__file__).parents[2] / "docs" / "scripts.md", {}
+    with contextlib.chdir(folder):
+        exec(page.read_text().split("```python")[1].split("```")[0], example)
+    assert has_low_bits(example["model"].weight)
+    assert torch.equal(load_file(folder / "checkpoint" / "model.safetensors")["weight"], example["model"].weight.cpu())
+
+
+def test_the_manuals_example_runs(ranks, tmp_path):
+    ranks.run(0, manual, tmp_path, timeout=240)
+
+
+def refusals(folder):
+    from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs, GradScalerKwargs
+
+    for name, handler, options in (
+        ("comm_hook", DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.BF16), {}),
+        ("bucket_cap_mb", DistributedDataParallelKwargs(bucket_cap_mb=1), {"bucket_mb": 1}),
+        ("GradScalerKwargs", GradScalerKwargs(init_scale=2), {"loss_scale": 2}),
+    ):
+        with pytest.raises(ValueError, match=f"cannot honour {name}"):
+            make(options=options, kwargs_handlers=[handler])
+    with pytest.raises(ValueError, match="'head' matches nothing in any model"):
+        make(options={"keep_fp32": ["head"]}).prepare(model := mlp(0), mlp(1), adamw(model.parameters()))
+    with pytest.raises(ValueError, match="Prepare the plain model"):
+        make().prepare(nn.parallel.DistributedDataParallel(mlp(0)))
+    with pytest.raises(TypeError, match="Give it the stock one"):
+        make().prepare(model := mlp(0), halfstep.Optimizer(model, adamw(model.parameters()), precision="fp32"))
+
+    accelerator, model, x = make(), Muddled(), batches(1)[0]
+    model, first, second = accelerator.prepare(model, *model.optimizers())
+    with pytest.raises(ValueError, match="join_uneven_inputs"):
+        accelerator.join_uneven_inputs([model])
+    accelerator.backward(model(x))
+    with pytest.raises(ValueError, match="clips all parameters together"):
+        accelerator.clip_grad_norm_(model.net[0].parameters(), 1.0)
+    first.step()
+    accelerator.backward(model(x))
+    for optimizer in (first, second):
+        with pytest.raises(RuntimeError, match="AdamW and SGD train parts of the same layers"):
+            optimizer.step()
+    with pytest.raises(ValueError, match="another optimizer's"):
+        first.load_state_dict(second.state_dict())
+
+    if dist.get_rank() == 0:
+        patience = mock.patch("halfstep.integrations._wrapping._PATIENCE", timedelta(seconds=0.2))
+        with patience, pytest.raises(RuntimeError, match="save_state was not called on every rank"):
+            accelerator.save_state(folder)
+    dist.barrier()
+
+
+def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
+    ranks.run(2, refusals, tmp_path, timeout=240)
