@@ -9,7 +9,7 @@ FAST := tests/plan tests/store tests/gradients tests/update tests/torch_api test
 	tests/checkpoint/test_checkpoint_format.py tests/checkpoint/test_checkpoint_resume.py \
 	--deselect tests/gradients/test_rounds.py::test_random_schedules_give_the_right_gradient
 
-.PHONY: train test test-fast test-pretrained bench
+.PHONY: train test test-fast test-downstream test-pretrained bench
 
 train: .venv/.base-installed
 	$(BIN)/halfstep train --nproc 2 --out runs/demo --overwrite
@@ -23,6 +23,10 @@ test: .venv/.dev-installed
 
 test-fast: .venv/.dev-installed
 	$(PYTEST) $(FAST)
+
+# TRL and sentence-transformers, with tiny models that the tests build.
+test-downstream: .venv/.downstream-installed
+	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/integrations/check_*.py
 
 # Downloads four models from Hugging Face, about 1 GB.
 test-pretrained: .venv/.dev-installed
@@ -47,4 +51,8 @@ bench: .venv/.deepspeed-installed
 
 .venv/.dev-installed: .venv/.base-installed
 	$(INSTALL) -e '.[dev]'
+	touch $@
+
+.venv/.downstream-installed: .venv/.dev-installed
+	$(INSTALL) -e '.[dev-downstream]'
 	touch $@

@@ -1,0 +1,105 @@
+"""TRL's trainers with and without halfstep's Trainer, on real ranks. `make test-downstream` runs this."""
+
+import math
+
+import pytest
+import torch
+import torch.distributed as dist
+from downstream import WORDS, assert_same, offline, sentences, settings, start, tokenizer, train
+
+NAMES = ("stock", "ours")
+KEYS = {"SFT": (), "DPO": ("rewards/margins", "rewards/chosen"), "GRPO": ("kl",)}
+
+
+def saved_llama(folder):
+    """In fp32, so that a reference which is not cast differs from the policy. TRL loads its own from this path."""
+    import transformers
+
+    if dist.get_rank() == 0 and not folder.exists():
+        torch.manual_seed(0)
+        sizes = dict(hidden_size=16, intermediate_size=32, num_hidden_layers=1, num_attention_heads=2)
+        tokens = dict(vocab_size=len(WORDS), pad_token_id=0, eos_token_id=1, bos_token_id=None, initializer_range=0.2)
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**sizes, **tokens)).save_pretrained(folder)
+    dist.barrier()
+    return transformers.LlamaForCausalLM.from_pretrained(folder)
+
+
+def early_letters(completions, **_):
+    return [float(sum(word < "h" for word in text.split())) for text in completions]
+
+
+def run(method, ours, folder, name, resume=None, keywords=None, **changes):
+    import datasets
+    import trl
+
+    kind, keywords = start(getattr(trl, f"{method}Trainer"))[ours], dict(keywords or {})
+    columns = {"prompt": sentences(0)} | {
+        "SFT": {"completion": sentences(1)},
+        "DPO": {"chosen": sentences(1), "rejected": sentences(2)[::-1]},
+        "GRPO": {},
+    }[method]
+    if method == "GRPO":
+        changes |= dict(beta=0.1, num_generations=2, max_completion_length=4)
+        keywords["reward_funcs"] = early_letters
+    args = getattr(trl, f"{method}Config")(**settings(folder / name, **changes))
+    if dist.get_rank() == 0 and not (folder / "data").exists():  # TRL's ranks share what they precompute beside it
+        datasets.Dataset.from_dict(columns).save_to_disk(folder / "data")
+    model, data = saved_llama(folder / "llama"), datasets.load_from_disk(folder / "data")
+    trainer = kind(model, args=args, train_dataset=data, processing_class=tokenizer(), **keywords)
+    return train(trainer, resume, ("loss", "grad_norm", "learning_rate", *KEYS[method]))
+
+
+def equals_stock(folder, method):
+    expected = run(method, False, folder, "stock")
+    assert expected["grad_norm"].min() > 0
+    assert_same(run(method, True, folder, "ours", keywords={"halfstep_options": {"zero_stage": 2}}), expected)
+    resumed = [run(method, ours, folder, "on", folder / name / "checkpoint-2") for ours, name in enumerate(NAMES)]
+    assert_same(*resumed)
+
+
+@pytest.mark.parametrize("method", KEYS)
+def test_fp32_equals_trl_also_resumed(ranks, tmp_path, method):
+    ranks.run(2, offline, equals_stock, tmp_path, method, timeout=280)
+
+
+def tracks(folder):
+    expected, got = (run("SFT", ours, folder, name, bf16=True) for ours, name in enumerate(NAMES))
+    torch.testing.assert_close(got["loss"], expected["loss"], rtol=0.005, atol=0)
+    resumed = run("SFT", True, folder, "on", folder / "ours" / "checkpoint-2", bf16=True)
+    torch.testing.assert_close(resumed, got, rtol=0, atol=0)
+
+
+def test_sft_in_bf16_tracks_and_resumes_exactly(ranks, tmp_path):
+    ranks.run(2, offline, tracks, tmp_path, timeout=280)
+
+
+def no_margin(folder, case):
+    import peft
+
+    changes = {
+        "reference": {},
+        "precomputed": {"precompute_ref_log_probs": True},
+        "without autocast": {"keywords": {"halfstep_options": {"autocast": False}}},
+        "LoRA": {"keywords": {"peft_config": peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])}},
+    }[case]
+    got = run("DPO", True, folder, "ours", bf16=True, learning_rate=0.0, save_strategy="no", **changes)
+    assert got["rewards/margins"].tolist() == got["rewards/chosen"].tolist() == [0, 0, 0]
+    assert got["loss"].tolist() == pytest.approx([math.log(2)] * 3, rel=1e-6)
+    assert got["grad_norm"].min() > 0
+    if case != "LoRA":
+        before = saved_llama(folder / "llama").state_dict()
+        torch.testing.assert_close({key: got[key] for key in before}, dict(before), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("case", ["reference", "precomputed", "without autocast", "LoRA"])
+def test_dpo_in_bf16_gives_equal_models_a_margin_of_exactly_0(ranks, tmp_path, case):
+    ranks.run(2, offline, no_margin, tmp_path, case, timeout=280)
+
+
+def no_divergence(folder):
+    first, *later = run("GRPO", True, folder, "ours", bf16=True, save_strategy="no")["kl"].tolist()
+    assert first == 0 and min(later) > 0
+
+
+def test_grpo_in_bf16_starts_with_a_kl_term_of_exactly_0(ranks, tmp_path):
+    ranks.run(2, offline, no_divergence, tmp_path, timeout=280)
