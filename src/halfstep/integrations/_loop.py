@@ -67,9 +67,9 @@ class Loop:
             elif model not in self._untrained:
                 self._untrained[model] = _stand_aside(model)
 
-    def release(self, wrappings: Iterable[Wrapping]) -> None:
+    def release(self, wrappings: Iterable[Wrapping], for_good: bool = False) -> None:
         for wrapping in list(wrappings):
-            wrapping.release()
+            wrapping.release(for_good)
             self.yet_to_step -= set(self.shares.pop(wrapping).stocks)
 
     def forget(self, wrapping: Wrapping) -> None:
@@ -81,7 +81,7 @@ class Loop:
 
     def close(self) -> None:
         """Leave everything plain, and forget it."""
-        self.release(self.shares)
+        self.release(self.shares, for_good=True)
         for hooks in self._untrained.values():
             hooks.close()
         self.models, self.stocks, self._untrained = [], [], {}

@@ -84,10 +84,10 @@ class Wrapping:
                 "ranks, so call it on all of them; only the first writes."
             ) from error
 
-    def release(self) -> None:
-        """Leave a plain model with fp32 weights, and the stock optimizer with its state."""
+    def release(self, for_good: bool = True) -> None:
+        """Leave a plain fp32 model, and the stock optimizer with its state. Only `for_good` may drop that."""
         self.optimizer.zero_grad()  # training may have stopped inside a window
-        if lacks_room := self.on_any_rank(self._lacks_room()):
+        if lacks_room := for_good and self.on_any_rank(self._lacks_room()):
             warnings.warn(
                 "The optimizer's whole state does not fit on one device, so it is dropped now that training has "
                 "ended. The weights are kept. To train on with that state, resume from a checkpoint of this run.",
