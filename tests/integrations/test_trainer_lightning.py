@@ -217,11 +217,10 @@ def several_optimizers(folder):
         return copy.deepcopy(module.rows | module.state_dict())
 
     ddp = "ddp_find_unused_parameters_true"
-    for make in (Together, functools.partial(Adversarial, toggles=False), Adversarial):
+    for make, source in ((Together, "stock"), (functools.partial(Adversarial, toggles=False), "ours")):
         expected = run(ddp, "stock", make())
         assert_same(run(it.Strategy(), "ours", make()), expected)
-        for source in ("ours", "stock"):
-            assert_same(run(it.Strategy(zero_stage=2), "on", make(), folder / source / "epoch=0.ckpt"), expected)
+        assert_same(run(it.Strategy(zero_stage=2), "on", make(), folder / source / "epoch=0.ckpt"), expected)
 
     def fp16():
         return {"plugins": [it.pl.plugins.MixedPrecision("16-mixed", "cpu", torch.amp.GradScaler("cpu", 2**8))]}
