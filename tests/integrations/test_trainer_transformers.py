@@ -251,8 +251,12 @@ def saves_in_its_own_way(folder):
     class Own(ours):
         def save_model(self, output_dir=None, _internal_call=False):
             self.model.save_pretrained(output_dir)
+            self.accelerator.free_memory()
 
-    trainer = trained(Own, folder, bf16=True, max_steps=2)
+    trainer = build(Own, folder, bf16=True, max_steps=2, eval_strategy="no")
+    trainer.ref_model = trainer.model
+    trainer.train()
+    trainer.accelerator.wait_for_everyone()
     loaded = type(trainer.model).from_pretrained(folder / "checkpoint-2")
     assert not torch.equal(loaded.lm_head.weight, loaded.lm_head.weight.bfloat16().float())
     torch.testing.assert_close(loaded.state_dict(), trainer.model.state_dict(), rtol=0, atol=0)

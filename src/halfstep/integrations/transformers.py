@@ -11,7 +11,7 @@ from torch import nn
 
 from ._configs import recording_fp32
 from ._options import read_options
-from ._shares import refuse_outsiders
+from ._shares import ids_in, parameters_of, refuse_outsiders
 from ._wrapping import Wrapping, share_statistics
 
 try:
@@ -93,11 +93,13 @@ class Trainer(transformers.Trainer):
         loop.add_model(self.model)
         loop.add_optimizer(stock)
         refuse_outsiders([stock], self._modules())
-        if isinstance(reference, nn.Module) and self.args.device.type == "cpu":
+        if not (isinstance(reference, nn.Module) and ids_in([reference]).isdisjoint(map(id, parameters_of([stock])))):
+            reference = None  # one that shares trained weights cannot be cast apart from them
+        if reference is not None and self.args.device.type == "cpu":
             loop.options.setdefault("fuse_wgrad", False)  # on some CPUs a fused layer sums in another order
         loop.arrange()
         (self._wrapping,) = loop.shares
-        if isinstance(reference, nn.Module):  # TRL's, which must round as the policy does
+        if reference is not None:  # TRL's, which must round as the policy does
             self.accelerator._remove_autocast(self.accelerator.unwrap_model(reference, keep_torch_compile=False))
             self._wrapping.optimizer.cast_like(reference)
         return self._wrapping.optimizer
@@ -203,7 +205,8 @@ class _Accelerator(Accelerator):
     """Wraps only the trainer's own model and optimizer. What a subclass prepares beside them stays Accelerate's."""
 
     preparing: tuple[nn.Module, Callable[[torch.optim.Optimizer], torch.optim.Optimizer]] | None = None
-    get_state_dict = accelerate.Accelerator.get_state_dict  # a callback may call it on one rank
+    # A callback may call these on one rank, and the trainer lets go of its model itself.
+    get_state_dict, free_memory = accelerate.Accelerator.get_state_dict, accelerate.Accelerator.free_memory
 
     def prepare(self, *args: Any, device_placement: Any = None) -> Any:
         return accelerate.Accelerator.prepare(self, *args, device_placement=device_placement)
