@@ -135,6 +135,46 @@ def accelerate(_):
         assert_close(train(**right), want)
 
 
+def inside_ddp(_):
+    import accelerate as theirs
+    from accelerate.state import AcceleratorState
+    from lightning.fabric import Fabric
+
+    from halfstep.integrations.accelerate import Accelerator
+    from halfstep.integrations.lightning import Strategy
+
+    def prepare(kind, model, optimizer):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        return kind(cpu=True).prepare(model, optimizer)
+
+    def setup(strategy, model, optimizer):
+        fabric = Fabric(accelerator="cpu", devices=2, strategy=strategy)
+        fabric.launch()
+        return fabric.setup(model, optimizer)
+
+    rank = str(torch.distributed.get_rank())
+    os.environ.update(RANK=rank, LOCAL_RANK=rank, WORLD_SIZE="2", LOCAL_WORLD_SIZE="2", MASTER_ADDR="127.0.0.1")
+    for give, wrong, right in ((prepare, theirs.Accelerator, Accelerator), (setup, "ddp", Strategy())):
+        model, optimizer = give(wrong, model := probe(), wrap(model, precision="fp32"))
+        with says("DDP", "integrations.accelerate.Accelerator", "integrations.lightning.Strategy"):
+            model(**GRADIENTS).backward()
+        model, optimizer = give(right, plain := probe(), one_group(plain))
+        for _ in range(2):
+            model(**GRADIENTS).backward()
+            optimizer.step()
+        assert_close(weights(plain), plainly())
+
+
+def reads_a_moment():
+    opt = wrap(model := probe())
+    opt.minimize(model(**GRADIENTS))
+    with says("full_state(p)"):
+        opt.state[model.a]
+    with says("opt.full_state(p) on every rank"):
+        opt.state_dict()["state"]["ab"[torch.distributed.get_rank()]]["momentum_buffer"].max()
+    assert opt.full_state(model.a)["momentum_buffer"].max() == GRADIENTS["a"]
+
+
 def in_own_environment(case, folder, **variables):
     with mock.patch.dict(os.environ, variables):
         case(folder)
@@ -146,6 +186,14 @@ def test_lightning_fits_as_advised(ranks, tmp_path):
 
 def test_an_accelerate_script_trains_as_advised(ranks, tmp_path):
     ranks.run(0, in_own_environment, accelerate, tmp_path, timeout=120)
+
+
+def test_a_wrapped_model_inside_ddp_is_sent_to_the_integrations(ranks, tmp_path):
+    ranks.run(2, in_own_environment, inside_ddp, tmp_path, timeout=120)
+
+
+def test_a_moment_is_read_as_advised(ranks):
+    ranks.run(2, reads_a_moment)
 
 
 def test_transformers_trains_as_advised(ranks, tmp_path):

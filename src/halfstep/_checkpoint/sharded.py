@@ -92,5 +92,6 @@ def _chunks(boxes: list[Box]) -> list[Any]:
 def _refuse() -> NoReturn:
     raise RuntimeError(
         "This state dict holds only one rank's part of the optimizer. Call opt.save(path) on every rank, or give "
-        "the optimizer to torch.distributed.checkpoint.save."
+        "the optimizer to torch.distributed.checkpoint.save. To read a parameter's state, call opt.full_state(p) on "
+        "every rank."
     )

@@ -13,7 +13,7 @@ from torch.autograd.graph import get_gradient_edge
 from .._plan.arena import Param
 from .._plan.mesh import is_partial_sum
 from .._plan.topology import DATA_DIMS
-from .._torch.private import NO_TORCH_FUNCTION, arrived_part, hollow_tensor, is_dtensor
+from .._torch.private import NO_TORCH_FUNCTION, arrived_part, hollow_tensor, is_dtensor, running_backward
 
 _grad_of = attrgetter("grad")
 
@@ -92,11 +92,18 @@ def _local_gradient(grad: Any, param: Any, tp_dim: int | None) -> Tensor:
     return local
 
 
+_INSIDE_DDP = (
+    " DistributedDataParallel (DDP) reads it during backward, so a wrapped model must stay out of DDP, which "
+    "accelerator.prepare and fabric.setup add. Give the plain model and the stock optimizer to "
+    "halfstep.integrations.accelerate.Accelerator, or to Fabric with halfstep.integrations.lightning.Strategy."
+)
+
+
 def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
     raise RuntimeError(
         "p.grad is a placeholder: halfstep holds this gradient, scaled and spread over the ranks. Read it "
         "with opt.full_grad(p) or opt.grad_norms(), and clip with opt.clip_grad_norm(max_norm). "
-        "A pipeline schedule needs opt.attach(schedule)."
+        "A pipeline schedule needs opt.attach(schedule)." + (_INSIDE_DDP if running_backward() >= 0 else "")
     )
 
 
