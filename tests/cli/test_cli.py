@@ -146,11 +146,13 @@ def gpu_job(folder):
         nccl_branches(),
         mock.patch.object(record, "Recorder"),  # It alone reads results, and is tested on its own.
     ):
-        return train_job(folder, accumulate=2)[0]
+        replay = torch.cuda.CUDAGraph.replay
+        with mock.patch.object(torch.cuda.CUDAGraph, "replay", autospec=True, side_effect=replay) as replays:
+            return train_job(folder, accumulate=2)[0], replays.call_count
 
 
-def test_a_step_on_a_gpu_never_waits_for_it(ranks, tmp_path):
-    assert ranks.run(2, gpu_job, tmp_path, device="cuda") == [0, 0]
+def test_a_step_on_a_gpu_is_a_graph_and_never_waits_for_it(ranks, tmp_path):
+    assert ranks.run(2, gpu_job, tmp_path, device="cuda") == [(0, 2)] * 2
 
 
 def host_job(folder, second_host, both=()):
