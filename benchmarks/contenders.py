@@ -88,19 +88,28 @@ def ddp(model: nn.Module, case: Case, device: torch.device, *, zero: bool) -> St
     return autocast_loop(wrapped, make(model.parameters(), fused=True, **ADAMW), case, device)
 
 
-def fsdp2(model: nn.Module, case: Case, device: torch.device) -> Step:
+def reset_parameters(model: nn.Module) -> None:
+    for module in model.modules():
+        if hasattr(module, "reset_parameters"):
+            module.reset_parameters()
+
+
+def fsdp2(model: nn.Module, case: Case, device: torch.device, *, reshards: bool = False) -> Step:
+    """It is fastest if weights stay gathered through a step. With `reshards` it is ZeRO stage 3, as by its default."""
     dtype = DTYPES[case.precision]
     mesh = init_device_mesh(device.type, (case.ranks,))
     policy = MixedPrecisionPolicy(param_dtype=dtype, reduce_dtype=dtype)
     for unit in (*model.blocks, model):
-        fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+        fully_shard(unit, mesh=mesh, mp_policy=policy, reshard_after_forward=None if reshards else False)
+    if next(model.parameters()).is_meta:
+        reset_parameters(model.to_empty(device=device))
     # DTensor plans each new call in a time that grows faster than its tensors; like groups share one plan.
     parameters = list(model.parameters())
     groups = [{"params": parameters[first : first + 200]} for first in range(0, len(parameters), 200)]
     update = clip_and_update(model, torch.optim.AdamW(groups, fused=True, **ADAMW))
 
     def micro_step(batch: torch.Tensor, last: bool) -> torch.Tensor:
-        if case.micro_batches > 1:
+        if case.micro_batches > 1 and not reshards:
             model.set_requires_gradient_sync(last)
             model.set_reshard_after_backward(last)
             model.set_is_last_backward(last)
@@ -145,6 +154,10 @@ def halfstep_step(model: nn.Module, case: Case, device: torch.device, **settings
     import halfstep
 
     stock = torch.optim.AdamW(model.parameters(), **ADAMW)
+    if next(model.parameters()).is_meta:
+        settings |= {"init_weights": reset_parameters}
+    if settings.get("zero_stage") == 3:
+        settings |= {"shard_units": [type(model.blocks[0])]}
     optimizer = halfstep.Optimizer(model, stock, precision=case.precision, max_grad_norm=MAX_NORM, **settings)
 
     def micro_step(batch: torch.Tensor, last: bool) -> torch.Tensor:
@@ -154,7 +167,9 @@ def halfstep_step(model: nn.Module, case: Case, device: torch.device, **settings
             optimizer.step()
         return loss
 
-    return partial(accumulate, micro_step=micro_step)
+    step = partial(accumulate, micro_step=micro_step)
+    step.optimizer = optimizer  # for peak_memory, which saves and loads
+    return step
 
 
 @dataclass(frozen=True)
@@ -167,6 +182,7 @@ class Contender:
     package: str = "torch"
     settings: dict[str, Any] | None = None  # halfstep's keywords
     lean: bool = False  # It rounds what the others keep, so only its memory is compared.
+    on_meta: bool = False  # Its memory is measured from a model on the meta device.
 
     @property
     def installed(self) -> bool:
@@ -187,6 +203,7 @@ CONTENDERS = {
     "ddp": Contender("DDP", partial(ddp, zero=False)),
     "ddp-zero": Contender("DDP + ZeRO", partial(ddp, zero=True)),
     "fsdp2": Contender("FSDP2", fsdp2),
+    "fsdp2-stage3": Contender("FSDP2, resharding", partial(fsdp2, reshards=True), on_meta=True),
     "deepspeed1": Contender("DeepSpeed 1", partial(deepspeed_zero, stage=1), package="deepspeed"),
     "deepspeed2": Contender("DeepSpeed 2", partial(deepspeed_zero, stage=2), package="deepspeed"),
     "halfstep": ours("halfstep", {}),
@@ -200,5 +217,9 @@ CONTENDERS = {
         {"zero_stage": 2, "moments": "packed", "grad_dtype": torch.bfloat16},
         on_one_rank=False,
         lean=True,
+    ),
+    "halfstep-stage3": ours("halfstep, stage 3", {"zero_stage": 3}, on_one_rank=False, on_meta=True),
+    "halfstep-stage3-packed": ours(
+        "halfstep, stage 3, packed", {"zero_stage": 3, "moments": "packed"}, on_one_rank=False, lean=True, on_meta=True
     ),
 }

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import re
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -27,14 +28,26 @@ def process_bytes(field: str) -> int:
     return 1024 * int(re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())[0])
 
 
-def peak_of_training(rank: Rank, case: Case, name: str) -> float:
+def train(rank: Rank, case: Case, name: str, steps: int, folder: str) -> None:
+    """A contender that need never hold the whole model is built without it, and halfstep then saves and loads too."""
+    contender = CONTENDERS[name]
+    step = contender.build(make_model(case, "meta" if contender.on_meta else rank.device), case, rank.device)
+    for number in range(steps):
+        step(rank.batches(case, number))
+    if contender.on_meta and not contender.peer:
+        step.optimizer.save(folder)
+        step.optimizer.load(folder)
+        step(rank.batches(case, steps))
+
+
+def peak_of_training(rank: Rank, case: Case, name: str, folder: str) -> float:
     """The most that any rank holds, from making the model to the end of its last step."""
     libc = ctypes.CDLL(None)
     # Freed tensors go straight back to the system, so the peak is what is alive and not malloc's cache.
     libc.mallopt(M_MMAP_THRESHOLD, 64 * 1024)
     # Loading or compiling code takes memory that depends on caches on disk, so it comes before the start.
     tiny = replace(case, width=HEAD_WIDTH, layers=1, vocabulary=64)
-    rank.build(name, tiny)(rank.batches(tiny, 0))
+    train(rank, tiny, name, 1, folder)
     gc.collect()
 
     cuda = rank.device.type == "cuda"
@@ -44,9 +57,7 @@ def peak_of_training(rank: Rank, case: Case, name: str) -> float:
         libc.malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # resets VmHWM
     start = torch.cuda.memory_allocated() if cuda else process_bytes("VmRSS")
-    step = rank.build(name, case)
-    for number in range(STEPS):
-        step(rank.batches(case, number))
+    train(rank, case, name, STEPS, folder)
     rank.barrier()
     return rank.largest((torch.cuda.max_memory_allocated() if cuda else process_bytes("VmHWM")) - start)
 
@@ -67,11 +78,13 @@ def measure(options: Options) -> dict[str, Any]:
         parameters = [count_parameters(size) for size in sizes]
         results[case.label] = {}
         for name in options.entrants(case, lean=True):
-            peaks = [launch(options, peak_of_training, size, name) for size in sizes]
+            with tempfile.TemporaryDirectory() as folder:
+                peaks = [launch(options, peak_of_training, size, name, folder) for size in sizes]
             added = parameters[1] - parameters[0]
             result = {"parameters": parameters, "peaks": peaks, "growth": (peaks[1] - peaks[0]) / added}
             if (settings := CONTENDERS[name].settings) is not None:
-                result["estimate"] = (estimated(sizes[1], settings) - estimated(sizes[0], settings)) / added
+                result["estimates"] = estimates = [estimated(size, settings) for size in sizes]
+                result["estimate"] = (estimates[1] - estimates[0]) / added
             results[case.label][name] = result
             progress(f"{case.label}, peak bytes per parameter: {name} {result['growth']:.2f}")
     return results

@@ -8,7 +8,9 @@ from ._gradients.window import Window
 from ._graphs.graphs import Graphs
 from ._hooks.autocast import install_autocast
 from ._hooks.edits import Edits
+from ._hooks.filling import Unfilled
 from ._hooks.foreign_graphs import refuse_foreign_graphs
+from ._hooks.gathering import Gathering
 from ._hooks.guard import Guard, LostState
 from ._hooks.homes import Homes
 from ._hooks.linear import FusedLinears
@@ -27,9 +29,10 @@ from ._update.updater import Gather, Updater
 class Parts:
     """Only the public class sees them all. None refers to it, so dropping it releases the model."""
 
-    def __init__(self, plan: Plan, teams: Teams) -> None:
+    def __init__(self, plan: Plan, teams: Teams, were_meta: set[str]) -> None:
         sharings = {role.sharing for role in plan.topology.roles.values()}
         wanted = {ranks for s in sharings for ranks in (s.exchange, s.summed, s.seeded, s.stage)}
+        wanted |= {param.shard.ranks for param in plan.params if param.shard}
         teams.open(wanted, plan.all_to_all, plan.device)
         self.plan, self.store, self.undo = plan, Store(plan, teams), Undo()
         load_kernels(self.store)
@@ -43,8 +46,12 @@ class Parts:
             strip_patches(module)
         self.linears = FusedLinears(self.store, self.window, self.undo)
         install_autocast(plan, self.undo)
-        self.homes = Homes(self.store, self.gather.wait, self.window.watch, self.undo)
-        self.edits = Edits(self.store, self.homes, self.gather.wait, self.undo)
+        self.gathering = Gathering(self.store, self.window, self.undo)
+        wait = partial(_call_each, self.gather.wait, self.gathering.reshard)
+        self.homes = Homes(self.store, wait, self.window.watch, self.undo)
+        self.edits = Edits(self.store, self.homes, wait, self.undo)
+        self.unfilled = Unfilled(plan, teams.host, were_meta, self.undo)
+        self.gathering.checks += [self.homes.require, self.unfilled.require]
         self.overlap = Overlap(plan, self.gather, self.undo)
         mark_written = partial(after_replay, self.edits.mark_written)
         self.updater = Updater(self.store, self.gather, [mark_written, self.overlap.end_step])
@@ -67,6 +74,11 @@ class Parts:
         self.undo.run(lasting_too=False)
         for position in set(lost):
             LostState(self.plan.optimizers.stock[position])
+
+
+def _call_each(*functions: Callable[[], None]) -> None:
+    for function in functions:
+        function()
 
 
 def _connect(plan: Plan, teams: Teams) -> None:

@@ -9,6 +9,7 @@ import torch
 from ._gradients.agreement import Facts, Local, Row
 from ._gradients.window import Window
 from ._hooks.edits import Edits
+from ._hooks.gathering import HEARD_BY_ALL
 from ._hooks.guard import Guard
 from ._hooks.homes import Homes
 from ._hooks.parking import parking
@@ -166,7 +167,7 @@ class Entry:
             def fail(error: Exception = error) -> NoReturn:
                 raise error
 
-            if self._plan.topology.independent:
+            if self._plan.topology.independent and not hasattr(error, HEARD_BY_ALL):
                 with suppress(RuntimeError):
                     self._window.catch_up("step", fail)
             raise

@@ -57,7 +57,9 @@ def summary(store: Store) -> list[str]:
     counters = store.counters
     scale = "dynamic loss scale" if counters.dynamic else "static loss scale" if counters.scales else "no loss scale"
     memory = store.footprint()
-    wires = sorted({DTYPE_NAMES[arena.family.wire_dtype] for arena in plan.arenas if arena.travels})
+    wires = sorted(
+        {DTYPE_NAMES[arena.family.wire_dtype] for arena in plan.arenas if arena.travels or arena.family.gathered}
+    )
     gradients, weights = _sent(plan)
     return [
         f"halfstep: {DTYPE_NAMES[settings.precision]}, storage {settings.storage}, {scale}, "
@@ -65,7 +67,7 @@ def summary(store: Store) -> list[str]:
         f"rank {plan.rank} trains {memory.trained:,} parameters (tensors: {len(plan.params):,}, "
         f"buckets: {sum(len(arena.buckets) for arena in plan.arenas):,})",
         str(memory),
-        "bytes sent per step" + (" and backward:" if plan.optimizers.stage == 2 else ":"),
+        "bytes sent per step" + (" and backward:" if plan.optimizers.stage == 2 or plan.gathers else ":"),
         memory.row(f"gradients ({', '.join(wires)})" if wires else "gradients", gradients),
         memory.row("weights", weights),
         *_savings(plan),
@@ -92,10 +94,16 @@ def _savings(plan: Plan) -> list[str]:
 
 def _sent(plan: Plan) -> tuple[float, float]:
     gradients = weights = 0.0
+    roots = {root for _, root in plan.model.roots}
     for arena in plan.arenas:
         family, summed = arena.family, arena.forms.gradients.dtype.itemsize
         elsewhere = arena.size * (1 - 1 / len(family.exchange))
         gradients += elsewhere * (family.wire_dtype.itemsize + (0 if family.sharded else summed))
         gradients += 2 * summed * arena.owned_size * (1 - 1 / len(family.summed))
         weights += elsewhere * arena.forms.weights.dtype.itemsize * family.sharded
+    for named in plan.tensors.values():  # a root's weights are gathered once, and a block's again for its backward
+        if shard := named.shard:
+            elsewhere, param = shard.padded_size * (len(shard.ranks) - 1), plan.trained.get(id(named.tensor))
+            gradients += elsewhere * param.arena.family.wire_dtype.itemsize if param else 0
+            weights += elsewhere * named.tensor.dtype.itemsize * (1 if shard.unit in roots else 2)
     return gradients, weights

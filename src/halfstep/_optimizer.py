@@ -19,11 +19,14 @@ from torch.distributed.device_mesh import DeviceMesh
 from . import _inspect
 from ._assembly import Parts
 from ._checkpoint import load, plain, save, stateful
+from ._checkpoint.weights import load_weights
 from ._hooks.autocast import autocast_of
 from ._hooks.guard import STATE_IS_ELSEWHERE, NoState
 from ._hooks.likeness import cast_like
+from ._hooks.preparing import prepare
+from ._hooks.sharding import check_unsharding, unshard
 from ._plan.settings import DTYPE_NAMES, LossScale, one_of, read_limit
-from ._plan.survey import TAKEN, make_plan
+from ._plan.survey import TAKEN
 from ._report import StepReport, norms_by_name
 from ._torch.collectives import Teams
 from ._torch.private import outside_compiler, phase, run_state_dict_hooks
@@ -53,7 +56,10 @@ class Optimizer(torch.optim.Optimizer):
         output_dtype: what the model's 16-bit outputs are cast to. None leaves them.
         loss_scale: "auto" (dynamic for fp16, else none), a static number, a `LossScale`, or None.
         max_grad_norm: `step` clips to this global L2 norm, unless `clip_grad_norm` was called.
-        zero_stage: 0 shards nothing, 1 the state, 2 accumulated gradients too. By default 1 if possible.
+        zero_stage: 0 shards nothing, 1 the state, 2 accumulated gradients too, 3 weights too. By default 1 if
+            possible, or 3 for a model that was given to `fully_shard`.
+        shard_units: for stage 3, module classes or `fnmatch` patterns. Each match is gathered as one.
+        init_weights: for a model on the meta device. It is called with the model once its memory exists.
         reduce_dtype: the gradients' type on the wire.
         bucket_mb: the size of a communication bucket.
         fuse_wgrad: whether linear layers write their weight gradient straight into the accumulator.
@@ -80,6 +86,8 @@ class Optimizer(torch.optim.Optimizer):
         loss_scale: Literal["auto"] | float | LossScale | None = "auto",
         max_grad_norm: float | None = None,
         zero_stage: int | None = None,
+        shard_units: Sequence[str | type[nn.Module]] | None = None,
+        init_weights: Callable[[Any], Any] | None = None,
         reduce_dtype: torch.dtype | None = None,
         bucket_mb: float | None = None,
         fuse_wgrad: bool | None = None,
@@ -96,8 +104,8 @@ class Optimizer(torch.optim.Optimizer):
         arguments = {name: value for name, value in locals().items() if name != "self"}
         teams = Teams()
         try:
-            plan = make_plan(arguments, teams)
-            self._live: Parts | None = Parts(plan, teams)
+            plan, were_meta = prepare(arguments, teams)
+            self._live: Parts | None = Parts(plan, teams, were_meta)
         except Exception:
             teams.close()
             raise
@@ -215,6 +223,11 @@ class Optimizer(torch.optim.Optimizer):
         """
         if not callable(fn):
             raise TypeError(f"graphed takes a function that runs whole steps, not {type(fn).__name__}.")
+        if self._parts.plan.gathers:
+            raise ValueError(
+                "graphed does not work with zero_stage=3, where FSDP2 frees and allocates the weights in every "
+                "forward. Call the function as it is, or use a lower stage."
+            )
         serial = next(_graphed_so_far)
 
         @wraps(fn, updated=())
@@ -236,6 +249,7 @@ class Optimizer(torch.optim.Optimizer):
     def full_grad(self, p: Tensor) -> Tensor | None:
         """The whole fp32 gradient, unscaled, averaged and not clipped; None if unused. Collective."""
         plan, store, step = self._parts.plan, self._parts.store, self._parts.step
+        p = self._parts.gathering.shard_of(p)
         param, name = plan.trained.get(id(p)), plan.name_of(p)
         # Pipeline stages ask about different parameters, so only their first question may involve the whole job.
         if plan.topology.same_names or not self._parts.window.settled:
@@ -247,13 +261,14 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def full_param(self, p: Tensor) -> Tensor:
         """A copy of the whole fp32 master weight. Collective among the ranks that hold `p`."""
+        p = self._parts.gathering.shard_of(p)
         param, store = self._parts.entry.ask_about("full_param", p), self._parts.store
         return store.whole_frozen(store.plan.name_of(p)) if param is None else store.whole(store.master(param))
 
     @torch.no_grad()
     def full_state(self, p: Tensor) -> dict[str, Any]:
         """A copy of the optimizer's state for `p`, as whole fp32 tensors. Collective among the ranks that hold `p`."""
-        param = self._parts.entry.ask_about("full_state", p)
+        param = self._parts.entry.ask_about("full_state", self._parts.gathering.shard_of(p))
         return {} if param is None else plain.whole_state(self._parts.store, param)
 
     def grad_norms(self) -> dict[str, float]:
@@ -294,6 +309,8 @@ class Optimizer(torch.optim.Optimizer):
         parts = self._parts
         notes = [f"update: {rule.description}" for rule in parts.updater.rules]
         notes.append(f"fuse_wgrad: {parts.linears.describe()}")
+        if parts.plan.gathers:
+            notes.append(f"units: {parts.gathering.describe()}")
         if parts.plan.settings.overlap_gather:
             notes.append(f"overlap_gather: {f'off, because {why}' if (why := parts.overlap.why_off) else 'on'}")
         return "\n".join([*_inspect.summary(parts.store), *notes, *parts.graphs.describe()])
@@ -318,7 +335,19 @@ class Optimizer(torch.optim.Optimizer):
             parts.window.close()  # any gradients belong to the old weights
             parts.updater.publish_all()
 
-        return load.load(parts.store, path, finish)
+        extra = load.load(parts.store, path, finish)
+        parts.unfilled.review()
+        return extra
+
+    def load_weights(self, path: str | PathLike[str]) -> None:
+        """Fill the model from a safetensors file or a Hugging Face folder. A rank reads what it holds. Collective.
+
+        The optimizer's state stays as it is.
+        """
+        parts = self._parts
+        parts.entry.meet("load_weights", partial(parts.entry.between_steps, "load_weights"), self._check)
+        load_weights(parts.store, path, parts.edits.settle, parts.updater.publish_all)
+        parts.unfilled.review()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the state, masters included, for `torch.distributed.checkpoint`."""
@@ -376,6 +405,7 @@ class Optimizer(torch.optim.Optimizer):
             one_of("keep_state", keep_state, (True, False))
             one_of("widen_frozen", widen_frozen, (True, False))
             one_of("on_cpu", on_cpu, (True, False))
+            check_unsharding(parts.plan, on_cpu)
             parts.entry.between_steps("unwrap")
             parts.homes.bring_back()  # what cannot come is handed over as it is
             parts.edits.notice()
@@ -387,6 +417,7 @@ class Optimizer(torch.optim.Optimizer):
         parts.undo.run(lasting_too=True)
         self._live = None
         taken.hand_over(widen_frozen)
+        unshard(parts.plan, on_cpu)
         return parts.plan.model.given, parts.plan.optimizers.given
 
     def attach(self, schedule: Any, *, weight_fn: Callable[[Any], float | Tensor] | None = None) -> None:

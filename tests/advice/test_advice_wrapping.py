@@ -19,10 +19,6 @@ def freeze_b(model):
     model.b.requires_grad_(False)
 
 
-def materialise(model):
-    model.to_empty(device="cpu").load_state_dict(probe().state_dict())
-
-
 def on_one_memory():
     model = probe()
     model.b = nn.Parameter(model.a.detach())
@@ -33,7 +29,6 @@ MODELS = {
     "fp64, converted": (lambda: probe().double(), "as with model.float()", nn.Module.float),
     "fp64, frozen": (lambda: with_b(torch.ones(3).double()), "or freeze it", freeze_b),
     "complex, frozen": (lambda: with_b(torch.ones(3).cfloat()), "Or freeze it", freeze_b),
-    "meta": (lambda: probe().to("meta"), "to_empty, then initialise or load it", materialise),
     "all frozen": (lambda: probe().requires_grad_(False), "Unfreeze some", lambda model: model.a.requires_grad_()),
     "one memory": (on_one_memory, "Assign one Parameter to both", lambda model: setattr(model, "b", model.a)),
 }

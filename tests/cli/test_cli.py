@@ -110,6 +110,7 @@ def results(folder, held_out_loss):
         (0, {"accumulate": 5}),
         (2, {"zero_stage": 0}),
         (3, {"accumulate": 11, "zero_stage": 2}),  # The last rank has only 10 sequences.
+        (4, {"tp": 2, "accumulate": 2, "zero_stage": 3}),
         (3, {"pp": 3, "layers": 4, "accumulate": 12}),  # Uneven stages; padding fills a whole micro-batch.
     ],
 )
@@ -232,7 +233,8 @@ def test_a_run_depends_on_its_seed_but_not_on_the_encoding(tmp_path):
         (["--accumulate", str(BATCH + 1)], "--accumulate"),
         (["--seed", "-1"], "--seed"),
         (["--precision", "fp8"], "--precision"),
-        (["--zero-stage", "3"], "--zero-stage"),
+        (["--zero-stage", "4"], "--zero-stage"),
+        (["--nproc", "2", "--pp", "2", "--zero-stage", "3"], "use --zero-stage 2"),
         (["--tp", "2"], "a multiple of 2 ranks, not 1"),
         (["--nproc", "6", "--tp", "2", "--pp", "2"], "a multiple of 4 ranks, not 6"),
         (["--nproc", "3", "--tp", "3"], "the 4 heads"),

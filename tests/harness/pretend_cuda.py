@@ -346,6 +346,15 @@ def _clone_storage(storage):
     return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage).clone().untyped_storage()
 
 
+def _resize_storage(storage, size, resize=torch.UntypedStorage.resize_):
+    """To or from no bytes, which is all that FSDP2 does."""
+    if storage.device.type != "cuda":
+        return resize(storage, size)
+    storage._swap_data_ptr_(torch.empty(size, dtype=torch.uint8, device=CARD).untyped_storage())
+    pretend_memory.allocated(torch.empty(0, dtype=torch.uint8, device=CARD).set_(storage))
+    return storage
+
+
 def _set_pinned(address, size):
     _native.set_pinned(address, size)
     return 0  # cudaSuccess
@@ -388,4 +397,5 @@ def _replace_torch_cuda():
         synchronize=streams.synchronize,
     )
     torch.Tensor.record_stream = lambda tensor, stream: None  # the reuse of freed memory is not modelled
+    torch.UntypedStorage.resize_ = _resize_storage
     torch.UntypedStorage.clone = _clone_storage  # for deepcopy: this build cannot make a bare CUDA storage

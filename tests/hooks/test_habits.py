@@ -443,15 +443,11 @@ def test_a_habit_works_or_says_what_to_call_instead(ranks, habit):
 
 
 def already_parallel():
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    sharded = fully_shard(mlp(), mesh=init_device_mesh("cpu", (2,)))
     replicated = nn.parallel.DistributedDataParallel(mlp())
-    for model in (sharded, replicated, nn.Sequential(replicated)):
-        with pytest.raises(ValueError, match=r"is inside (FSDP|DistributedDataParallel).*Pass the plain model"):
+    for model in (replicated, nn.Sequential(replicated)):
+        with pytest.raises(ValueError, match=r"is inside DistributedDataParallel.*Pass the plain model"):
             halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16")
 
 
-def test_a_model_inside_ddp_or_fsdp_is_refused(ranks):
+def test_a_model_inside_ddp_is_refused(ranks):
     ranks.run(2, already_parallel)

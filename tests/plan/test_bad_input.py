@@ -19,7 +19,7 @@ BAD_ARGUMENTS = {
     "output_dtype": [torch.int64, "float"],
     "loss_scale": ["dynamic", 0, -1, math.inf, math.nan, True],
     "max_grad_norm": [0, -1.0, math.nan, "1", True],
-    "zero_stage": [3, -1, "1", True, 1.0],
+    "zero_stage": [4, -1, "1", True, 1.0],
     "reduce_dtype": [torch.int8, torch.float64],
     "bucket_mb": [0, -2, math.inf, "25"],
     "fuse_wgrad": ["yes"],
@@ -70,7 +70,6 @@ def test_a_bad_model_or_optimizer_is_refused():
         lambda model, stock: wrap(model, [stock, stock_adamw(model)]), "'0.weight' is given to the optimizers twice"
     )
     refused(lambda model, stock: wrap(model[:-1], stock), r"shape \(3, 9\) that is not the model's")
-    refused(lambda model, stock: wrap([model, nn.Linear(1, 1, device="meta")], stock), "'1.weight' is on the meta")
     refused(lambda model, stock: wrap([model, nn.LazyLinear(1)], stock), "'1.weight' is not initialised")
     refused(
         wrap, "clip_grad_norm.* must be a positive", lambda _, stock: stock.param_groups[0].update(clip_grad_norm=-1)

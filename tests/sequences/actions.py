@@ -95,7 +95,7 @@ def backward(t):
         t.oracle.backward(rank, batch)
         call = draw_call(t, plain=not weighted and bool(window.batches[-1][2]))
         window.plain |= call is _plain
-        synced.append(sync or stage == 2)
+        synced.append(sync or stage >= 2)
         t.note(f"rank {rank}: {call.__name__}, sync={sync}, {batch}")
         if rank == t.rank:
             call(t.opt, t.model(batch), batch.weight, sync)
@@ -222,6 +222,10 @@ def full_state(t):
         value.fill_(7)  # it is a copy
 
 
+def _local(p):
+    return p.to_local() if hasattr(p, "to_local") else p
+
+
 @action(4)
 def parked(t):
     """Also in the middle of a window. Whatever happens inside, all is as it was afterwards."""
@@ -234,14 +238,14 @@ def parked(t):
     }
     weights = t.choose("weights", (True, False))
     with contextlib.suppress(Left), t.opt.parked(weights=weights):
-        assert all(p.is_cpu == (weights or harness.device.type == "cpu") for p in t.model.parameters())
+        assert all(_local(p).is_cpu == (weights or harness.device.type == "cpu") for p in t.model.parameters())
         if refused := t.choose("refused", (*[None] * len(calls), *calls)):
             with pytest.raises(RuntimeError, match="parked"):
                 calls[refused]()
             t.oracle.window.shared |= not between_steps(t)
         if t.choose("raises", (True, False)):
             raise Left
-    assert all(p.device.type == harness.device.type for p in t.model.parameters())
+    assert all(_local(p).device.type == harness.device.type for p in t.model.parameters())
     if t.choose("check", (True, False)):
         checks.weights(t)
 
@@ -304,6 +308,7 @@ def rewrap(t):
 def unwrap(t):
     checks.choose_masters(t)
     t.opt.unwrap()
+    t.shards = {}
     checks.unwrapped(t)
 
 

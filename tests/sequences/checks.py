@@ -133,7 +133,7 @@ def _one_of(name, actual, masters):
 def weights(t, moved=()):
     """Compare weights and masters. Those that a step has just `moved` may differ, and the oracle takes them over."""
     # Read first: with overlap_gather each use must wait by itself, and export would wait for all.
-    seen = {name: p.detach().to("cpu", copy=True) for name, p in t.model.named_parameters()}
+    seen = {name: t.weight(name) for name in t.names}
     exported = t.opt.export(rank0_only=False)
     for name, weight in t.oracle.weights.items():
         if name in moved:

@@ -4,6 +4,7 @@ import contextlib
 
 import pytest
 import torch
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from sequences import checks
 from sequences.actions import Left, action, backward, between_steps, not_clipped, sums_stay_exact
@@ -22,6 +23,11 @@ LOOKS = {
     "export": lambda t: t.opt.export(),
     "state_dict": lambda t: t.opt.state_dict(),
 }
+
+
+def _draw_route(t):
+    """Torch ignores an assignment to a DTensor's `.data`."""
+    return t.choose("route", [route for route in ROUTES if not (t.sharded and route == "assigning .data")])
 
 
 def _some_names(t):
@@ -45,6 +51,8 @@ def _write(t, values, route):
         return values
     for name, value in values.items():
         p = t.param(name)
+        if isinstance(p, DTensor):
+            value = distribute_tensor(value.contiguous(), p.device_mesh, p.placements, src_data_rank=None)
         if route == "assigning .data":
             p.data = torch.empty_like(p).copy_(value)
         else:
@@ -54,7 +62,7 @@ def _write(t, values, route):
 
 
 def _write_to_both(t, values):
-    route = t.choose("route", ROUTES)
+    route = _draw_route(t)
     for name, value in _write(t, values, route).items():
         if route.startswith("load_state_dict"):
             t.oracle.weights[name].load(value)
@@ -91,7 +99,7 @@ def look(t):
     LOOKS[t.choose("look", LOOKS)](t)
 
 
-@action(1, lambda t: t.world > 1)
+@action(1, lambda t: t.world > 1 and not t.sharded)
 def edit_on_one_rank(t):
     name, rank = t.choose("of", t.oracle.trained), t.choose("rank", range(t.world))
     kept = t.oracle.weights[name].value
@@ -109,6 +117,10 @@ def edit_on_one_rank(t):
 # Casts
 
 
+def _can_cast_back(t):
+    return not (t.sharded and t.oracle.options["keep_fp32"])
+
+
 def _cast_back(t, module):
     dtypes = {p: t.oracle.dtype(name) for name, p in t.model.named_parameters()}
     if len(wanted := {dtypes[p] for p in module.parameters()}) == 1:
@@ -118,14 +130,14 @@ def _cast_back(t, module):
         p.data = p.data.to(dtypes[p])
 
 
-@action(3)
+@action(3, _can_cast_back)
 def cast_and_undo(t):
     module = t.model.get_submodule(t.choose("module", ("", "", "linear")))
     module.to(t.choose("to", (torch.float32, torch.float64)))
     _cast_back(t, module)
 
 
-@action(1)
+@action(1, _can_cast_back)
 def cast_that_stays_for_a_call(t):
     t.model.double()
     with pytest.raises(RuntimeError, match=r"'[\w.]+' changed after wrapping"):
@@ -144,7 +156,7 @@ def temporary_weights(t):
     }
     with contextlib.suppress(Left), t.opt.temporary_weights():
         for _ in range(t.choose("edits", (0, 1, 2))):
-            _write(t, _draw_values(t), t.choose("route", ROUTES))
+            _write(t, _draw_values(t), _draw_route(t))
             LOOKS[t.choose("look", LOOKS)](t)
         if not_clipped(t) and sums_stay_exact(t) and t.choose("backward", (True, False)):
             backward(t)

@@ -21,12 +21,13 @@ def _some_ranks(t):
     return t.choose("ranks", [t.rng.sample(range(t.world), count) for count in (1, t.rng.randint(1, t.world))])
 
 
-def _draw_faults(t, places, error):
-    """A micro-batch for each rank, and for some a fault."""
+def _draw_faults(t, places, error, alike=False):
+    """A micro-batch for each rank, and for some a fault. With `alike`, all fail in the same pass."""
     window = t.oracle.window
     weighted = window.weighted if window.batches else t.rng.random() < 0.4
     batches, faults = [draw_micro_batch(t.rng, weighted) for _ in range(t.world)], {}
-    for rank in _some_ranks(t):
+    places = [t.rng.choice(places)] if alike else places
+    for rank in range(t.world) if alike else _some_ranks(t):
         faults[rank] = Fault(t.rng.choice(places), t.rng.randint(0, len(batches[rank].uses)), error)
     t.note(*batches, faults)
     return batches, faults
@@ -45,7 +46,7 @@ def _strikes_halfway(t, batch, fault):
 @action(3, not_clipped)
 def fail_in_forward_or_backward(t):
     error = t.choose("error", (torch.OutOfMemoryError, ValueError))
-    batches, faults = _draw_faults(t, ("forward", "backward", "backward"), error)
+    batches, faults = _draw_faults(t, ("forward", "backward", "backward"), error, alike=t.sharded)
     for rank, batch in enumerate(batches):
         call = actions.draw_call(t, plain=batch.weight is None and bool(t.oracle.gradients_of(batch)))
         sync = t.choose(f"rank {rank}: {call.__name__}, sync", (True, False))
@@ -53,7 +54,7 @@ def fail_in_forward_or_backward(t):
             with _raises_if(rank in faults, error):
                 call(t.opt, t.model(batch, faults.get(rank)), batch.weight, sync)
     halfway = all(_strikes_halfway(t, batches[rank], fault) for rank, fault in faults.items())
-    if halfway and t.choose("steps", (True, False)):
+    if halfway and not t.sharded and t.choose("steps", (True, False)):
         with pytest.raises(RuntimeError, match="failed halfway"):
             t.opt.step()
         t.oracle.discard()

@@ -74,6 +74,8 @@ def tied_terms(batch):
 
 
 class Model(Probe):
+    is_anchored = False  # at stage 3 every rank must run the backward, even if it uses no weight
+
     def __init__(self, seed):
         super().__init__(seed, **_PROBES)
         self.filters.data = self.filters.data.contiguous(memory_format=torch.channels_last)
@@ -84,7 +86,7 @@ class Model(Probe):
 
     def forward(self, batch, fault=None):
         device = self.matrix.device
-        total = torch.zeros((), device=device)
+        total = torch.zeros((), device=device, requires_grad=self.is_anchored)
         for index, name in enumerate(batch.uses):
             if fault and fault.position == index:
                 total = total + fault.term(device)

@@ -11,7 +11,7 @@ import halfstep
 OPTIONS = {
     "precision": ("fp32", "bf16", "bf16", "fp16"),
     "storage": ("master", "master", "fp32", "stochastic"),
-    "zero_stage": STAGES,
+    "zero_stage": (*STAGES, 3),
     "keep_fp32": ((), (), ("vector",), ("matrix", "linear.bias")),
     "loss_scale": (
         None,
@@ -69,8 +69,16 @@ class Rule:
 def draw_options(rng):
     while True:
         options = _draw(rng, OPTIONS)
+        if options["zero_stage"] == 3 and rng.random() < 0.9:
+            options |= {"fuse_wgrad": False, "overlap_gather": False}
         if not any(ruled_out(options) for ruled_out in RULED_OUT):
             return options
+
+
+def refused_at_stage_3(rules, options):
+    return options["zero_stage"] == 3 and (
+        options["fuse_wgrad"] or options["overlap_gather"] or any(rule.name == "Adafactor" for rule in rules)
+    )
 
 
 def draw_group_moments(rng, rules):

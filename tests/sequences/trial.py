@@ -5,11 +5,12 @@ import random
 import harness
 import pytest
 from small import rank_and_world
+from torch.distributed.tensor import DTensor
 
 import halfstep
 from sequences.model import Model
 from sequences.oracle import Oracle
-from sequences.settings import draw_group_moments, draw_options, draw_rules, packed_names
+from sequences.settings import draw_group_moments, draw_options, draw_rules, packed_names, refused_at_stage_3
 
 
 class Trial:
@@ -26,7 +27,7 @@ class Trial:
         self.wrap()
 
     def build(self, seed):
-        self.model = Model(seed).to(harness.device)
+        self.model, self.shards = Model(seed).to(harness.device), {}
         self.stocks = [rule.build(self.model) for rule in self.rules]
 
     def wrap(self):
@@ -34,11 +35,14 @@ class Trial:
         while True:
             options, group_moments = draw_options(self.rng), draw_group_moments(self.rng, self.rules)
             self.note(options, f"moments of the groups: {group_moments}")
-            if (packed := packed_names(self.rules, options["moments"], group_moments)) is not None:
+            packed = packed_names(self.rules, options["moments"], group_moments)
+            if not (refused := refused_at_stage_3(self.rules, options)) and packed is not None:
                 break
-            with pytest.raises(ValueError, match="moments='packed'"):
+            with pytest.raises(ValueError, match="zero_stage=3" if refused else "moments='packed'"):
                 self._wrapper(options, group_moments)
         self.opt = self._wrapper(options, group_moments)
+        self.sharded = self.model.is_anchored = options["zero_stage"] == 3 and self.world > 1
+        self.shards = dict(self.model.named_parameters()) if self.sharded else {}
         self.oracle.wrap(options, packed)
 
     def _wrapper(self, options, group_moments):
@@ -48,7 +52,12 @@ class Trial:
         return halfstep.Optimizer(self.model, self.stocks if len(self.stocks) > 1 else self.stocks[0], **options)
 
     def param(self, name):
-        return self.model.get_parameter(name)
+        """After a forward without a backward, a sharded model shows the weights that it has gathered."""
+        return self.shards[name] if name in self.shards else self.model.get_parameter(name)
+
+    def weight(self, name):
+        p = self.param(name).detach()
+        return (p.full_tensor() if isinstance(p, DTensor) else p).to("cpu", copy=True)
 
     def set_trainable(self, name, trainable):
         self.param(name).requires_grad_(trainable)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._plan.arena import Param
 from .._store.store import Store
-from .._torch.boxes import Box
+from .._torch.boxes import Box, Boxed
 from .._torch.collectives import together
 from .._torch.private import local_part
 from .._torch.signals import holding_signals
@@ -123,7 +123,7 @@ class _Loading:
                     store.masters[param.arena].write(param, saved)
                     store.state(param).write(param, self._states.pop(param, {}))
                 elif held.kind != EXTRA_STATE:
-                    _set_tensor(held, saved)
+                    set_tensor(held, saved)
             for held, state in self._frozen_states:
                 set_frozen_state(store.plan, held, state)
         except (OSError, ValueError) as error:
@@ -157,7 +157,7 @@ class _Loading:
         )
 
 
-def _set_tensor(held: Held, saved: Stored | Tensor) -> None:
+def set_tensor(held: Held, saved: Boxed | Tensor) -> None:
     local = local_part(held.item)
     with torch.inference_mode(local.is_inference()), torch.no_grad():
         if isinstance(saved, Tensor):

@@ -41,7 +41,7 @@ class Plain:
             return {
                 _key(param): _described(own[param])
                 for param in params
-                if param.arena.family.sharded and param.segments and param.segments[0].first == 0
+                if (param.arena.family.sharded or param.shard) and param.segments and param.segments[0].first == 0
             }
 
         told = {key: state for reply in together(store.teams.host, tell) for key, state in reply.items()}
@@ -124,7 +124,7 @@ def _described(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def _key(param: Param) -> tuple[str, int]:
-    return param.role.name, param.arena.family.exchange[0]
+    return param.role.name, (param.shard.ranks if param.shard else param.arena.family.exchange)[0]
 
 
 def carry_on(store: Store) -> None:

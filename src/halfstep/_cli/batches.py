@@ -38,7 +38,7 @@ class Batches:
         """This rank's part of a step, as exactly `accumulate` micro-batches."""
         starts = self._starts(seed, step)
         parts = [starts[rank::ranks][index::accumulate] for index in range(accumulate)]
-        # Stage 2 needs as many backward calls on every rank, so an empty part runs with no weight.
+        # Stages 2 and 3 need as many backward calls on every rank, so an empty part runs with no weight.
         return [self._read(part) if part else self._read(starts[:1])._replace(weight=0) for part in parts]
 
     def padded(self, seed: int, step: int, rank: int, ranks: int, count: int) -> Batch:

@@ -21,6 +21,8 @@ def check_sizes(settings: Settings, world: int) -> None:
         raise UserError(f"--tp {tp} does not divide the {heads} heads of --width {settings.width}: change either")
     if pp > settings.layers:
         raise UserError(f"--pp {pp} needs a block for each stage: lower it, or raise --layers from {settings.layers}")
+    if pp > 1 and settings.zero_stage == 3:
+        raise UserError(f"--zero-stage 3 does not work with --pp {pp}: use --zero-stage 2, or leave --pp out")
     if world % (tp * pp):
         raise UserError(
             f"--tp {tp} and --pp {pp} need a multiple of {tp * pp} ranks, not {world}: "
@@ -62,15 +64,16 @@ def make_step(
 ) -> TakeStep:
     share = (ranks.rank, ranks.size) if mesh is None else (mesh.get_local_rank("dp"), mesh["dp"].size())
 
-    @optimizer.graphed
     def train_on(window: list[Batch]) -> None:
         for batch in window:
             loss = next_byte_loss(model(batch.inputs), batch.targets)
             optimizer.backward(loss, weight=batch.weight, sync=batch is window[-1])
         optimizer.step()
 
+    quickest = train_on if settings.zero_stage == 3 else optimizer.graphed(train_on)
+
     def in_turn(step: int) -> None:
-        train_on(batches.micro_batches(settings.seed, step, *share, settings.accumulate))
+        quickest(batches.micro_batches(settings.seed, step, *share, settings.accumulate))
 
     if mesh is None or settings.pp == 1:
         return in_turn

@@ -58,7 +58,10 @@ class Settings:
     steps: int = _count(300, _integer(1), f"optimizer steps, of {BATCH} sequences each")
     precision: str | None = _flag(None, "default: the fastest that the hardware has instructions for", choices=DTYPES)
     zero_stage: int | None = _flag(
-        None, "what is sharded: 0 nothing, 1 optimizer state, 2 gradients too (default: 1)", type=int, choices=[0, 1, 2]
+        None,
+        "what is sharded: 0 nothing, 1 optimizer state, 2 gradients too, 3 weights too (default: 1)",
+        type=int,
+        choices=[0, 1, 2, 3],
     )
     storage: str = _flag(
         "master",

@@ -29,6 +29,9 @@ class Capture:
         """Hook each parameter's accumulator. Autograd makes a new one when a parameter's dtype changes."""
         self.detach()
         for param in self._params:
+            if param.shard:  # its gradient comes with its unit's
+                self.nodes.append(None)
+                continue
             trainable = param.tensor.requires_grad
             with torch.enable_grad():
                 self.nodes.append(get_gradient_edge(param.tensor.requires_grad_()).node)

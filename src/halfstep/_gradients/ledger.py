@@ -62,6 +62,13 @@ class Ledger:
         self.held[indices] = _ACCUMULATED[before := self.held[indices]]
         return _WAS_ACCUMULATED[before].tolist()
 
+    def receive(self, index: int, round_number: int, used_here: bool) -> bool:
+        """At stage 3, a sum over ranks goes into the accumulator, even if it is of zeros. Returns whether it adds."""
+        before, self.held[index] = self.held.item(index), Held.SETTLED
+        if used_here and self.first_sent_in.item(index) == NEVER:
+            self.first_sent_in[index] = round_number
+        return before in IN_ACCUMULATOR
+
     def expect(self, bucket: slice) -> None:
         """A round begins to wait for these."""
         self.arrived[bucket] = False

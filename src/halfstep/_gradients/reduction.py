@@ -60,6 +60,12 @@ class Reduction:
                 self.rounds.set_aside()
             self.rounds.pump(may_wait=False)
 
+    def count_round(self) -> int:
+        """One that this rank's peers send at the same point, by other means. Returns its number."""
+        self._begin(())
+        self.rounds.end()
+        return self.rounds.number
+
     def discard(self, params: list[Param]) -> None:
         """Forget these on this rank, without its peers. What has left is forgotten by its owners."""
         self.follow_meeting(to_its_end=True)

@@ -14,6 +14,7 @@ class Schedule:
     def __init__(self, plan: Plan, reduction: Reduction) -> None:
         self._reduction, self._rounds = reduction, reduction.rounds
         self._alone, self._every_backward = len(plan.hosts) == 1, plan.optimizers.stage == 2
+        self._alone |= plan.gathers  # the little that FSDP2 does not hold goes in the step's tail round
         self._overlaps, self._independent = plan.topology.overlaps_backward, plan.topology.independent
         self.synced = True  # False within no_sync
         self.begun = False  # the one overlapped round

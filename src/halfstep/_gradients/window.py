@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .._plan.arena import Bucket, Param
 from .._store.store import Store
+from .._torch.collectives import Ranks
 from .._torch.ownership import holders_of_fresh_gradients
 from .._torch.private import (
     after_this_backward,
@@ -28,6 +29,7 @@ from .losses import Losses, refuse_mixtures
 from .outbox import Outbox
 from .reduction import Reduction
 from .schedule import Schedule
+from .shards import USED_AS_A_SHARD, ShardReduction
 
 _NO_GRADIENT = (None,)
 
@@ -39,6 +41,7 @@ class Window:
         self._reduction = Reduction(store)
         self._rounds, self.agreement = self._reduction.rounds, self._reduction.agreement
         self._schedule = Schedule(store.plan, self._reduction)
+        self.shards = ShardReduction(store, self._reduction.ledger)
         self._placeholders = Placeholders(self._params)
         self.losses = Losses(self._counters)
         self.capture = Capture(self._params, self._device)
@@ -263,6 +266,19 @@ class Window:
         """One that has no `destination`."""
         self._claim(param).take({param: product}, self._schedule.sends, may_keep=True)
 
+    def take_unit(self, ranks: Ranks, terms: dict[Param, Tensor | None]) -> None:
+        """At stage 3, this rank's gradients of a unit that backward has left. None stands for one that is unused."""
+        if self.is_bystander():
+            return
+        if not (used := [param for param, term in terms.items() if term is not None]) and not self._inside:
+            self.prepare()
+        for param in used:
+            self._admit(param)
+            self._claim(param)
+        self.settled, self._writes = False, self._writes + 1
+        terms |= self.losses.gated({param: term for param, term in terms.items() if term is not None})
+        self.shards.send(ranks, terms, self._reduction.count_round(), self._schedule.synced)
+
     def _hook_for(self, param: Param) -> Callable[..., Any]:
         inbox, outbox = self._inboxes[param.arena], self._rounds.outbox_of[param.index]
         return partial(self._on_gradient, param.tensor, param.index, inbox, outbox)
@@ -325,7 +341,8 @@ class Window:
         if self._inside:
             raise RuntimeError("opt.backward scales the loss itself. Pass it the loss, not opt.scale(loss).")
         self._inside_scaled = True
-        after_this_backward(partial(setattr, self, "_inside_scaled", False))
+        # Queued twice, so that it follows the callback in which FSDP2 leaves its last units.
+        after_this_backward(partial(after_this_backward, partial(setattr, self, "_inside_scaled", False)))
 
     def _admit(self, param: Param) -> None:
         if self._placeholders.has_changed(param):
@@ -368,6 +385,8 @@ class Window:
         return self._rounds.outbox_of[param.index]
 
     def _store(self, param: Param, grad: Tensor, synced: bool, may_keep: bool = False) -> None:
+        if param.shard:
+            raise RuntimeError(USED_AS_A_SHARD.format(param.name))
         values = self.losses.gated({param: plain_gradient(grad, param)})
         self._claim(param).take(values, synced, may_keep)
 

@@ -20,7 +20,7 @@ def cast_like(plan: Plan, module: nn.Module) -> None:
         raise TypeError(f"cast_like takes a torch.nn.Module, not {type(module).__name__}.")
     model, root = Model(module, pipelined=False), uncompiled(module)
     # Among a list of wrapped modules, it takes the names of the first of its class.
-    model.roots = [(next((name for name, ours in plan.model.roots if type(ours) is type(root)), ""), root)]
+    model.roots = [(next((name for name, ours in plan.model.roots if isinstance(ours, type(root))), ""), root)]
     namesakes = {name: param for param in plan.params for name in plan.tensors[param.name].names}
     trained = {id(named.tensor): namesakes[name] for name, named in model.tensors(()).items() if name in namesakes}
     tensors = model.tensors(trained)

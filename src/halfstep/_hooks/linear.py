@@ -89,6 +89,8 @@ def _multiplies_into_fp32(device: torch.device, dtype: torch.dtype) -> bool:
 def _obstacle(plan: Plan, module: nn.Module, stored_in_out: bool) -> str | None:
     weight: Any = dict(module.named_parameters(recurse=False)).get("weight")
     asked, device = plan.settings.fuse_wgrad, plan.device
+    if plan.gathers:
+        return "as FSDP2 gathers the weights"
     if "forward" in vars(module) or not (stored_in_out or type(module).forward is nn.Linear.forward):
         return "with a forward of their own"
     if weight is None or not (type(weight) is nn.Parameter or is_dtensor(weight)):

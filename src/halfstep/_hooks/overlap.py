@@ -15,7 +15,7 @@ from .._update.updater import Gather
 from .undo import Link, Undo
 
 _METADATA = ("grad", "requires_grad", "shape", "dtype", "device", "ndim", "is_leaf", "is_cpu", "is_cuda", "layout")
-_READS_NO_VALUES = {
+READS_NO_VALUES = {
     *(getattr(getattr(Tensor, name), access) for name in _METADATA for access in ("__get__", "__set__")),
     *(Tensor.size, Tensor.numel, Tensor.dim, Tensor.element_size, Tensor.is_floating_point, Tensor.__hash__),
 }
@@ -116,7 +116,7 @@ class _Gate:
 def _watching(link: Link[Overlap], arriving: Container[int], ordinary: type) -> type:
     def torch_function(cls: type, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         late = [leaf for leaf in private.leaves((args, kwargs)) if id(leaf) in arriving]
-        if late and link.target and func not in _READS_NO_VALUES:
+        if late and link.target and func not in READS_NO_VALUES:
             link.target.wait_for(late)
             return func(*args, **(kwargs or {}))  # afresh, so that other subclasses among the arguments see it
         with private.without_torch_function():

@@ -19,9 +19,8 @@ from torch import Tensor
 from .._kernels.interface import INDEX_DIMS, Numbering, Segment, Segments
 from .._torch.boxes import RUN_LENGTH, Box, Shape
 from .._torch.collectives import Ranks
-from .._torch.private import local_part
 from .layout import BucketPlan, overlaps, plan_buckets
-from .model import memory_order
+from .model import Shard, memory_order
 from .topology import Role
 
 
@@ -65,6 +64,7 @@ class Family(NamedTuple):
     sharded: bool
     whole: bool  # each parameter has one owner
     capacity: int  # of a bucket, in elements
+    gathered: bool  # they are FSDP2's shards
 
 
 @dataclass(frozen=True, eq=False)
@@ -77,6 +77,12 @@ class Member:
     shape: Shape  # of this rank's part
     strides: Shape
     size: int
+    shard: Shard | None
+
+    @property
+    def padded_size(self) -> int:
+        """FSDP2 gathers as many elements from every rank."""
+        return self.shard.padded_size if self.shard else self.size
 
 
 @dataclass(frozen=True, eq=False)
@@ -173,11 +179,14 @@ class Arena:
         self.position: Final = family.exchange.index(rank)
         self.travels: Final = len(family.exchange) > 1
         self.is_alone: Final = not self.travels and len(family.summed) == 1
+        # A shard's first sum is kept in bf16, as a lone gradient is. In fp16 it could overflow where no term does.
+        is_plain_bf16 = self.forms.weights.dtype == torch.bfloat16 and self.forms.gradients.code is Code.PLAIN
+        self.narrows_sums: Final = family.gathered and self.is_alone and is_plain_bf16
         self.packs_moments: Final = self.forms.state is not None and self.forms.state.code is not Code.PLAIN
         self.params: Final[list[Param]] = []
         self.buckets: Final[list[Bucket]] = []
-        sizes = [member.size for member in members]
-        for plan in plan_buckets(sizes, len(family.exchange), family.capacity, family.whole):
+        sizes, padded = [member.size for member in members], [member.padded_size for member in members]
+        for plan in plan_buckets(padded, len(family.exchange), family.capacity, family.whole):
             self.buckets.append(self._lay_out(plan, members, sizes, first_index))
             self.params.extend(self.buckets[-1].params)
         self.indices: Final = slice(first_index, first_index + len(self.params))
@@ -257,7 +266,7 @@ def logical_runs(local: Tensor, whole_shape: Sequence[int]) -> list[tuple[int, i
 
 def _numbering(member: Member) -> Numbering:
     role = member.role
-    levels = logical_runs(local_part(member.tensor), role.shape)
+    levels = logical_runs(torch.empty_strided(member.shape, member.strides, device="meta"), role.shape)
     sizes, strides = zip(*levels, *[(1, 0)] * (INDEX_DIMS - len(levels)))
     whole = torch.empty(role.shape, device="meta").stride()
     base = sum(offset * stride for offset, stride in zip(role.offset, whole))

@@ -55,9 +55,25 @@ def footprint(plan: Plan, accumulating: bool) -> Estimate:
     for arena in plan.arenas:
         for kind, form, count in _buffers(plan, arena, accumulating):
             (on_device if form.place == plan.device else on_host)[kind] += count * form.dtype.itemsize
-    for tensor in plan.frozen.values():
-        on_device["frozen weights"] += local_part(tensor).numel() * plan.precision.dtype_of(tensor).itemsize
-    return Estimate(sum(param.size for param in plan.params), on_device, on_host)
+    for named in map(plan.tensors.__getitem__, plan.frozen):
+        on_device["frozen weights"] += named.local.numel() * plan.precision.dtype_of(named.tensor).itemsize
+    if plan.gathers:
+        on_device["gathered units"] = _gathered(plan)
+    trained = sum(local_part(param.shard.gathered).numel() if param.shard else param.size for param in plan.params)
+    return Estimate(trained, on_device, on_host)
+
+
+def _gathered(plan: Plan) -> int:
+    """What a backward holds whole: the weights and gradients of the root and of a block, and the next block."""
+    weights, gradients = Counter[Any](), Counter[Any]()
+    for named in plan.tensors.values():
+        if shard := named.shard:
+            size = shard.padded_size * len(shard.ranks) * plan.precision.dtype_of(named.tensor).itemsize
+            weights[shard.unit] += size
+            gradients[shard.unit] += size * (named.kind == "trained")
+    roots = {root for _, root in plan.model.roots}
+    blocks = [2 * weights[unit] + gradients[unit] for unit in weights if unit not in roots]
+    return sum(weights[root] + gradients[root] for root in roots) + max(blocks, default=0)
 
 
 def _buffers(plan: Plan, arena: Arena, accumulating: bool) -> Iterator[tuple[str, Form, int]]:
@@ -69,10 +85,11 @@ def _buffers(plan: Plan, arena: Arena, accumulating: bool) -> Iterator[tuple[str
         optimizer = plan.optimizers.stock[arena.family.optimizer]
         count = max(len(fused_state_keys(optimizer, param.options)) for param in arena.params)
         yield "optimizer state", state, arena.owned_size * (min(count, 1) if arena.packs_moments else count)
-    if arena.is_alone and not accumulating and weights.dtype.itemsize < gradients.dtype.itemsize:
+    stays_narrow = arena.is_alone and (arena.narrows_sums or not arena.family.gathered)
+    if stays_narrow and not accumulating and weights.dtype.itemsize < gradients.dtype.itemsize:
         gradients = weights
     yield "gradients", gradients, arena.owned_size
-    if accumulating and arena.travels and plan.optimizers.stage < 2:
+    if arena.travels and (plan.gathers or (accumulating and plan.optimizers.stage != 2)):
         yield "accumulator", gradients, arena.size
 
 
@@ -95,7 +112,7 @@ def out_of_room(plan: Plan, room: float | None) -> str:
             f"halfstep needs {_size(needed)} on each rank for weights, gradients and state, "
             f"before activations{available}.",
             *lines,
-            "More data-parallel ranks, or freezing weights, also help: "
+            f"More data-parallel ranks{'' if plan.gathers else ' with zero_stage=3'}, or freezing weights, also help: "
             "halfstep.estimate gives the bytes of any settings.",
         ]
     )

@@ -21,6 +21,8 @@ class Placed(NamedTuple):
 def read_meshes(given: Any, world: int) -> tuple[Mesh, ...]:
     if given is None:
         return (Mesh(("dp",), (world,), tuple(range(world))),)
+    if isinstance(given, Mesh):  # read from a sharded model
+        return (given,)
     meshes = list(given) if isinstance(given, list | tuple) else [given]
     if not meshes or not all(isinstance(mesh, DeviceMesh) for mesh in meshes):
         raise TypeError(f"mesh must be a DeviceMesh or a list of them, not {given!r}.")

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Callable, Container, Iterable, Iterator
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from functools import cached_property
 from itertools import pairwise
 from typing import Any
 
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
+from .._torch.collectives import Ranks
 from .._torch.private import NormWithStatistics, is_persistent, local_part, uncompiled
 from .settings import DTYPE_NAMES, Settings
 from .topology import Kind
@@ -19,11 +21,45 @@ from .topology import Kind
 _WRAPPER_NAMES = ("_orig_mod", "_checkpoint_wrapped_module")
 
 
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """How FSDP2 cuts a parameter, at stage 3."""
+
+    unit: nn.Module
+    dims: tuple[str, ...]  # of the mesh
+    ranks: Ranks  # in the order of their shards
+    position: int
+    axis: int
+    gathered: Tensor  # like what the forward sees
+    reduce_dtype: torch.dtype | None  # of the user's policy
+    is_planned: bool  # fully_shard has yet to be called
+
+    @cached_property
+    def length(self) -> int:
+        """Of every shard along the axis, with its padding."""
+        return -(-local_part(self.gathered).shape[self.axis] // len(self.ranks))
+
+    @cached_property
+    def padded_size(self) -> int:
+        whole = local_part(self.gathered)
+        return whole.numel() // max(1, whole.shape[self.axis]) * self.length
+
+
 @dataclass
 class Named:
     tensor: Tensor
     names: list[str]  # a shared tensor has several
     kind: Kind
+    shard: Shard | None = None
+
+    @property
+    def local(self) -> Tensor:
+        """This rank's part. One that is yet to be cut is on the meta device."""
+        local, shard = local_part(self.tensor), self.shard
+        if shard is None or not shard.is_planned:
+            return local
+        rows = min(shard.length, max(0, len(local) - shard.position * shard.length))
+        return torch.empty(rows, *local.shape[1:], dtype=local.dtype, device="meta")
 
     @property
     def is_parameter(self) -> bool:
@@ -81,8 +117,8 @@ class Model:
                     )
         return {named.names[0]: named for named in by_id.values()}
 
-    def check(self, tensors: dict[str, Named]) -> torch.device:
-        """Refuse what cannot be wrapped, and return the parameters' device."""
+    def check(self, tensors: dict[str, Named], moved_to: torch.device | None) -> torch.device:
+        """Refuse what cannot be wrapped, and return the parameters' device. Those on the CPU may be `moved_to` one."""
         for name, module in self.modules():
             if isinstance(module, _parallel_wrappers()):
                 raise ValueError(
@@ -98,17 +134,15 @@ class Model:
         for name, named in tensors.items():
             if nn.parameter.is_lazy(named.tensor):
                 raise ValueError(f"{name!r} is not initialised yet. Run one forward before wrapping.")
-            if named.tensor.is_meta:
-                raise ValueError(
-                    f"{name!r} is on the meta device. Materialise the model (to_empty, then initialise or "
-                    "load it) before wrapping."
-                )
+        params = {name: param for name, param in params.items() if not param.is_meta}
         devices = {local_part(param).device: name for name, param in params.items()}
+        if moved_to and set(devices) <= {moved_to, torch.device("cpu")}:
+            devices = {moved_to: ""}
         if len(devices) > 1:
             places = ", ".join(f"{name!r} on {device}" for device, name in devices.items())
             raise ValueError(f"A rank's parameters must be on one device, but there is {places}. Move them.")
         _check_separate_memory(params)
-        return next(iter(devices), None) or _default_device()
+        return next(iter(devices), None) or default_device()
 
 
 def memory_order(tensor: Tensor) -> tuple[int, ...]:
@@ -122,14 +156,14 @@ def dense_strides(tensor: Tensor) -> tuple[int, ...]:
     return tensor.stride() if tensor.is_contiguous() else torch.empty_like(tensor, device="meta").stride()
 
 
-def _default_device() -> torch.device:
-    """For a pipeline stage without parameters."""
+def default_device() -> torch.device:
+    """For a model on the meta device, or a pipeline stage without parameters."""
     return torch.device("cuda", torch.cuda.current_device()) if torch.cuda.is_available() else torch.device("cpu")
 
 
 def _parallel_wrappers() -> tuple[type, ...]:
     fsdp = sys.modules.get("torch.distributed.fsdp")
-    sharding = (fsdp.FullyShardedDataParallel, fsdp.FSDPModule) if fsdp else ()
+    sharding = (fsdp.FullyShardedDataParallel,) if fsdp else ()
     return (nn.parallel.DistributedDataParallel, nn.DataParallel, *sharding)
 
 

@@ -139,6 +139,14 @@ def _read_scopes(asked: Sequence[Any], optimizers: Sequence[optim.Optimizer]) ->
 
 def _choose_stage(asked: int | None, optimizers: Sequence[optim.Optimizer], scopes: Sequence[str]) -> int:
     whole = [type(one).__name__ for one, scope in zip(optimizers, scopes) if scope == "model"]
+    for optimizer, scope in zip(optimizers, scopes) if asked == 3 else ():
+        if scope != "element":
+            known = type(optimizer) in _KNOWN or _needs_closure(optimizer)
+            raise ValueError(
+                f"At zero_stage=3 no rank holds a whole tensor, and {type(optimizer).__name__} "
+                f"{'needs' if known else 'may need'} them. Use a lower stage, or an element-wise optimizer such as "
+                + ("AdamW." if known else "AdamW. If this is one, say so with update_scope='element'.")
+            )
     if whole and asked:
         raise ValueError(
             f"zero_stage={asked} shards the update, but {whole[0]} may mix information across parameters. "
@@ -154,21 +162,21 @@ def warn_about_unknown(optimizers: Optimizers) -> None:
                 f"{type(optimizer).__name__} keeps parameters in {where!r}. Its step() is given stand-ins for them, "
                 "which it will not find there, so its update may differ. Make it tell parameters apart by their "
                 "groups, by `state`, or by attributes on them.",
-                stacklevel=4,
+                stacklevel=5,
             )
         for inner in _held_by(optimizer):
             if inner.state is not optimizer.state:
                 warnings.warn(
                     f"{type(optimizer).__name__} trains as usual, but wrapping, unwrap() and a checkpoint carry only "
                     f"its own `state`, and not that of the {type(inner).__name__} inside it.",
-                    stacklevel=4,
+                    stacklevel=5,
                 )
         if scope is None and type(optimizer) not in _KNOWN:
             warnings.warn(
                 f"halfstep does not know {type(optimizer).__name__}, so every rank runs its whole update "
                 "(zero_stage=0). To shard it, pass update_scope='element' if it treats each element alone, "
                 "or 'parameter' if it needs whole tensors; 'model' keeps this and silences the warning.",
-                stacklevel=4,
+                stacklevel=5,
             )
 
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from .._torch.collectives import Ranks, sums_on_the_way
-from .._torch.private import is_dtensor, local_part
+from .._torch.private import is_dtensor
 from .arena import Arena, Code, Family, Form, Forms, Member, Param
 from .mesh import tensor_parallel_dim
 from .model import Model, Named, Precision, dense_strides
@@ -43,13 +43,14 @@ class Plan:
         families: dict[tuple[Family, str], list[Member]] = defaultdict(list)
         for name, role in self.topology.roles.items():
             if self.tensors[name].kind == "trained":
-                tensor = self.tensors[name].tensor
+                tensor, local, shard = self.tensors[name].tensor, self.tensors[name].local, self.tensors[name].shard
+                seen = shard.gathered if shard else tensor
                 tp_dim = (
-                    tensor_parallel_dim(tensor, self.settings.meshes, self.rank) if self._is_on_a_mesh(tensor) else None
+                    tensor_parallel_dim(seen, self.settings.meshes, self.rank) if self._is_on_a_mesh(seen) else None
                 )
-                local, options = local_part(tensor), self.optimizers.group_at(self.optimizers.places[id(tensor)])
+                options = self.optimizers.group_at(self.optimizers.places[id(tensor)])
                 member = Member(
-                    name, tensor, role, options, tp_dim, tuple(local.shape), dense_strides(local), local.numel()
+                    name, tensor, role, options, tp_dim, tuple(local.shape), dense_strides(local), local.numel(), shard
                 )
                 # A tied weight lies alone, so that its layout is the same in every pipeline stage.
                 is_tied = not set(role.sharing.summed) <= set(role.sharing.stage)
@@ -76,12 +77,26 @@ class Plan:
     @cached_property
     def all_to_all(self) -> set[Ranks]:
         """The exchanges in which some gradients travel by NCCL's all-to-all."""
-        return {
+        narrow = (param for param in self.params if self.nccl and param.arena.family.wire_dtype != torch.float32)
+        return {param.shard.ranks for param in narrow if param.shard and len(param.shard.ranks) > 1} | {
             arena.family.exchange
             for arena in self.arenas
             for parcel in (parcel for bucket in arena.buckets for parcel in bucket.parcels)
             if self.nccl and arena.travels and not sums_on_the_way(arena.family.wire_dtype, parcel.bounds)
         }
+
+    @cached_property
+    def gathers(self) -> bool:
+        """Whether FSDP2 holds some of the model, or is to."""
+        return any(named.shard for named in self.tensors.values())
+
+    @property
+    def is_draft(self) -> bool:
+        """Whether the model has yet to be sharded, given memory or moved. It is then planned again."""
+        return any(
+            named.local.is_meta or (named.is_parameter and named.local.device != self.device)
+            for named in self.tensors.values()
+        )
 
     @property
     def offloads(self) -> bool:
@@ -107,14 +122,16 @@ class Plan:
         sharing, position = member.role.sharing, self.optimizers.places[id(member.tensor)][0]
         dtype, fused = self.precision.dtype_of(member.tensor), self.optimizers.is_fused(position)
         # Summing 16-bit terms in fp32 takes an all-to-all, which NCCL does well only within a host.
-        sums_in_fp32 = not self.nccl or len({self.hosts[rank] for rank in sharing.exchange}) == 1
-        wire = self.settings.reduce_dtype or (dtype if dtype == torch.bfloat16 and sums_in_fp32 else torch.float32)
+        senders = member.shard.ranks if member.shard else sharing.exchange
+        sums_in_fp32 = not self.nccl or len({self.hosts[rank] for rank in senders}) == 1
+        asked = self.settings.reduce_dtype or (member.shard.reduce_dtype if member.shard else None)
+        wire = asked or (dtype if dtype == torch.bfloat16 and sums_in_fp32 else torch.float32)
         # Exchanges whose sums are added must share a layout, though their wires may differ.
         element = 4 if self.nccl and len(sharing.summed) > 1 else wire.itemsize
         capacity = max(1, int((self.settings.bucket_mb or _BUCKET_MB.get(self.device.type, 50.0)) * 2**20 / element))
         whole = sharing.sharded and self.optimizers.scopes[position] != "element" and not fused
-        forms = self.forms_of(member.tensor)
-        return Family(forms, wire, position, sharing.exchange, sharing.summed, sharing.sharded, whole, capacity)
+        forms, peers = self.forms_of(member.tensor), (sharing.exchange, sharing.summed, sharing.sharded)
+        return Family(forms, wire, position, *peers, whole, capacity, member.shard is not None)
 
     def forms_of(self, tensor: Tensor) -> Forms:
         settings, device, place = self.settings, self.device, self.optimizers.places[id(tensor)]

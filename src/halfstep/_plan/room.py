@@ -4,7 +4,7 @@ import torch
 
 from .._torch.collectives import Team, together
 from .._torch.pinned import free_host_bytes
-from .._torch.private import local_part, map_leaves
+from .._torch.private import leaves, local_part
 from .._torch.tensors import bytes_in
 from .footprint import footprint, out_of_room
 from .plan import Plan
@@ -37,4 +37,5 @@ def device_room(plan: Plan) -> float | None:
     params = [named.tensor for named in plan.tensors.values() if named.is_parameter]
     replaced = [[p, p.grad, plan.optimizers.state_of(p) if id(p) in plan.trained else None] for p in params]
     cached = torch.cuda.memory_reserved(plan.device) - torch.cuda.memory_allocated(plan.device)
-    return torch.cuda.mem_get_info(plan.device)[0] + cached + bytes_in(map_leaves(torch.Tensor, local_part, replaced))
+    here = [local for local in map(local_part, leaves(replaced)) if local is not None and local.is_cuda]
+    return torch.cuda.mem_get_info(plan.device)[0] + cached + bytes_in(here)

@@ -74,7 +74,7 @@ class Settings:
         self.output_dtype: Final = optional("output_dtype", read_dtype)
         self.loss_scale: Final = _loss_scale(given["loss_scale"], self.precision)
         self.max_grad_norm: Final = optional("max_grad_norm", read_limit)
-        self.zero_stage: Final = one_of("zero_stage", given["zero_stage"], (None, 0, 1, 2))
+        self.zero_stage: Final = one_of("zero_stage", given["zero_stage"], (None, 0, 1, 2, 3))
         self.reduce_dtype: Final = optional("reduce_dtype", read_dtype)
         self.bucket_mb: Final = optional("bucket_mb", _positive)
         self.fuse_wgrad: Final = one_of("fuse_wgrad", given["fuse_wgrad"], (None, True, False))
@@ -90,6 +90,25 @@ class Settings:
             )
         self.placements: Final = read_placements(given["placements"], self.meshes)
         self.tied: Final = _tied(given["tied"])
+        self.shard_units: Final = optional("shard_units", _units)
+        self.init_weights: Final = optional("init_weights", _is_function)  # ranks compare settings, so not itself
+        self._check_stage_3()
+
+    def _check_stage_3(self) -> None:
+        if self.zero_stage != 3:
+            if self.shard_units is not None:
+                raise ValueError("shard_units says what zero_stage=3 gathers as one. Pass that too, or leave it out.")
+            return
+        if self.fuse_wgrad or self.overlap_gather:
+            name = "fuse_wgrad" if self.fuse_wgrad else "overlap_gather"
+            raise ValueError(
+                f"{name}=True does not work with zero_stage=3, where FSDP2 gathers each weight for its use. "
+                f"Leave {name} out."
+            )
+        if found := [dim for dim in ("pp", "ep") if any(mesh.size(dim) > 1 for mesh in self.meshes)]:
+            raise ValueError(f"zero_stage=3 does not work on a mesh with {found[0]!r}. Use zero_stage=1 or 2 there.")
+        if len(self.meshes) > 1:
+            raise ValueError("zero_stage=3 takes one mesh. Pass the one that the model lies on, not a list.")
 
     @property
     def weight_dtype(self) -> torch.dtype:
@@ -125,6 +144,19 @@ def _positive(name: str, value: Any) -> float:
     if not (is_number(value) and 0 < value < math.inf):
         raise ValueError(f"{name} must be a positive, finite number, not {value!r}.")
     return float(value)
+
+
+def _units(name: str, value: Any) -> tuple[Any, ...]:
+    units = tuple(value) if isinstance(value, Iterable) and not isinstance(value, str) else (value,)
+    if not all(isinstance(one, str) or (isinstance(one, type) and issubclass(one, torch.nn.Module)) for one in units):
+        raise TypeError(f"{name} must hold module classes, or patterns such as ['layers.*'], not {value!r}.")
+    return tuple(sorted(units, key=repr))
+
+
+def _is_function(name: str, value: Any) -> bool:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function that takes the model, not {value!r}.")
+    return True
 
 
 def _grad_dtype(value: Any) -> torch.dtype | None:

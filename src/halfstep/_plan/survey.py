@@ -15,7 +15,7 @@ from .._torch.private import local_part
 from .._torch.tensors import checksum
 from .arena import logical_runs
 from .mesh import place
-from .model import Model, Named, Precision, has_own_operators, memory_order
+from .model import Model, Named, Precision, default_device, has_own_operators, memory_order
 from .moments import check_moments
 from .optimizers import ELEMENTWISE, Optimizers, warn_about_unknown
 from .plan import Plan
@@ -23,6 +23,7 @@ from .quantised import refuse_quantised_state
 from .room import check_room
 from .settings import DTYPE_NAMES, Settings, group_limit
 from .topology import Held, list_ranks, plan_topology
+from .units import find_shards, implied_arguments, sharded_units
 
 TAKEN = "_taken_by_halfstep"  # an attribute of wrappers, and of the optimizers that they have taken over
 CLAIMED: set[int] = set()  # ids of parameters. An attribute would be pickled with them
@@ -53,13 +54,16 @@ def make_plan(arguments: dict[str, Any], teams: Teams) -> Plan:
     together(teams.host, lambda: refuse_quantised_state(plan))
     _check_copies(together(teams.host, lambda: _checksums(plan)))
     check_room(plan, teams.host)
-    _warn(plan)
-    warn_about_unknown(optimizers)
+    if not plan.is_draft:
+        _warn(plan)
+        warn_about_unknown(optimizers)
     return plan
 
 
 def imagine_plan(arguments: dict[str, Any], ranks: int, device: torch.device) -> Plan:
     """The first rank's plan for AdamW, if every rank had this model on such a device."""
+    if sharded_units(Model(arguments["model"], pipelined=False)):
+        raise ValueError("estimate takes the model before it is sharded. Build another, on the meta device.")
     settings, model = Settings(arguments, ranks), Model(arguments["model"], pipelined=False)
     trained = {id(p): p for module in model.listed for p in module.parameters() if p.requires_grad}
     optimizers = Optimizers(
@@ -67,7 +71,10 @@ def imagine_plan(arguments: dict[str, Any], ranks: int, device: torch.device) ->
     )
     tensors = model.tensors(trained)
     precision = Precision(model, tensors, settings)
-    held = tuple(Held(name, named.kind, tuple(local_part(named.tensor).shape)) for name, named in tensors.items())
+    find_shards(model, tensors, precision, settings, 0)
+    held = tuple(
+        _with_shard(Held(name, named.kind, tuple(named.local.shape)), named) for name, named in tensors.items()
+    )
     matched = {("keep_fp32", pattern) for pattern in precision.matched}
     _check_descriptions([_Description({}, held, matched, {}, "", 0)], settings)
     topology = plan_topology(settings.meshes, [held] * ranks, (), 0, optimizers.stage > 0)
@@ -78,28 +85,42 @@ class _Survey:
     """This rank's own look at the arguments and the model. Its attributes become the plan's."""
 
     def look(self, arguments: dict[str, Any], teams: Teams) -> _Description:
-        self.settings = settings = Settings(arguments, len(teams.everyone))
+        self.settings = settings = Settings(implied_arguments(arguments, len(teams.everyone)), len(teams.everyone))
         self.model = Model(arguments["model"], settings.pipelined)
         self.optimizers = Optimizers(arguments["optimizer"], arguments["update_scope"], settings.zero_stage)
         groups = self.optimizers.groups
         self.tensors = self.model.tensors({id(p) for group in groups for p in group["params"] if p.requires_grad})
         _refuse_claimed(self.optimizers.stock, self.tensors)
-        self.device = self.model.check(self.tensors)
+        self.device = self.model.check(self.tensors, self._destination(arguments, teams))
         self.nccl = teams.uses_nccl(self.device)
         self.precision = Precision(self.model, self.tensors, settings)
         self._check_groups()
         check_moments(self.optimizers, settings.moments)
+        find_shards(self.model, self.tensors, self.precision, settings, teams.rank)
         rules = {where: self._describe_rule(where) for where in set(self.optimizers.places.values())}
         matched = {("keep_fp32", pattern) for pattern in self.precision.matched}
         held = []
         for name, named in self.tensors.items():
-            placed, patterns = place(named.names, named.tensor, settings.meshes, settings.placements, teams.rank)
+            seen = named.shard.gathered if named.shard else named.tensor
+            placed, patterns = place(named.names, seen, settings.meshes, settings.placements, teams.rank)
             matched |= {("placements", pattern) for pattern in patterns}
-            held.append(self._describe(name, named, rules)._replace(**placed._asdict()))
+            held.append(_with_shard(self._describe(name, named, rules)._replace(**placed._asdict()), named))
         limits = {where: limit for where in rules if (limit := group_limit(self.optimizers.group_at(where)))}
         agreed = {name: repr(value) for name, value in vars(settings).items()}
         agreed |= {"zero_stage": repr(self.optimizers.stage), "the device": self.device.type}
         return _Description(agreed, tuple(held), matched, limits, socket.gethostname(), torch.initial_seed())
+
+    def _destination(self, arguments: dict[str, Any], teams: Teams) -> torch.device | None:
+        """Where a model goes that is on the meta device, or that stage 3 takes from the host's memory."""
+        if any(named.tensor.is_meta for named in self.tensors.values()):
+            real = [named.tensor.device for named in self.tensors.values() if named.is_parameter]
+            if any(device.type not in ("cpu", "meta") for device in real):
+                return next(device for device in real if device.type not in ("cpu", "meta"))
+            on_cpu = getattr(arguments["mesh"], "device_type", None) == "cpu" or all(d.type == "cpu" for d in real)
+            return torch.device("cpu") if on_cpu else default_device()
+        if self.settings.init_weights:
+            raise ValueError("init_weights is for a model on the meta device, and this one is not. Leave it out.")
+        return default_device() if self.settings.zero_stage == 3 and teams.needs_gpu else None
 
     def _check_groups(self) -> None:
         names = {id(named.tensor): name for name, named in self.tensors.items() if named.is_parameter}
@@ -150,11 +171,12 @@ class _Survey:
         return f"{type(optimizer).__name__}({sorted(options.items())}) on {scope}s"
 
     def _describe(self, name: str, named: Named, rules: dict[tuple[int, int], str]) -> Held:
-        local, kind = local_part(named.tensor), named.kind
+        local, kind = named.local, named.kind
         order = memory_order(local) if kind == "trained" else ()
         dtype = str(local.dtype)
         if named.is_parameter:
             dtype += f", kept as {self.precision.dtype_of(named.tensor)}"
+        dtype += ", on the meta device" * named.tensor.is_meta
         held = Held(name, kind, tuple(local.shape), order, dtype, tuple(named.names[1:]))
         if kind != "trained":
             return held
@@ -167,6 +189,12 @@ class _Survey:
                 )
         state = {key: (value.ndim, value.dtype) for key, value in kept.items()}
         return held._replace(rule=rules[where] + (f" with state {state}" if state else ""), group=where)
+
+
+def _with_shard(held: Held, named: Named) -> Held:
+    if (shard := named.shard) is None:
+        return held
+    return held._replace(mesh=0, split=(*held.split, *((dim, shard.axis) for dim in shard.dims)), gathered=True)
 
 
 def _refuse_claimed(optimizers: Sequence[torch.optim.Optimizer], tensors: dict[str, Named]) -> None:
@@ -191,7 +219,7 @@ def _check_roles(plan: Plan) -> None:
         named = plan.tensors[name]
         if named.kind != "trained":
             continue
-        local, position = local_part(named.tensor), plan.optimizers.places[id(named.tensor)][0]
+        local, position = named.local, plan.optimizers.places[id(named.tensor)][0]
         scope, optimizer = plan.optimizers.scopes[position], type(plan.optimizers.stock[position]).__name__
         is_split = tuple(local.shape) != role.shape
         if (scope == "parameter" and is_split) or (scope == "model" and (is_split or not plan.topology.same_names)):
@@ -212,7 +240,12 @@ def _checksums(plan: Plan) -> dict[tuple[str, int], int]:
         if plan.tensors[name].kind != "unsaved buffer"
         and role.sharing.seeded[0] == plan.rank
         and role.sharing.seeded != role.sharing.copies
+        and not _is_overwritten(plan.tensors[name])
     }
+
+
+def _is_overwritten(named: Named) -> bool:
+    return named.tensor.is_meta or (named.shard is not None and named.shard.is_planned and named.shard.position > 0)
 
 
 def _warn(plan: Plan) -> None:
@@ -221,13 +254,13 @@ def _warn(plan: Plan) -> None:
         warnings.warn(
             f"{left_out[0]!r} requires a gradient but is in no parameter group, so halfstep does not reduce, unscale, "
             "clip or update it. Freeze it or, if another optimizer trains it, pass both optimizers as a list.",
-            stacklevel=4,
+            stacklevel=5,
         )
     if plan.settings.reduce_dtype == torch.float16 and plan.settings.loss_scale is None:
         warnings.warn(
             "Without a loss scale, reduce_dtype=torch.float16 rounds gradients below 3e-8 to zero. "
             "Use torch.bfloat16, or pass loss_scale=halfstep.LossScale().",
-            stacklevel=4,
+            stacklevel=5,
         )
 
 

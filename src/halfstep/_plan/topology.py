@@ -49,6 +49,7 @@ class Held(NamedTuple):
     partial: bool = False  # its gradient is summed along tp
     rule: str = ""  # its optimizer and options
     group: tuple[int, int] = (0, 0)  # its optimizer's position, and its group's
+    gathered: bool = False  # FSDP2 holds it, and `split` ends with the dimensions that it is sharded along
 
 
 class Sharing(NamedTuple):
@@ -128,7 +129,7 @@ def plan_topology(
         for variant in found:
             if rank in variant.ranks:
                 split = tuple(dim for dim, _ in first.split)
-                sharing = geometry.sharing(mesh, holders, split, first.partial, name in declared)
+                sharing = geometry.sharing(mesh, holders, split, first.partial, name in declared, first.gathered)
                 group = groups.index(variant.held.group) if first.kind == "trained" else -1
                 roles[variant.held.name] = Role(name, len(by_kind[first.kind]), shape, offset, group, sharing)
         by_kind[first.kind].append(name)
@@ -190,6 +191,7 @@ _MUST_AGREE = {
     "kind": "whether it is trained",
     "dtype": "its dtype",
     "mesh": "its mesh",
+    "gathered": "whether it is sharded",
     "split": "its placement",
     "partial": "its placement",
     "rule": "its optimizer's settings",
@@ -285,13 +287,15 @@ class _Geometry:
     def stage_of(self, mesh: int, holders: Ranks) -> Ranks:
         return self.along(mesh, holders, set(DIMS) - {"pp"})
 
-    def sharing(self, mesh: int, holders: Ranks, split: tuple[str, ...], partial: bool, tied: bool) -> Sharing:
+    def sharing(
+        self, mesh: int, holders: Ranks, split: tuple[str, ...], partial: bool, tied: bool, gathered: bool
+    ) -> Sharing:
         data = set(DATA_DIMS) - set(split)
         across_stages = {"pp"} if tied else set()
         exchange_dims = data - {"dp_replicate"}
-        sharded = self.sharded and len(self.along(mesh, holders, exchange_dims)) > 1
+        sharded = self.sharded and not gathered and len(self.along(mesh, holders, exchange_dims)) > 1
         if not sharded:
-            exchange_dims = data
+            exchange_dims = set() if gathered else data  # a shard's gradient comes summed over its unit's ranks
         exchange = self.along(mesh, holders, exchange_dims)
         contributors = self.along(mesh, holders, data | across_stages | ({"tp"} if partial else set()))
         exchanges = {self.along(mesh, contributors, exchange_dims, origin) for origin in contributors}

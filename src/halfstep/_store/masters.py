@@ -39,7 +39,7 @@ class Masters:
         """A storage of its own on the same memory, so that saving one weight does not save them all."""
         part = self.weights.part(param)
         start = part.storage_offset() * part.itemsize
-        memory = part.untyped_storage()[start : start + part.nbytes]
+        memory = part.untyped_storage()[start : start + param.padded_size * part.itemsize]
         self.views[param] = part.new_empty(0).set_(memory, 0, param.shape, param.strides)
         return self.views[param]
 

@@ -187,8 +187,12 @@ class Teams:
     def __getitem__(self, ranks: Ranks) -> Team:
         return self._teams[ranks]
 
+    @property
+    def needs_gpu(self) -> bool:
+        return self._has_nccl and "cpu:" not in dist.get_backend_config()
+
     def uses_nccl(self, device: torch.device) -> bool:
-        if self._has_nccl and device.type != "cuda" and "cpu:" not in dist.get_backend_config():
+        if self.needs_gpu and device.type != "cuda":
             raise ValueError(
                 f"The model is on {device} but the process group is NCCL. "
                 "Move the model to the device that halfstep.init() returns before wrapping it."

@@ -15,6 +15,8 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
+from .fsdp import follow_shard
+
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 CASTS_MODULE = "_apply"  # the method behind `to`, `float`, `cuda` and their like
 outside_compiler = torch._disable_dynamo  # a decorator that, unlike the public one, imports nothing until called
@@ -63,6 +65,7 @@ def like_parameter(param: Any, local: Tensor) -> Any:
 
 def point_at(param: Any, local: Tensor) -> None:
     """Make `param` use the memory and dtype of `local`, keeping its identity and attributes."""
+    local = follow_shard(param, local)
     if is_dtensor(param) and local.device.type != param.device.type:  # `from_local` would take it back to the mesh
         param._local_tensor = local
         return
@@ -95,6 +98,10 @@ def holders(tensor: Any) -> tuple[int, ...] | None:
     return own if base is None else (*own, sys.getrefcount(base), _users(base))
 
 
+def is_view(tensor: Tensor) -> bool:
+    return tensor._base is not None
+
+
 def graphs_reuse_memory() -> bool:
     """Whether torch.compile's CUDA graphs may be in use, whose next replay overwrites the gradients of the last."""
     trees = sys.modules.get("torch._inductor.cudagraph_trees")
@@ -109,6 +116,10 @@ def stop_allocating_to_pool(device_index: int, pool: Any) -> None:
 def tensor_hooks(tensor: Tensor) -> tuple[int, ...]:
     """Their keys."""
     return tuple(tensor._backward_hooks or ())
+
+
+def hook_functions(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
+    return list((tensor._backward_hooks or {}).values())
 
 
 def will_accumulate(node: Any) -> bool | None:
@@ -164,6 +175,12 @@ def under_transform() -> bool:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     return uncompiled(module._modules["_orig_mod"]) if "_orig_mod" in module._modules else module  # type: ignore[arg-type]
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    """What is inside torch.compile and torch's checkpoint_wrapper."""
+    inner = module._modules.get("_orig_mod", module._modules.get("_checkpoint_wrapped_module"))
+    return module if inner is None else unwrapped(inner)
 
 
 def is_persistent(module: nn.Module, buffer_name: str) -> bool:

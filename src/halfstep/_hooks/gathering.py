@@ -1,0 +1,286 @@
+"""Stage 3 while it trains. FSDP2 gathers and frees the weights; this takes their gradients as backward leaves a unit.
+
+Ranks that gather different units would hang, or mix up weights of equal size. So they call the roll on the host: at
+each forward, at the end of each backward and, where that is cheap or the run is new, before each unit.
+"""
+
+import warnings
+import zlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._gradients.agreement import Flag, Local
+from .._gradients.shards import own_term
+from .._gradients.window import Window
+from .._plan.model import clean_name
+from .._plan.units import sharded_units
+from .._store.store import Store
+from .._torch import fsdp
+from .._torch.private import (
+    edit_count,
+    however_backward_ends,
+    is_dtensor,
+    is_view,
+    like_parameter,
+    local_part,
+    outside_compiler,
+    running_backward,
+)
+from .undo import Link, Undo
+
+HEARD_BY_ALL = "heard_by_all_ranks"  # an attribute of an error
+_NEW_RUN = 3  # backward passes
+
+
+class Gathering:
+    def __init__(self, store: Store, window: Window, undo: Undo) -> None:
+        self._plan, self._store, self._window = store.plan, store, window
+        self._units, self._roots = sharded_units(store.plan.model), _outermost(store.plan.model.roots)
+        self._names = {id(named.tensor): name for name, named in store.plan.tensors.items()}
+        self._labels = {
+            module: repr(clean_name(name)) if clean_name(name) else "the model"
+            for prefix, root in store.plan.model.roots
+            for name, module in root.named_modules(prefix=prefix)
+            if fsdp.is_sharded(module)
+        }
+        self._awaited: set[fsdp.Unit] = set()  # their forward has run, and their backward may follow
+        self._borrowed: dict[nn.Module, list[fsdp.Unit]] = {}  # by a root, what only its running forward has gathered
+        self._edit_counts: dict[fsdp.Weight, int] = {}  # of the gathered weights
+        self._gathered_from: dict[fsdp.Unit, int] = {}  # ... and of a unit's shards, when it was last gathered
+        self._unchecked, self._backwards, self._in_backward = 0, 0, False
+        self.checks: list[Callable[[], None]] = []  # each refuses weights that cannot be gathered
+        if self._units:
+            self._install(undo)
+
+    def _install(self, undo: Undo) -> None:
+        link = undo.link(self)
+        for unit in self._units:
+            unit.forget_gathered()
+            unit.watch(undo.patch, *(partial(call, unit) for call in (self._enter, self._reenter, self._leave)))
+            if unit.module not in self._roots:
+                undo.push(unit.module.register_forward_hook(_own_output, prepend=True).remove)
+        for root in self._roots:
+            fsdp.start(root)
+            undo.push(root.register_forward_pre_hook(partial(_hook, link, "before_forward"), prepend=True).remove)
+            undo.push(root.register_forward_hook(partial(_hook, link, "after_forward")).remove)
+        for _, root in self._plan.model.roots:
+            undo.patch(root, "zero_grad", _on_shards, link)
+        held_by_roots = {id(w.shard) for unit in self._units if unit.module in self._roots for w in unit.weights}
+        for module in self._plan.model.distinct_modules():
+            own = set(map(id, module.parameters(recurse=False)))
+            if own & held_by_roots and module not in self._roots:
+                undo.push(module.register_forward_pre_hook(partial(link.call, "before_part"), prepend=True).remove)
+                undo.push(module.register_forward_hook(partial(link.call, "after_part")).remove)
+            if own:
+                undo.push(module.register_load_state_dict_pre_hook(partial(link.call, "before_load")).remove)
+            if callable(getattr(type(module), "generate", None)):
+                undo.patch(module, "generate", _then_reshard, link)
+        self._unit_of = {
+            module: unit
+            for unit in self._units
+            if unit.module in self._roots
+            for shards in [{id(weight.shard) for weight in unit.weights}]
+            for module in unit.module.modules()
+            if shards.intersection(map(id, module.parameters(recurse=False)))
+        }
+
+    def describe(self) -> str:
+        whole = [
+            named.tensor.numel() for named in self._plan.tensors.values() if named.is_parameter and not named.shard
+        ]
+        largest = max(sum(weight.shard.numel() for weight in unit.weights) for unit in self._units)
+        return f"{len(self._units)}, the largest of {largest:,} parameters; {sum(whole):,} parameters are in none"
+
+    def shard_of(self, tensor: Any) -> Any:
+        """Between a forward and its backward, `model.parameters()` may give a gathered weight."""
+        weights = (weight for unit in self._units if unit.is_gathered for weight in unit.weights)
+        return next((weight.shard for weight in weights if weight.gathered is tensor), tensor)
+
+    def reshard(self) -> None:
+        """Before the shards are read or written. A backward that is still to come gathers again."""
+        if not self._units or running_backward() >= 0:
+            return
+        self._recover()
+        for unit in self._units:
+            unit.reshard()
+            for weight in unit.weights:
+                if (gathered := weight.gathered) is not None:
+                    self._notice_losses(weight, gathered)
+
+    def _notice_losses(self, weight: fsdp.Weight, gathered: Tensor) -> None:
+        if (count := edit_count(gathered)) != self._edit_counts.get(weight, 0):
+            self._edit_counts[weight] = count
+            warnings.warn(
+                f"{self._names[id(weight.shard)]!r} was edited while zero_stage=3 had it gathered, so the edit is "
+                "lost. Edit weights between a backward and the next forward.",
+                stacklevel=2,
+            )
+        if gathered.grad is not None and id(weight.shard) in self._plan.trained:
+            gathered.grad = None
+            self._window.losses.flags.add(Flag.SPOILED)
+            raise RuntimeError(
+                f"{self._names[id(weight.shard)]!r} got a gradient that did not pass through the output of its unit, "
+                "so zero_stage=3 could not reduce it. Call zero_grad(), and use that weight within the unit's forward."
+            )
+
+    def _recover(self) -> None:
+        if self._in_backward:
+            self._end_backward(self._backwards, finished=False)
+        for root in self._roots:
+            fsdp.recover(root)
+
+    def _call_roll(self, what: str, always: bool) -> None:
+        """Under NCCL the host runs ahead of the GPU, and waiting for every other host at every unit would stop that."""
+        if not always and self._plan.nccl and self._backwards >= _NEW_RUN:
+            self._unchecked = zlib.crc32(what.encode(), self._unchecked)
+            return
+        before, self._unchecked = f", after modules with checksum {self._unchecked}" * bool(self._unchecked), 0
+        try:
+            self._window.catch_up(f"{what} (at zero_stage=3 every rank must run the same modules{before})", Local)
+        except torch.OutOfMemoryError as error:  # another rank's, on its way into a step
+            setattr(error, HEARD_BY_ALL, True)
+            raise
+
+    # What the model's hooks call
+
+    def before_forward(self, root: nn.Module, _: Any) -> None:
+        if running_backward() < 0:
+            self._recover()
+        self._prepare(f"the forward of {self._labels[root]}")
+        for unit in self._units if running_backward() < 0 else ():
+            self._drop_if_stale(unit)
+        self._borrowed[root] = [unit for unit in self._units if unit.module is root and not unit.is_gathered]
+
+    def after_forward(self, root: nn.Module, *_: Any) -> None:
+        """FSDP2 keeps a root gathered for its backward. If there is to be none, the model shows its shards again."""
+        for unit in () if torch.is_grad_enabled() else self._borrowed[root]:
+            unit.reshard()
+
+    def before_part(self, module: nn.Module, _: Any) -> None:
+        """`generate`, a trainer's step or a loss may call parts of a root, and never its own forward."""
+        if (unit := self._unit_of[module]).is_idle:
+            self._drop_if_stale(unit)
+            if not unit.is_gathered:
+                self._prepare(f"a forward within {self._labels[unit.module]}")
+                self._gathered_from[unit] = _shard_edits(unit)
+                unit.gather()
+            if torch.is_grad_enabled():
+                self._awaited.add(unit)
+
+    def after_part(self, module: nn.Module, _: Any, output: Any) -> None:
+        if (unit := self._unit_of[module]).is_idle:
+            unit.expect_backward(output)
+
+    def before_load(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        """Of a whole tensor in a state dict, each rank takes its shard."""
+        self.reshard()
+        for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            value, name = state.get(prefix + key), self._names.get(id(param))
+            is_whole = isinstance(value, Tensor) and not is_dtensor(value) and value.shape == param.shape
+            if name and is_whole and self._plan.tensors[name].shard:
+                index = zip(self._plan.topology.roles[name].offset, local_part(param).shape)
+                part = state[prefix + key].detach()[tuple(slice(start, start + size) for start, size in index)]
+                state[prefix + key] = like_parameter(param, part.contiguous())
+
+    def _drop_if_stale(self, unit: fsdp.Unit) -> None:
+        """A forward that no backward followed has left it gathered, and its shards may have been edited since."""
+        if unit.is_gathered and self._gathered_from.get(unit) not in (None, _shard_edits(unit)):
+            unit.reshard()
+
+    def _prepare(self, what: str) -> None:
+        self._call_roll(what, always=True)
+        if self._store.weights_parked:
+            self._store.require_unparked()
+        for check in self.checks:
+            check()
+
+    # What FSDP2 calls
+
+    def _enter(self, unit: fsdp.Unit) -> None:
+        if unit.module not in self._roots:
+            self._call_roll(f"the forward of {self._labels[unit.module]}", always=False)
+        if not unit.is_gathered:
+            self._gathered_from[unit] = _shard_edits(unit)
+        if torch.is_grad_enabled():
+            self._awaited.add(unit)
+
+    def _reenter(self, unit: fsdp.Unit) -> None:
+        if not unit.is_in_backward:
+            self._begin_backward()
+            self._call_roll(f"the backward of {self._labels[unit.module]}", always=False)
+
+    def _leave(self, unit: fsdp.Unit) -> None:
+        """FSDP2 also says this of units that the backward never reached."""
+        if unit.is_idle and unit not in self._awaited:
+            return
+        self._awaited.discard(unit)
+        terms = {}
+        for weight in unit.weights:
+            if (param := self._plan.trained.get(id(weight.shard))) and (gathered := weight.gathered) is not None:
+                grad, gathered.grad = gathered.grad, None
+                if param.tensor.requires_grad:  # it may have been frozen since the forward
+                    terms[param] = None if grad is None else own_term(param, gathered, grad)
+        self._begin_backward()
+        self._call_roll(f"the reduction of {len(terms)} gradients of {self._labels[unit.module]}", always=False)
+        if terms:
+            self._window.take_unit(unit.ranks, terms)
+
+    def _begin_backward(self) -> None:
+        if not self._in_backward:
+            self._in_backward = True
+            however_backward_ends(partial(self._end_backward, self._backwards))
+
+    def _end_backward(self, number: int, finished: bool) -> None:
+        if not self._in_backward or number != self._backwards:
+            return
+        try:
+            if not finished:
+                for root in self._roots:
+                    fsdp.recover(root)
+            elif self._unchecked:
+                self._call_roll("the end of a backward", always=True)
+        except RuntimeError:
+            self._window.losses.flags.add(Flag.SPOILED)
+            raise
+        finally:
+            self._in_backward, self._backwards = False, number + 1
+            self._window.shards.drain()
+
+
+def _shard_edits(unit: fsdp.Unit) -> int:
+    return sum(edit_count(weight.shard) for weight in unit.weights)
+
+
+def _outermost(roots: list[tuple[str, nn.Module]]) -> list[nn.Module]:
+    def within(module: nn.Module) -> list[nn.Module]:
+        return [module] if fsdp.is_sharded(module) else [top for child in module.children() for top in within(child)]
+
+    return list(dict.fromkeys(top for _, root in roots for top in within(root)))
+
+
+@outside_compiler
+def _hook(link: Link[Gathering], method: str, *args: Any) -> None:
+    """Compiled code needs these too. FSDP2's own hooks break the graph at the same places."""
+    if link.target is not None:
+        getattr(link.target, method)(*args)
+
+
+@outside_compiler
+def _own_output(_module: nn.Module, _inputs: Any, output: Any) -> Tensor | None:
+    """FSDP2 gathers for a backward in a hook on the output, which an in-place operation on a view would drop."""
+    return output.clone() if type(output) is Tensor and output.requires_grad and is_view(output) else None
+
+
+def _on_shards(method: Callable[..., Any], link: Link[Gathering], /, *args: Any, **kwargs: Any) -> Any:
+    link.call("reshard")
+    return method(*args, **kwargs)
+
+
+def _then_reshard(method: Callable[..., Any], link: Link[Gathering], /, *args: Any, **kwargs: Any) -> Any:
+    result = method(*args, **kwargs)
+    link.call("reshard")
+    return result

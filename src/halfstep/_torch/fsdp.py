@@ -1,0 +1,246 @@
+"""Every use of FSDP2's private API, from torch 2.11 on. Each has a test.
+
+FSDP2 keeps two Parameters for a weight. The *shard* is a DTensor, and is in the module between uses. The *gathered*
+weight takes its place for a forward or a backward, and has memory only then.
+"""
+
+import sys
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+
+_BY_SHARD: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # FSDP2's records, by id
+
+
+def is_sharded(module: nn.Module) -> bool:
+    fsdp = sys.modules.get("torch.distributed.fsdp")  # slow to import, and loaded if one exists
+    return fsdp is not None and isinstance(module, fsdp.FSDPModule)
+
+
+@contextmanager
+def in_own_classes(root: nn.Module) -> Iterator[None]:
+    """`fully_shard` gives a module a class of another name, which code that goes by names does not know."""
+    classes = {module: type(module) for module in root.modules() if is_sharded(module)}
+    try:
+        for module, kind in classes.items():
+            module.__class__ = kind.__bases__[-1]
+        yield
+    finally:
+        for module, kind in classes.items():
+            module.__class__ = kind
+
+
+def flattened(mesh: DeviceMesh, dims: tuple[str, ...]) -> DeviceMesh:
+    """These dimensions of a mesh, as one."""
+    return mesh[dims[0]] if len(dims) == 1 else mesh[dims]._flatten("_".join(dims))
+
+
+def follow_shard(param: Any, local: Tensor) -> Tensor:
+    """Make FSDP2 gather from `local` or, if its storage has no room for padding, from the copy that is returned."""
+    record = _BY_SHARD.get(id(param))
+    if record is None or record.sharded_param is not param or local.shape != record.sharded_size:
+        return local
+    size = record.padded_sharded_param_size.numel()
+    if not local.is_contiguous() or local.untyped_storage().nbytes() < (local.storage_offset() + size) * local.itemsize:
+        local = local.new_zeros(size)[: local.numel()].view(local.shape).copy_(local)
+    record._sharded_param_data = local.as_strided((size,), (1,))
+    return local
+
+
+class Weight:
+    """One parameter that FSDP2 holds."""
+
+    def __init__(self, record: Any) -> None:
+        self._record = record
+        self.axis: int = record.fsdp_placement.dim
+        self.origin = getattr(record, "_orig_param_uid", None)  # of the parameter that was cut. Not in torch 2.11
+        _BY_SHARD[id(record.sharded_param)] = record
+
+    @property
+    def shard(self) -> Any:
+        return self._record.sharded_param
+
+    @property
+    def gathered(self) -> Any:
+        """None before its first use."""
+        return getattr(self._record, "_unsharded_param", None)
+
+    def as_gathered(self) -> Tensor:
+        """On the meta device, what the forward sees: a DTensor only if it was one before it was sharded."""
+        record = self._record
+        local = torch.empty(record._orig_size, dtype=self.shard.dtype, device="meta")
+        if not record.is_dtensor:
+            return local
+        spec = getattr(record, "_unsharded_dtensor_spec", None) or record._tp_spec
+        return type(self.shard)(local, spec, requires_grad=False)
+
+
+class Unit:
+    """The parameters that FSDP2 gathers as one."""
+
+    def __init__(self, state: Any, group: Any) -> None:
+        self._state, self._group = state, group
+        self.module: nn.Module = group.modules[0]
+        self.weights = [Weight(record) for record in group.fsdp_params]
+        self.param_dtype: torch.dtype | None = group.mp_policy.param_dtype
+        self.reduce_dtype: torch.dtype | None = group.mp_policy.reduce_dtype
+
+    @property
+    def mesh(self) -> DeviceMesh:
+        return self._group.mesh_info.mesh
+
+    @property
+    def process_group(self) -> Any:
+        return self._group.mesh_info.shard_process_group
+
+    @cached_property
+    def ranks(self) -> tuple[int, ...]:
+        """In the order of their shards."""
+        return tuple(dist.get_process_group_ranks(self.process_group))
+
+    @property
+    def is_gathered(self) -> bool:
+        return self._group.is_unsharded
+
+    @property
+    def is_idle(self) -> bool:
+        """In no forward, and not reached by the running backward."""
+        return self._group._training_state.name == "IDLE"
+
+    @property
+    def is_in_backward(self) -> bool:
+        return self._group._training_state.name == "PRE_BACKWARD"
+
+    def unusual(self) -> str | None:
+        """The option, if any, by which FSDP2 was told to keep shards elsewhere or to reduce in a way of its own."""
+        group = self._group
+        options = {
+            "CPUOffloadPolicy": type(group.offload_policy).__name__ == "CPUOffloadPolicy",
+            "dp_mesh_dims": getattr(group.mesh_info, "is_spmd_mesh", False),
+            "replicate": not hasattr(group.mesh_info, "shard_process_group"),
+            "set_gradient_divide_factor": group.gradient_divide_factor is not None,
+            "set_all_reduce_hook": group._all_reduce_hook is not None,
+            "set_custom_reduce_scatter": not type(group._reduce_scatter_comm).__module__.startswith("torch."),
+        }
+        return next((name for name, is_set in options.items() if is_set), None)
+
+    def watch(self, patch: Callable[..., None], *callbacks: Callable[[], None]) -> None:
+        """Call back before the unit is gathered for a forward, the same for a backward, and once that has left it."""
+        for method, callback in zip(("pre_forward", "pre_backward", "post_backward"), callbacks):
+            patch(self._group, method, partial(_after_calling, callback))
+        patch(self._group, "wait_for_unshard", _outside_inference_mode)
+
+    def gather(self) -> None:
+        """Outside its own forward. Give `expect_backward` what is computed from it."""
+        self._group.unshard()
+        self._group.wait_for_unshard()
+
+    def expect_backward(self, output: Any) -> None:
+        self._state._register_pre_backward_hook(output)
+
+    def reshard(self) -> None:
+        self._group.wait_for_unshard()  # a prefetch that nothing used would bring old weights to the next forward
+        self._group._to_sharded()
+
+    def forget_gathered(self) -> None:
+        """FSDP2 allocates the gathered weights once, in the type that the shards had then."""
+        self.reshard()
+        for record in self._group.fsdp_params:
+            record.all_gather_outputs, record._sharding_spec = [], record.sharded_param._spec
+            vars(record).pop("_unsharded_param", None)
+            record.init_dtype_attrs(self._group.mp_policy)
+
+
+def _after_calling(callback: Callable[[], None], method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    callback()
+    return method(*args, **kwargs)
+
+
+def _outside_inference_mode(method: Callable[[], None], /) -> None:
+    """The first gather makes the weights that all later ones fill, so it must make ones that can be trained."""
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
+        method()
+
+
+def units_of(module: Any) -> list[Unit]:
+    """Usually one. There is none if its parameters are all within other units."""
+    state = module._get_fsdp_state()
+    return [Unit(state, group) for group in _groups(state)]
+
+
+def _groups(state: Any) -> list[Any]:
+    groups = state._fsdp_param_groups if hasattr(state, "_fsdp_param_groups") else [state._fsdp_param_group]
+    return [group for group in groups if group is not None]
+
+
+def _all_groups(root: nn.Module) -> Iterator[Any]:
+    states = {id(state): state for m in root.modules() if is_sharded(m) for state in [m._get_fsdp_state()]}  # type: ignore[operator]
+    return (group for state in states.values() for group in _groups(state))
+
+
+def start(root: Any) -> None:
+    """Do now what FSDP2 leaves to the first forward, which would make a root of whichever unit it reached first."""
+    groups = list(_all_groups(root))
+    trained = [[r.sharded_param for r in group.fsdp_params if r.sharded_param.requires_grad] for group in groups]
+    # It refuses two types in a unit for the sake of its reduction, which is not run.
+    hidden = [shard for shards in trained if len({shard.dtype for shard in shards}) > 1 for shard in shards]
+    for shard in hidden:
+        shard.requires_grad_(False)
+    root._get_fsdp_state()._lazy_init()
+    for group in groups:
+        group._init_mp_dtypes()
+    for shard in hidden:
+        shard.requires_grad_(True)
+
+
+def recover(root: Any) -> None:
+    """Between passes. If an exception ended the last one halfway, forget it and its gradients."""
+    context, communication = root._get_fsdp_state()._state_ctx, root._get_fsdp_state()._comm_ctx
+    # A unit of several modules is rightly left within its forward when only some of them are called.
+    in_pass = (state._training_state.name != "IDLE" and len(state._modules) == 1 for state in context.all_states)
+    if not (context.post_backward_final_callback_queued or any(in_pass)):
+        return
+    for state in context.all_states:
+        state._training_state = idle = type(state._training_state).IDLE
+        state._modules_to_run_forward.clear()
+        for group in _groups(state):
+            group._training_state = idle
+            group._post_forward_indices.clear()
+            unit = Unit(state, group)
+            unit.reshard()
+            for weight in unit.weights:
+                if weight.gathered is not None:
+                    weight.gathered.grad = None
+    if communication.all_gather_state:
+        communication.all_gather_copy_in_stream.wait_event(communication.all_gather_state.event)
+        communication.all_gather_stream.wait_event(communication.all_gather_state.event)
+    communication.all_gather_state, context.iter_forward_root = None, None
+    communication.post_forward_order.clear()
+    context.post_backward_final_callback_queued = False
+
+
+def remove(module: Any) -> None:
+    """Undo `fully_shard(module)`, but for its parameters."""
+    from torch.distributed import _composable_state
+    from torch.distributed._composable import contract
+
+    state, keys = module._get_fsdp_state(), sys.modules[contract.__module__]
+    handles = [state._pre_forward_hook_handle, state._post_forward_hook_handle]
+    for group in _groups(state):
+        handles += [record._post_load_hook_handle for record in group.fsdp_params]
+        handles += group._module_to_pre_save_state_dict_hook_handle.values()
+        handles += group._module_to_pre_load_state_dict_hook_handle.values()
+    for handle in handles:
+        handle.remove()
+    del _composable_state._module_state_mapping[module], vars(module)[keys.STATE_KEY], vars(module)[keys.REGISTRY_KEY]
+    module.__class__ = type(module).__bases__[-1]
+    for inner in module.modules():
+        vars(inner).pop("_is_fsdp_managed_module", None)
+        vars(inner).pop("_fsdp_use_orig_params", None)

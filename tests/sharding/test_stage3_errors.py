@@ -1,0 +1,176 @@
+"""What stage 3 refuses, what it sees of ranks that go different ways, and how a run goes on afterwards."""
+
+import contextlib
+
+import pytest
+import torch
+import torch.distributed as dist
+from internals import nccl_branches
+from reference import assert_equal, weights
+from sharded_models import Block, Net, Twins, adamw, build, is_shard, loss_of
+from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
+
+import halfstep
+
+
+class Unknown(torch.optim.SGD):
+    pass
+
+
+def refused_plain():
+    def mesh(name):
+        return {"mesh": init_device_mesh("cpu", (2,), mesh_dim_names=(name,))}
+
+    model = build()
+    before, params = weights(model), list(model.parameters())
+    for rule, settings, message in [
+        (torch.optim.Adafactor, {}, "Adafactor needs them. Use a lower stage"),
+        (torch.optim.LBFGS, {}, "LBFGS needs them"),
+        (Unknown, {}, "Unknown may need them.*update_scope='element'"),
+        (adamw, {"fuse_wgrad": True}, "fuse_wgrad=True does not work with zero_stage=3"),
+        (adamw, {"overlap_gather": True}, "overlap_gather=True does not work with zero_stage=3"),
+        (adamw, mesh("pp"), "zero_stage=3 does not work on a mesh with 'pp'"),
+        (adamw, mesh("ep"), "zero_stage=3 does not work on a mesh with 'ep'"),
+        (adamw, {"shard_units": ["layers.*"]}, r"'layers.\*', which matches no module.*'blocks.0'"),
+        (adamw, {"shard_units": [nn.Conv2d]}, "Conv2d'>, which matches no module"),
+        (adamw, {"shard_units": [model.blocks[0]]}, "shard_units must hold module classes"),
+        (adamw, {"shard_units": [Block], "zero_stage": 2}, "shard_units says what zero_stage=3"),
+        (adamw, {"shard_units": ["blocks.0"] * dist.get_rank()}, "Ranks disagree about shard_units"),
+        (adamw, {"init_weights": "normal"}, "init_weights must be a function"),
+        (adamw, {"keep_fp32": ["nothing"]}, "matches nothing"),
+    ]:
+        with pytest.raises((TypeError, ValueError), match=message):
+            halfstep.Optimizer(model, rule(params), **{"precision": "bf16", "zero_stage": 3} | settings)
+        assert type(model) is Net and all(p is kept for p, kept in zip(model.parameters(), params))
+    assert_equal(weights(model), before)
+    twins = Twins(model, lambda params: Unknown(params, lr=0.1, momentum=0.5), update_scope="element").step().step()
+    with pytest.raises(ValueError, match="graphed does not work with zero_stage=3"):
+        twins.opt.graphed(twins.step)
+
+
+def test_refusals_leave_the_model_unsharded(ranks):
+    ranks.run(2, refused_plain)
+
+
+def refused_sharded():
+    mesh = init_device_mesh("cpu", (2,))
+
+    def refused(message, settings=(), then=lambda model: None, tie=False, **options):
+        model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+        if tie:
+            model[1].weight = model[0].weight
+        for unit in (model[0], model):
+            fully_shard(unit, mesh=mesh, **options)
+        then(model)
+        with pytest.raises(ValueError, match=message):
+            halfstep.Optimizer(model, adamw(model.parameters()), precision="bf16", **dict(settings))
+        return model
+
+    refused("given to fully_shard.*Leave zero_stage out", {"zero_stage": 1})
+    refused("Leave shard_units out", {"shard_units": ["0"]})
+    refused("CPUOffloadPolicy.*offload=True", offload_policy=CPUOffloadPolicy(pin_memory=False))
+    refused("set_gradient_divide_factor.*weight=", then=lambda model: model.set_gradient_divide_factor(1.0))
+    refused("set_all_reduce_hook", then=lambda model: model.set_all_reduce_hook(print))
+    refused("set_custom_reduce_scatter", then=lambda model: model.set_custom_reduce_scatter(object()))
+    refused("policy computes in torch.float16", mp_policy=MixedPrecisionPolicy(torch.float16))
+    refused("Linear is kept in fp32", {"keep_fp32": ["1"]}, mp_policy=MixedPrecisionPolicy(torch.bfloat16))
+    if torch.__version__ >= "2.13":  # 2.11 keeps no trace of the tie
+        refused("'0.weight' and '1.weight' were one parameter.*one unit", tie=True)
+    model = refused("tied to one in another unit", then=lambda model: setattr(model[1], "weight", model[0].weight))
+    with pytest.raises(ValueError, match="before it is sharded"):
+        halfstep.estimate(model)
+
+
+def test_what_cannot_be_taken_from_fully_shard_is_named(ranks):
+    ranks.run(2, refused_sharded)
+
+
+@contextlib.contextmanager
+def skipping(model, number):
+    blocks = model.blocks
+    model.blocks = blocks[:number] + blocks[number + 1 :]
+    try:
+        yield
+    finally:
+        model.blocks = blocks
+
+
+def ranks_differ():
+    twins, rank = Twins(), dist.get_rank()
+    model, opt = twins.model, twins.opt
+
+    def raises(first, second):
+        return pytest.raises(RuntimeError, match=f"Rank 0 is in {first}.*run the same modules.*rank 1 is in {second}")
+
+    with raises("the forward of 'blocks.1'", "the forward of 'blocks.0'"), skipping(model, rank):
+        loss_of(model, 0)
+    twins.step()
+    with raises("the forward of the model", "export"):  # validation on one rank
+        opt.export() if rank else loss_of(model, 0)
+    twins.step()
+    with raises("the backward of the model", "step"):
+        loss = loss_of(model, 0)
+        opt.minimize(loss.detach() if rank else loss)
+    opt.zero_grad()
+    twins.step()
+
+
+def test_ranks_that_run_different_modules_get_an_error_and_can_go_on(ranks):
+    ranks.run(2, ranks_differ)
+
+
+def ranks_differ_later():
+    """Units of one size are gathered without a hang, and would give each rank half of another's weights."""
+    with nccl_branches():
+        twins = Twins().step().step().step()
+    with pytest.raises(RuntimeError, match=r"end of a backward .* checksum"), skipping(twins.model, dist.get_rank()):
+        twins.opt.backward(loss_of(twins.model, 0))
+    with pytest.raises(RuntimeError, match="failed halfway"):
+        twins.opt.step()
+    twins.step()
+
+
+@pytest.mark.cuda
+def test_under_nccl_a_difference_is_seen_before_the_step(ranks):
+    ranks.run(2, ranks_differ_later, device="cuda")
+
+
+def failing(place):
+    def fail(*_):
+        raise torch.OutOfMemoryError("pretend")
+
+    twins = Twins().step()
+    layer = twins.model.blocks[0].down
+    hook = layer.register_forward_hook(
+        fail if place == "forward" else lambda *args: args[2].register_hook(fail) and None
+    )
+    with pytest.raises(torch.OutOfMemoryError, match="pretend"):
+        twins.opt.backward(loss_of(twins.model, 0))
+    hook.remove()
+    twins.opt.zero_grad()
+    twins.step()
+    assert all(is_shard(p) for p in twins.model.parameters() if p.ndim)
+
+
+@pytest.mark.parametrize("place", ["forward", "backward"])
+def test_a_run_goes_on_after_an_error_within_a_unit(ranks, place):
+    ranks.run(2, failing, place)
+
+
+def past_the_unit():
+    twins = Twins()
+    with pytest.raises(RuntimeError, match="reached the shard of 'row'"):
+        twins.opt.backward(twins.model.row.square().sum())
+    twins.opt.zero_grad()
+    loss_of(twins.model, 0)
+    twins.opt.backward(twins.model.row.square().sum())
+    with pytest.raises(RuntimeError, match="'row' got a gradient that did not pass through"):
+        twins.opt.step()
+    twins.opt.zero_grad()
+    twins.step()
+
+
+def test_a_gradient_that_cannot_be_reduced_is_an_error(ranks):
+    ranks.run(2, past_the_unit)
