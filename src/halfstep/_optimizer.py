@@ -163,6 +163,8 @@ class Optimizer(torch.optim.Optimizer):
         sync = one_of("sync", bool(sync) if isinstance(sync, np.bool_) else sync, (True, False))
         if isinstance(gradient := kw.get("gradient"), Tensor) and gradient.numel() == 1:
             kw["gradient"] = gradient.reshape(())  # as the loss will be
+        if "inputs" in kw:
+            kw["inputs"] = self._parts.gathering.as_gathered(kw["inputs"])
         window = self._parts.window
         self._parts.homes.require()
         window.prepare()

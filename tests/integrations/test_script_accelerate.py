@@ -80,8 +80,8 @@ def equals_stock(folder):
     assert isinstance(theirs, nn.parallel.DistributedDataParallel) and accelerator.unwrap_model(model) is model
     assert got.keys() == expected.keys() and expected["norm 0 4"] > 0.5 and "norm 0 2" not in got
     assert_same(got, expected)
-    for source in ("ours", "stock"):
-        assert_same(distil(folder / "on", folder / source / "0", options={"zero_stage": 2})[0], expected)
+    for source, stage in (("ours", 3), ("stock", 2)):
+        assert_same(distil(folder / "on", folder / source / "0", options={"zero_stage": stage})[0], expected)
 
 
 def test_fp32_equals_accelerate_with_a_short_window_and_after_a_resume(ranks, tmp_path):
@@ -152,6 +152,7 @@ def takes_turns(folder):
     assert_same(gan(folder / "ours", options={"zero_stage": 2}), expected)
     for source in ("ours", "stock"):
         assert_same(gan(folder / "on", folder / source), expected)
+    assert_same(gan(folder / "on", folder / "stock", options={"zero_stage": 3, "loss_scale": 256.0}), expected)
     fp16 = dict(mixed_precision="fp16", options={"loss_scale": 256.0})
     for settings in (dict(mixed_precision="bf16"), fp16):
         assert_tracks(got := gan(folder / "narrow", **settings), expected)

@@ -58,8 +58,8 @@ def equals_stock(folder):
     (expected, *_), (got, *_) = train(folder / "stock", ours=False), train(folder / "ours")
     assert got.keys() == expected.keys() and expected["norm 0 4"] > 0.5
     assert_same(got, expected)
-    for source in ("ours", "stock"):
-        assert_same(train(folder / "on", folder / source / "0", options={"zero_stage": 2})[0], expected)
+    for source, stage in (("ours", 3), ("stock", 2)):
+        assert_same(train(folder / "on", folder / source / "0", options={"zero_stage": stage})[0], expected)
 
 
 def test_fp32_equals_ddp_with_a_short_window_and_after_a_resume(ranks, tmp_path):

@@ -158,6 +158,24 @@ def test_fp32_equals_ddp_also_resumed_and_fitted_twice(ranks, tmp_path, world):
     ranks.run(world, equals_stock, tmp_path, timeout=240)
 
 
+def at_stage_3(folder):
+    """The module has no forward, and calls its network itself."""
+    it = parts()
+    expected = fit(build("ddp", folder / "stock"))
+    start_from = it.Module().state_dict()
+    with torch.device("meta"):
+        module = it.Module()
+    strategy = it.Strategy(zero_stage=3, init_weights=lambda module: module.load_state_dict(start_from))
+    assert_same(fit(build(strategy, folder / "ours"), module), expected)
+    for stage, source in ((3, "stock"), (1, "ours")):
+        resumed = fit(build(it.Strategy(zero_stage=stage), folder / "on"), resume=folder / source / "epoch=0.ckpt")
+        assert_same(resumed, expected)
+
+
+def test_stage_3_equals_ddp_also_resumed(ranks, tmp_path):
+    ranks.run(2, at_stage_3, tmp_path, timeout=240)
+
+
 def manual(folder):
     it, settings = parts(), dict(accumulate_grad_batches=1, gradient_clip_val=None)
     expected = fit(build("ddp", folder / "stock", **settings), it.Manual())
@@ -438,7 +456,9 @@ def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
 
 
 def on_a_gpu():
-    from halfstep.integrations._wrapping import STATE_KEY, Wrapping, share_statistics
+    from halfstep.integrations._wrapping import STATE_KEY, Wrapping, moves_by_itself, share_statistics
+
+    assert [moves_by_itself(nn.Linear(1, 1), {"zero_stage": stage}) for stage in (2, 3)] == [False, True]
 
     def wrap():
         model = nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8)).to(harness.device)

@@ -12,6 +12,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from safetensors.torch import load_file
 from scripted import reset_accelerate
 
 import halfstep
@@ -140,6 +141,44 @@ def other_arguments(folder):
 
 def test_other_optimizer_recomputation_and_the_best_model(ranks, tmp_path):
     ranks.run(2, other_arguments, tmp_path, timeout=240)
+
+
+def at_stage_3(folder):
+    import peft
+
+    def adapted():
+        return peft.get_peft_model(llama(), peft.LoraConfig(r=3, task_type="CAUSAL_LM"))
+
+    def partly_frozen():
+        (model := llama()).model.norm.requires_grad_(False)
+        return model
+
+    stock, ours = start()
+    sharded, short = set(), dict(num_train_epochs=1)
+    watch = callback(on_step_end=lambda *_, model, **__: sharded.update(type(p).__name__ for p in model.parameters()))
+    settings = dict(keywords={"halfstep_options": {"zero_stage": 3}, "callbacks": [watch]}, **short)
+    for make, file in ((adapted, "adapter_model.safetensors"), (partly_frozen, "model.safetensors")):
+        expected = outcome(trained(stock, folder / "stock", make(), **short))
+        assert_same(outcome(trained(ours, folder / "ours", make(), **settings)), expected)
+        assert_same(*(load_file(folder / name / "checkpoint-2" / file) for name in ("ours", "stock")))
+        dist.barrier()
+    assert sharded == {"DTensor"}
+
+    with mock.patch("halfstep.integrations._wrapping._free_bytes", return_value=0), pytest.warns(match="stays sharded"):
+        trainer = trained(ours, folder / "on", make(), resume=folder / "ours" / "checkpoint-2", **settings)
+    trainer.save_model(str(folder / "end"))
+    assert trainer.evaluate()["eval_loss"] == pytest.approx(float(expected["eval_loss"][-1]), rel=1e-5)
+    assert_same(*(load_file(folder / name / file) for name in ("end", "stock/checkpoint-3")))
+
+    start_from = llama().state_dict()
+    with torch.device("meta"):
+        model = make()
+    options = {"zero_stage": 3, "init_weights": lambda model: model.load_state_dict(start_from)}
+    assert_same(outcome(trained(ours, folder / "on", model, keywords={"halfstep_options": options}, **short)), expected)
+
+
+def test_stage_3_equals_the_stock_trainer_and_saves_whole_weights(ranks, tmp_path):
+    ranks.run(2, at_stage_3, tmp_path, timeout=240)
 
 
 def tracks_in_bf16(folder):

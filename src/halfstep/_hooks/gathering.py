@@ -100,6 +100,13 @@ class Gathering:
         weights = (weight for unit in self._units if unit.is_gathered for weight in unit.weights)
         return next((weight.shard for weight in weights if weight.gathered is tensor), tensor)
 
+    def as_gathered(self, inputs: Any) -> Any:
+        """The `inputs` of a backward, with the weights that the forward used in place of their shards."""
+        if inputs is None or not self._units:
+            return inputs
+        used = {id(w.shard): w.gathered for unit in self._units for w in unit.weights if w.gathered is not None}
+        return [used.get(id(tensor), tensor) for tensor in ([inputs] if isinstance(inputs, Tensor) else inputs)]
+
     def reshard(self) -> None:
         """Before the shards are read or written. A backward that is still to come gathers again."""
         if not self._units or running_backward() >= 0:

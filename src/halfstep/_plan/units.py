@@ -223,8 +223,10 @@ def _holders(model: Model, units: set[nn.Module]) -> dict[int, nn.Module]:
 
     def visit(module: nn.Module, around: tuple[nn.Module, ...]) -> None:
         around += (module,) * (module in units)
+        # No call would gather the own parameters of a root without a forward, such as a LightningModule may be.
+        is_reached = any(map(_has_forward, (module, *around)))
         for param in module.parameters(recurse=False):
-            paths[id(param)].add(around)
+            paths[id(param)].add(around if is_reached else ())
         for child in module.children():
             visit(child, around)
 

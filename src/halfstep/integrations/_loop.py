@@ -96,6 +96,8 @@ class Loop:
 
     def _options_for(self, share: Share) -> dict[str, Any]:
         options, asked = dict(self.options), self.options.get("update_scope")
+        if not any(p.is_meta for module in share.modules for p in module.parameters()):
+            options.pop("init_weights", None)  # a model is wrapped again for each run, and filled only for its first
         if not isinstance(asked, list | tuple):
             asked = [asked] * len(self.stocks)
         elif len(asked) != len(self.stocks):

@@ -29,11 +29,12 @@ class Wrapping:
         self.optimizer = Optimizer(model, stock, **options)
         self.alone = not dist.is_initialized() or dist.get_world_size() == 1
         self.host_group: Any = _new_host_group() if dist.is_initialized() else None
+        self.is_sharded = any(hasattr(p, "to_local") for module in self.modules for p in module.parameters())
 
     @property
     def has_masters(self) -> bool:
-        """Whether the model's own weights are only a rounded copy."""
-        return self.optimizer.precision != "fp32" and self.optimizer.storage == "master"
+        """Whether the model's own weights are only a rounded copy, or a part."""
+        return self.is_sharded or (self.optimizer.precision != "fp32" and self.optimizer.storage == "master")
 
     @property
     def skipped(self) -> bool:
@@ -44,7 +45,9 @@ class Wrapping:
         self.optimizer.wait_for_params()
         if not self.has_masters:
             return {}
-        whole = self.optimizer.export(trainable_only=True, clean_names=False, rank0_only=not everywhere)
+        # Frozen weights are sharded too, but PEFT saves none of them.
+        trainable_only = not self.is_sharded or all(hasattr(type(module), "peft_config") for module in self.modules)
+        whole = self.optimizer.export(trainable_only=trainable_only, clean_names=False, rank0_only=not everywhere)
         prefixes = [f"{number}." if isinstance(self.model, list) else "" for number in range(len(self.modules))]
         return {
             id(p): whole[prefix + key]
@@ -84,6 +87,17 @@ class Wrapping:
                 "ranks, so call it on all of them; only the first writes."
             ) from error
 
+    def stays_sharded(self) -> bool:
+        """Whether the end of training leaves the model wrapped, since no rank could hold it whole."""
+        params = list(nn.ModuleList(self.modules).parameters())
+        if stays := self.is_sharded and self.on_any_rank(_whole_bytes(params) > _free_bytes(params[0].device)):
+            warnings.warn(
+                "The trained model does not fit on one device, so it stays sharded and wrapped. Save it "
+                "through the trainer, on every rank.",
+                stacklevel=2,
+            )
+        return stays
+
     def release(self, for_good: bool = True) -> None:
         """Leave a plain fp32 model, and the stock optimizer with its state. Only `for_good` may drop that."""
         self.optimizer.zero_grad()  # training may have stopped inside a window
@@ -119,7 +133,19 @@ class Wrapping:
 
     def _lacks_room(self) -> bool:
         trained = [p for p in parameters_of(self.stocks) if p.requires_grad]
-        return bool(trained) and _UNWRAPPED_BYTES * sum(p.numel() for p in trained) > _free_bytes(trained[0].device)
+        frozen = [p for p in nn.ModuleList(self.modules).parameters() if self.is_sharded and not p.requires_grad]
+        needed = _UNWRAPPED_BYTES * sum(p.numel() for p in trained) + _whole_bytes(frozen)
+        return bool(trained) and needed > _free_bytes(trained[0].device)
+
+
+def moves_by_itself(model: nn.Module, options: Mapping[str, Any]) -> bool:
+    """Whether a trainer must leave it to the wrapper to put this model on the device, where it may not fit whole."""
+    has_gpus = dist.is_initialized() and dist.get_world_size() > 1 and "cpu:" not in dist.get_backend_config()
+    return (options.get("zero_stage") == 3 and has_gpus) or any(p.is_meta for p in model.parameters())
+
+
+def _whole_bytes(params: list[nn.Parameter]) -> int:
+    return 4 * sum(p.numel() for p in params)
 
 
 @torch.no_grad()

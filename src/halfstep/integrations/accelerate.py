@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from ._handle import Handle
 from ._loop import Loop
 from ._options import loss_scale, read_options
+from ._wrapping import moves_by_itself
 
 try:
     import accelerate
@@ -59,7 +60,8 @@ class Accelerator(accelerate.Accelerator):
             raise ValueError("halfstep takes the place of DistributedDataParallel. Prepare the plain model.")
         with self._arranging():
             self._loop.add_model(self.unwrap_model(model, keep_torch_compile=False))
-            return self._prepare_as_usual(model, device_placement, evaluation_mode=True)  # which adds no DDP
+            moves = False if moves_by_itself(model, self._loop.options) else device_placement
+            return self._prepare_as_usual(model, moves, evaluation_mode=True)  # which adds no DDP
 
     def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
         stock = optimizer.optimizer if isinstance(optimizer, AcceleratedOptimizer) else optimizer

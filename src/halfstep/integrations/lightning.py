@@ -13,7 +13,7 @@ from ._handle import Handle
 from ._loop import Loop
 from ._options import plugin_options, read_options
 from ._shares import refuse_outsiders
-from ._wrapping import STATE_KEY, Wrapping, share_statistics
+from ._wrapping import STATE_KEY, Wrapping, moves_by_itself, share_statistics
 
 try:
     import lightning.pytorch as pl
@@ -88,6 +88,16 @@ class Strategy(DDPStrategy):
         super().setup_environment()
         self._release()  # after a fit that failed
 
+    def model_to_device(self) -> None:
+        module = self.lightning_module
+        if module is None or module.trainer.state.fn != "fit" or not moves_by_itself(module, self._options):
+            return super().model_to_device()
+        for part in module.modules():  # torchmetrics keeps its state in neither parameters nor buffers
+            if next(part.parameters(), None) is None and not any(buffer.is_meta for buffer in part.buffers()):
+                part.to(self.root_device)
+            elif isinstance(part, pl.LightningModule):
+                part._device = self.root_device
+
     def configure_ddp(self) -> None:
         """The module stays bare: the optimizer reduces."""
 
@@ -156,9 +166,10 @@ class Strategy(DDPStrategy):
     def teardown(self) -> None:
         self._requeue = None
         module = self.lightning_module
-        if module is not None and self._wrapping and not self._wrapping.alone and module.trainer.interrupted:
-            # Other ranks may not have failed, and would not join. The module stays wrapped and on its device.
-            self.checkpoint_io.teardown()
+        # After a failure, other ranks may not have failed, and would not join.
+        has_failed = module is not None and module.trainer.interrupted
+        if self._wrapping and not self._wrapping.alone and (has_failed or self._wrapping.stays_sharded()):
+            self.checkpoint_io.teardown()  # the module stays wrapped and on its device
             return
         self._release()
         super().teardown()
@@ -246,6 +257,11 @@ def _refuse_settings(trainer: Any, options: Mapping[str, Any]) -> None:
             (
                 inexact and isinstance(callback, callbacks.WeightAveraging | callbacks.StochasticWeightAveraging),
                 "it would average rounded or stale weights. Use Strategy(storage='fp32'), without overlap_gather.",
+            ),
+            (
+                options.get("zero_stage") == 3
+                and isinstance(callback, callbacks.WeightAveraging | callbacks.StochasticWeightAveraging),
+                "it needs whole weights on every rank. Use zero_stage=2.",
             ),
             (
                 on_exception and trainer.world_size > 1,

@@ -12,7 +12,7 @@ from torch import nn
 from ._configs import recording_fp32
 from ._options import read_options
 from ._shares import ids_in, parameters_of, refuse_outsiders
-from ._wrapping import Wrapping, share_statistics
+from ._wrapping import Wrapping, moves_by_itself, share_statistics
 
 try:
     import accelerate
@@ -29,7 +29,10 @@ except ModuleNotFoundError as error:
 __all__ = ["Trainer"]
 
 _STATE_FOLDER = "halfstep"
-_FORWARD_OPTIONS = ("precision", "storage", "keep_fp32", "output_dtype", "autocast", "fuse_wgrad")
+_FORWARD_OPTIONS = (
+    *("precision", "storage", "keep_fp32", "output_dtype", "autocast", "fuse_wgrad"),
+    *("zero_stage", "shard_units"),
+)
 _OWN_OPTIONS = {
     "precision": "TrainingArguments(bf16=) or (fp16=)",
     "max_grad_norm": "TrainingArguments(max_grad_norm=)",
@@ -73,6 +76,10 @@ class Trainer(transformers.Trainer):
         with self._saving("save_model", output_dir):
             super().save_model(output_dir, _internal_call)
 
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        if not moves_by_itself(model, self._halfstep_options):
+            super()._move_model_to_device(model, device)
+
     def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
         self._release()  # auto_find_batch_size comes here again
         _refuse_arguments(self.args, self._halfstep_options)
@@ -85,7 +92,8 @@ class Trainer(transformers.Trainer):
 
     def _finalize_training(self, *args: Any, **kwargs: Any) -> Any:
         self._share_statistics()
-        self._release()
+        if not (self._wrapping and self._wrapping.stays_sharded()):
+            self._release()
         return super()._finalize_training(*args, **kwargs)
 
     def _wrap(self, stock: torch.optim.Optimizer) -> torch.optim.Optimizer:
@@ -217,7 +225,8 @@ class _Accelerator(Accelerator):
         # Move and compile, but add neither DDP nor autocast. The mark would stop a later trainer from adding them.
         self._remove_autocast(model)
         vars(model).pop("_is_accelerate_prepared", None)
-        prepared = self._prepare_as_usual(model, device_placement, evaluation_mode=True)
+        moves = False if moves_by_itself(model, self._loop.options) else device_placement
+        prepared = self._prepare_as_usual(model, moves, evaluation_mode=True)
         self._remove_autocast(model)
         vars(model).pop("_is_accelerate_prepared", None)
         return prepared
@@ -231,7 +240,7 @@ class _Accelerator(Accelerator):
 
 def _refuse_arguments(args: Any, options: Mapping[str, Any]) -> None:
     optim, several = getattr(args.optim, "value", args.optim), args.world_size > 1
-    sharding = "halfstep shards the step itself. Leave it out, or use the stock Trainer if the weights do not fit."
+    sharding = "halfstep shards the step itself. Leave it out. If the weights do not fit, use the option zero_stage=3."
     for refused, name, why in (
         (args.deepspeed, "deepspeed", sharding),
         (args.fsdp, "fsdp", sharding),
