@@ -1,7 +1,10 @@
 """The second half of construction, which cannot be refused: allocate, take the model over, and wire the parts."""
 
+import warnings
 from collections.abc import Callable
 from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
 
 from ._entry import Entry
 from ._gradients.window import Window
@@ -17,6 +20,7 @@ from ._hooks.linear import FusedLinears
 from ._hooks.overlap import Overlap
 from ._hooks.undo import Undo, strip_patches
 from ._plan.plan import Plan
+from ._plan.survey import make_plan
 from ._step import Step
 from ._store.first_launches import load_kernels
 from ._store.store import Store
@@ -29,14 +33,21 @@ from ._update.updater import Gather, Updater
 class Parts:
     """Only the public class sees them all. None refers to it, so dropping it releases the model."""
 
-    def __init__(self, plan: Plan, teams: Teams, were_meta: set[str]) -> None:
+    store: Store
+    window: Window
+
+    def __init__(self, plan: Plan, teams: Teams, were_meta: set[str], earlier: "Parts | None" = None) -> None:
+        """They may take the place of `earlier` ones, which stay whole if there is no room for the new store."""
         sharings = {role.sharing for role in plan.topology.roles.values()}
         wanted = {ranks for s in sharings for ranks in (s.exchange, s.summed, s.seeded, s.stage)}
         wanted |= {param.shard.ranks for param in plan.params if param.shard}
         teams.open(wanted, plan.all_to_all, plan.device)
-        self.plan, self.store, self.undo = plan, Store(plan, teams), Undo()
+        self.plan, self.store, self.undo = plan, Store(plan, teams, earlier.store if earlier else None), Undo()
         load_kernels(self.store)
         _connect(plan, teams)
+        if earlier:
+            earlier.window.close()
+            earlier.undo.run(lasting_too=True)
         self.window, self.gather = Window(self.store), Gather(self.store)
         if plan.nccl:
             finish_before_exit(plan.device, self.gather.wait)
@@ -55,22 +66,47 @@ class Parts:
         self.overlap = Overlap(plan, self.gather, self.undo)
         mark_written = partial(after_replay, self.edits.mark_written)
         self.updater = Updater(self.store, self.gather, [mark_written, self.overlap.end_step])
-        guard = Guard(plan, self.window.clear_by, self.undo)
+        self.guard = guard = Guard(plan, self.window.clear_by, self.undo)
         self.entry = Entry(self.store, self.window, self.homes, self.edits, guard)
         self.step = Step(self.store, self.window, self.updater, self.entry, self.edits, guard)
         self.graphs = Graphs(self.store, self.window, self.gather, self.edits, self.entry, self.step)
         self.undo.set(self.entry, "on_parking", self.graphs.clear)
         self.undo.push(self.graphs.clear)
         refuse_foreign_graphs(plan, self.window, self.undo)
+        self._schedules: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
         self.modes: dict[str, Callable[[], None]] = {}
         for optimizer, rule in zip(plan.optimizers.stock, self.updater.rules):
             for mode in rule.modes:
                 self.undo.set(optimizer, mode, partial(self.step.switch_mode, mode, [rule]))
                 self.modes[mode] = partial(self.step.switch_mode, mode, self.updater.rules)
 
+    def attach(self, schedule: Any, weight_fn: Any) -> None:
+        from ._hooks import pipelining  # slow to import
+
+        pipelining.attach(schedule, weight_fn, self.store, self.window, self.linears.count > 0, self.undo)
+        self._schedules[schedule] = weight_fn
+
+    def extended(self, arguments: dict[str, Any]) -> "Parts":
+        """For parameters that have come to be trained. They get arenas of their own, so no older state moves."""
+        plan = make_plan(arguments | {"shard_units": None, "init_weights": None}, self.store.teams, self.plan)
+        parts = Parts(plan, self.store.teams, self.unfilled.names, self)
+        parts.edits.take_over(self.edits)
+        parts.step.reports.take_over(self.step.reports)
+        for schedule, weight_fn in self._schedules.items():
+            parts.attach(schedule, weight_fn)
+        if lost := sorted(self.store.left_out.intersection(param.role.name for param in plan.params)):
+            parts.store.left_out.difference_update(lost)
+            warnings.warn(
+                f"{lost[0]!r} was frozen when the checkpoint was loaded, so the optimizer state that was saved for it "
+                "was left out, and it now starts afresh. To resume, unfreeze and add groups before load().",
+                stacklevel=4,
+            )
+        return parts
+
     def let_go(self) -> None:
         """The wrapper was dropped. The forward keeps its autocast, as the weights keep their type."""
         lost = [arena.family.optimizer for arena in self.plan.arenas if self.store.forget_state(arena)]
+        self.window.abandon()
         self.undo.run(lasting_too=False)
         for position in set(lost):
             LostState(self.plan.optimizers.stock[position])
@@ -86,9 +122,10 @@ def _connect(plan: Plan, teams: Teams) -> None:
 
     It chooses an algorithm by the size and connects each on its own, so this sends each size that a backward will.
     """
+    new = plan.arenas[len(plan.earlier) :]
     scatters = dict.fromkeys(
         Scatter(teams[family.exchange], tuple(at - parcel.bounds[0] for at in parcel.bounds), family.wire_dtype)
-        for arena, family in ((arena, arena.family) for arena in plan.arenas if plan.nccl and arena.travels)
+        for arena, family in ((arena, arena.family) for arena in new if plan.nccl and arena.travels)
         for bucket in arena.buckets
         for parcel in bucket.parcels
     )

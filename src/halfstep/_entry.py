@@ -17,6 +17,7 @@ from ._hooks.temporary import keeping_weights
 from ._plan.arena import Param
 from ._plan.settings import group_limit, one_of
 from ._store.store import Store
+from ._torch.private import like_parameter, running_backward
 from ._torch.signals import holding_signals
 from ._torch.uploads import Tape
 
@@ -29,6 +30,7 @@ class Entry:
         self._window, self._edits, self._guard = window, edits, guard
         self._store, self._homes, self._parked = store, homes, False
         self.on_parking: Callable[[], None] = lambda: None
+        self.stepping = False  # and perhaps in the step's closure or hooks
         self._temporary = 0  # how many `temporary_weights` contexts are open
 
     @contextmanager
@@ -44,6 +46,16 @@ class Entry:
             finally:
                 with holding_signals(), self._counters.changing("the end of temporary_weights()"):
                     restoring.close()
+
+    @contextmanager
+    def ema_weights(self) -> Iterator[None]:
+        self.meet("ema_weights", self._store.require_average, self.to_read)
+        with self.temporary_weights():
+            with torch.no_grad():
+                for param in self._plan.trained.values():
+                    average = self._store.local(self._store.average(param))
+                    param.tensor.copy_(like_parameter(param.tensor, average))
+            yield
 
     @contextmanager
     def parked(self, weights: bool) -> Iterator[None]:
@@ -87,6 +99,10 @@ class Entry:
                 "Call it after the with block: gradients that were made inside stay."
             )
 
+    def is_between_steps(self) -> bool:
+        is_within = self._temporary or self.stepping or running_backward() >= 0
+        return not (is_within or self._store.parked or self._window.has_gradients())
+
     def between_steps(self, member: str) -> None:
         self.outside_temporary(member)
         self._store.require_unparked()
@@ -96,6 +112,10 @@ class Entry:
                 f"{member} was called in the middle of an accumulation window, and the gradients so far would be "
                 "lost. Call it after step(), or discard them with zero_grad()."
             )
+
+    def outside_step(self, member: str) -> None:
+        if self.stepping:
+            raise RuntimeError(f"{member} was called from within step(), as by its closure. Call it between steps.")
 
     def read_alone(self, params: Sequence[Param]) -> None:
         self.to_read()
@@ -173,9 +193,11 @@ class Entry:
             raise
 
     def _rules(self) -> dict[int, int]:
+        counters, rest = self._counters, self._counters.average_rest()  # which may refuse what ema_decay returns
         if len(self._plan.hosts) == 1:
             return {}
-        history = 2 * self._counters.steps + self._counters.loaded_alone  # a state dict of ours brings its steps
+        # A state dict of ours brings its steps.
+        history = hash((counters.steps, counters.loaded_alone, rest, counters.skip_norm_above or 0))
         return {group: value + history for group, value in self._plan.optimizers.checksums().items()}
 
     def _judge_edits(self, facts: Facts, checks_copies: bool) -> None:

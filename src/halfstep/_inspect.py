@@ -23,8 +23,9 @@ def check_replicas(store: Store) -> None:
         if plan.tensors[name].is_parameter:
             mine[role.name, "", role.sharing.copies[0], 0] = checksum(local_part(plan.tensors[name].tensor))
     for param in filter(_copies_share_a_layout, plan.trained.values()):
+        average = {"average": store.average(param)} if store.averages else {}
         owner = param.arena.position if param.arena.family.sharded else 0
-        for key, value in (store.state(param).read(param) | {"master": store.master(param)}).items():
+        for key, value in (store.state(param).read(param) | {"master": store.master(param)} | average).items():
             parts = map(value.read, runs(param.segments)) if isinstance(value, Owned) else [value]
             sums = tuple(checksum(part) for part in parts if isinstance(part, Tensor))
             mine[param.role.name, f" (its {key})", param.role.sharing.copies[0], owner] = sums

@@ -69,6 +69,8 @@ class Optimizer(torch.optim.Optimizer):
         grad_dtype: None, or torch.bfloat16 to keep sums of gradients in bf16, rounded stochastically.
         offload: whether masters and optimizer state live in pinned host memory.
         autocast: False computes in the weights' own 16-bit type, and casts the model's floating inputs to it.
+        ema_decay: keeps a moving average of the masters: a number, or a function of the count of steps taken.
+        skip_norm_above: a step whose gradient norm exceeds this is skipped.
         mesh: a `DeviceMesh` with named dimensions, or a list of them. By default all ranks are data-parallel.
         placements: for patterns of names, how tensors that were split by hand lie on the mesh.
         tied: tuples of names that are copies of one weight on different pipeline stages.
@@ -97,6 +99,8 @@ class Optimizer(torch.optim.Optimizer):
         grad_dtype: torch.dtype | None = None,
         offload: bool = False,
         autocast: bool = True,
+        ema_decay: float | Callable[[int], float] | None = None,
+        skip_norm_above: float | None = None,
         mesh: DeviceMesh | Sequence[DeviceMesh] | None = None,
         placements: Mapping[str, Mapping[str, Any]] | None = None,
         tied: Sequence[Sequence[str]] | None = None,
@@ -105,19 +109,37 @@ class Optimizer(torch.optim.Optimizer):
         teams = Teams()
         try:
             plan, were_meta = prepare(arguments, teams)
-            self._live: Parts | None = Parts(plan, teams, were_meta)
+            parts = Parts(plan, teams, were_meta)
         except Exception:
             teams.close()
             raise
-        self._on_drop = weakref.finalize(self, self._parts.let_go)
-        self._on_drop.atexit = False
-        plain.carry_on(self._parts.store)
+        self._arguments = arguments
+        self._adopt(parts)
+        plain.carry_on(parts.store)
         first, *others = plan.optimizers.stock
         # Not __init__, which would copy the groups: these are the stock optimizer's own, and stay live.
         groups = list(plan.optimizers.groups) if others else first.param_groups
         super().__setstate__({"defaults": dict(first.defaults), "param_groups": groups})
         setattr(self, TAKEN, True)
-        vars(self).update(self._parts.modes)  # trainers look for train and eval on schedule-free optimizers
+
+    def _adopt(self, parts: Parts) -> None:
+        self._live: Parts | None = parts
+        self._on_drop = weakref.finalize(self, parts.let_go)
+        self._on_drop.atexit = False
+        parts.guard.watch_thawing(partial(_call_if_alive, weakref.WeakMethod(self._follow_thawing)), parts.undo)
+        vars(self).update(parts.modes)  # trainers look for train and eval on schedule-free optimizers
+
+    def _extend(self) -> None:
+        parts = self._parts.extended(self._arguments)
+        self._on_drop.detach()
+        self._adopt(parts)
+
+    def _follow_thawing(self) -> None:
+        """Between steps, begin to train what has been unfrozen. Then this is collective."""
+        parts = self._parts
+        if parts.guard.follows_thawing and parts.guard.thawed() and parts.entry.is_between_steps():
+            parts.entry.meet("the first call after unfreezing", parts.entry.to_read)
+            self._extend()
 
     @property
     def _parts(self) -> Parts:
@@ -143,8 +165,17 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def last_step(self) -> StepReport | None:
-        """`.skipped`, `.grad_norm`, `.loss`, `.loss_scale` and `.nonfinite`; None before the first step."""
+        """What the last step did: `.skipped`, `.reason`, `.grad_norm`, `.loss` and more. None before the first step."""
         return self._parts.step.reports.last
+
+    @property
+    def skip_norm_above(self) -> float | None:
+        """A step whose `grad_norm` exceeds this is skipped. Set it alike on every rank."""
+        return self._parts.store.counters.skip_norm_above
+
+    @skip_norm_above.setter
+    def skip_norm_above(self, limit: float | None) -> None:
+        self._parts.store.counters.skip_norm_above = None if limit is None else read_limit("skip_norm_above", limit)
 
     @property
     def loss_scale(self) -> float:
@@ -165,6 +196,8 @@ class Optimizer(torch.optim.Optimizer):
             kw["gradient"] = gradient.reshape(())  # as the loss will be
         if "inputs" in kw:
             kw["inputs"] = self._parts.gathering.as_gathered(kw["inputs"])
+        if not self._parts.plan.gathers:  # FSDP2 is halfway through its pass
+            self._follow_thawing()
         window = self._parts.window
         self._parts.homes.require()
         window.prepare()
@@ -201,12 +234,15 @@ class Optimizer(torch.optim.Optimizer):
     @outside_compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Finish the reduction, update or skip, move the loss scale, and consume the gradients. Collective."""
+        self._follow_thawing()
         return self._parts.step.take(closure, self.param_groups)
 
     @outside_compiler
     def minimize(self, loss: Tensor, *, weight: float | Tensor | None = None) -> StepReport:
         """`backward`, then `step`. Returns `last_step`. Collective."""
         self._parts.step.require(closure=None)
+        if not self._parts.plan.gathers:
+            self._follow_thawing()
         with self._parts.entry.before_step():
             self.backward(loss, weight=weight)
         self.step()
@@ -234,6 +270,7 @@ class Optimizer(torch.optim.Optimizer):
 
         @wraps(fn, updated=())
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
+            self._follow_thawing()
             return self._parts.graphs.call(self, serial, fn, args, kwargs)
 
         return call
@@ -293,6 +330,10 @@ class Optimizer(torch.optim.Optimizer):
         """
         return self._parts.entry.temporary_weights()
 
+    def ema_weights(self) -> AbstractContextManager[None]:
+        """As `temporary_weights`, with the average of `ema_decay` in the model. Collective."""
+        return self._parts.entry.ema_weights()
+
     def parked(self, *, weights: bool = False) -> AbstractContextManager[None]:
         """A context in which masters, state, gradients and, if asked, weights have left the GPU. Collective."""
         return self._parts.entry.parked(weights)
@@ -324,12 +365,14 @@ class Optimizer(torch.optim.Optimizer):
 
         `extra` is kept per rank and returned by `load`. With `wait=False`, returns a future.
         """
+        self._follow_thawing()
         entry = self._parts.entry
         entry.meet("save", partial(entry.between_steps, "save"), self._check, checks_copies=True)
         return save.save(self._parts.store, path, extra, trainable_only, wait)
 
     def load(self, path: str | PathLike[str]) -> Any:
         """Resume from `save`, on any layout, whole or not at all. Returns `extra`. Collective."""
+        self._follow_thawing()
         parts = self._parts
         parts.entry.meet("load", partial(parts.entry.outside_temporary, "load"), self._check, about=[])
 
@@ -346,6 +389,7 @@ class Optimizer(torch.optim.Optimizer):
 
         The optimizer's state stays as it is.
         """
+        self._follow_thawing()
         parts = self._parts
         parts.entry.meet("load_weights", partial(parts.entry.between_steps, "load_weights"), self._check)
         load_weights(parts.store, path, parts.edits.settle, parts.updater.publish_all)
@@ -359,6 +403,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take what `state_dict` or `export(optimizer_state=True)` gave, or a stock optimizer's state dict."""
+        self._follow_thawing()
         parts = self._parts
         given = run_state_dict_hooks(self, "load_state_dict_pre", copy.copy(state_dict))
         parts.entry.outside_temporary("load_state_dict")
@@ -380,14 +425,17 @@ class Optimizer(torch.optim.Optimizer):
         rank0_only: bool = True,
         clean_names: bool = True,
         optimizer_state: bool = False,
+        ema: bool = False,
     ) -> dict[str, Any]:
         """The model's plain `state_dict`, from the masters, on the CPU. Collective.
 
         With `clean_names=False`, keys keep what `torch.compile` and other wrappers add to them.
         `optimizer_state=True` gives this wrapper's state dict instead, whole, for `load_state_dict` on any layout.
+        `ema=True` gives the average of `ema_decay` in place of the masters.
         """
-        options = plain.Export(dtype, trainable_only, rank0_only, clean_names, optimizer_state)
+        options = plain.Export(dtype, trainable_only, rank0_only, clean_names, optimizer_state, ema)
         checks = [options.check, self._parts.entry.to_read]
+        checks += [self._parts.store.require_average] * (ema is True)
         if optimizer_state is True:
             checks.insert(1, partial(run_state_dict_hooks, self, "state_dict_pre"))
         self._parts.entry.meet(repr(options).replace("Export", "export"), *checks)
@@ -427,19 +475,32 @@ class Optimizer(torch.optim.Optimizer):
 
         Honours its `scale_grads`; `weight_fn(target)` weights micro-batches instead.
         """
-        from ._hooks import pipelining  # slow to import
+        self._parts.attach(schedule, weight_fn)
 
-        parts = self._parts
-        pipelining.attach(schedule, weight_fn, parts.store, parts.window, parts.linears.count > 0, parts.undo)
+    def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Train more of the model's parameters, from the next step on. Collective.
 
-    def add_param_group(self, param_group: dict[str, Any]) -> NoReturn:
-        raise RuntimeError(
-            "Parameter groups cannot be added after wrapping. Call opt.unwrap(), add the group to the stock "
-            "optimizer, and wrap again; the state carries over."
-        )
+        Of several stock optimizers, the last one takes the group.
+        """
+        entry, stock = self._parts.entry, self._parts.plan.optimizers.stock[-1]
+        count = len(stock.param_groups)
+        checks = [partial(check, "add_param_group") for check in (entry.outside_step, entry.between_steps)]
+        try:
+            entry.meet("add_param_group", *checks, entry.to_read, partial(stock.add_param_group, param_group))
+            self._extend()
+        except Exception:
+            del stock.param_groups[count:]
+            raise
+        if self.param_groups is not stock.param_groups:
+            self.param_groups.extend(stock.param_groups[count:])
 
     def __getstate__(self) -> NoReturn:
         raise RuntimeError("A halfstep.Optimizer cannot be pickled or copied. Use opt.save(path).")
 
     def _check(self) -> None:
         self._parts.entry.to_reduce(self.param_groups)
+
+
+def _call_if_alive(method: weakref.WeakMethod) -> None:
+    if alive := method():
+        alive()

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from ._gradients.norms import Reduced
-from ._kernels.decision import Outcome, Totals
+from ._kernels.decision import Outcome, Reason, Totals
 from ._torch.uploads import Download, Tape
 
 
@@ -18,6 +18,7 @@ class StepReport:
 
     def __init__(self, names: Sequence[str], reduced: Reduced) -> None:
         self._names, self._used, self._has_loss = names, reduced.used, reduced.has_loss
+        self._weighted = reduced.weighted
         self._ends = np.cumsum([len(part) for part in reduced.totals[:-1]])
         self._numbers = None if Tape.current() else Download(reduced.numbers)
         self._replayed: StepReport | None = None  # if this was made in a capture, that of the last replay
@@ -42,6 +43,11 @@ class StepReport:
         return bool(self._outcome(Outcome.SKIPPED))
 
     @property
+    def reason(self) -> str | None:
+        """Why the step was skipped: "nonfinite", "spike" or "empty". None if it was not."""
+        return Reason(int(self._outcome(Outcome.SKIPPED))).name.lower() if self.skipped else None
+
+    @property
     def grad_norm(self) -> float:
         """The L2 norm of the unscaled gradient of every parameter, before clipping."""
         return float(self._totals.squares.sum()) ** 0.5 * self._outcome(Outcome.UNSCALE)
@@ -50,6 +56,14 @@ class StepReport:
     def loss(self) -> float | None:
         """The losses, combined as their gradients were. None after a plain `loss.backward()`."""
         return self._outcome(Outcome.LOSS) if self._has_loss else None
+
+    @property
+    def rank_losses(self) -> list[float | None] | None:
+        """Each data-parallel rank's own loss, or None for one without weight. None where `loss` is."""
+        losses, weights = self._totals.losses.tolist(), self._totals.weights.tolist()
+        if self._weighted:
+            losses = [loss / weight if weight > 0 else None for loss, weight in zip(losses, weights)]
+        return losses if self._has_loss else None
 
     @property
     def loss_scale(self) -> float:
@@ -65,7 +79,7 @@ class StepReport:
         return norms_by_name(self._names, self._used, self._totals.squares, self._outcome(Outcome.UNSCALE))
 
     def __repr__(self) -> str:
-        fields = ("skipped", "grad_norm", "loss", "loss_scale", "nonfinite")
+        fields = ("skipped", "reason", "grad_norm", "loss", "loss_scale", "nonfinite")
         return f"StepReport({', '.join(f'{name}={getattr(self, name)!r}' for name in fields)})"
 
 
@@ -81,6 +95,9 @@ class Reports:
         self._late = device.type != "cpu"
         self.unseen: deque[StepReport] = deque()
         self._skips = 0
+
+    def take_over(self, earlier: "Reports") -> None:
+        self.last, self.unseen, self._skips = earlier.last, earlier.unseen, earlier._skips
 
     def post(self, report: StepReport) -> None:
         self.last = report
@@ -117,6 +134,8 @@ class Reports:
 
 def _culprits(report: StepReport) -> str:
     names = report.nonfinite
+    if report.reason == "spike":
+        return f"The gradient's norm, last {report.grad_norm:.3g}, is over skip_norm_above. Raise that."
     if not names:
         return "They had no gradient, or no weight."
     more = f" and {len(names) - 10} more" if len(names) > 10 else ""

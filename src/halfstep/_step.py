@@ -41,8 +41,12 @@ class Step:
         self._window.refuse_foreign_graph()
         self.reports.deliver()
         self._edits.note_step()
-        with self._guard.users_hooks():
-            return (self._search if self._updater.search else self._descend)(closure, groups)
+        self._entry.stepping = True
+        try:
+            with self._guard.users_hooks():
+                return (self._search if self._updater.search else self._descend)(closure, groups)
+        finally:
+            self._entry.stepping = False
 
     def _descend(self, closure: Callable[[], Any] | None, groups: Groups) -> Any:
         with torch.enable_grad(), self._entry.before_step():
@@ -90,6 +94,7 @@ class Step:
 
     def _finish(self, report: StepReport) -> None:
         self._counters.loaded_alone = False
+        self._counters.note_outcome(lambda: report.skipped)
         self.reports.post(report)
         if not report._used.any():
             warnings.warn(
@@ -151,7 +156,10 @@ class Step:
         )
         self._edits.settle()
         with holding_signals(), torch.no_grad(), suppress(_Skipped), self._guard.lifted():
+            self._updater.start_averages()
             self._updater.search(evaluate)
+            assert self.reduced is not None
+            self._updater.move_averages(self.reduced.totals.outcome[Outcome.AVERAGE_REST])
         self._finish(reports[-1] if reports[-1].skipped else reports[0])
         return results[0]
 

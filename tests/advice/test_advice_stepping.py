@@ -209,25 +209,17 @@ def test_lbfgs_gets_a_closure_that_returns_the_loss():
     assert_close(weights(model), weights(plain))
 
 
-@pytest.mark.parametrize("change", ["add", "add to the stock one", "unfreeze"])
-def test_state_carries_over_a_change_between_two_wrappers(change):
+def test_state_carries_over_a_change_between_two_wrappers():
     model = probe()
     model.b.data.fill_(0.5)  # a frozen weight is rounded
     model.b.requires_grad_(False)
-    pair = Pair(model, one_group if change == "unfreeze" else lambda m: momentum([m.a])).train()
-
-    def make(model, optimizer):
-        model.b.requires_grad_()
-        if change != "unfreeze" and len(optimizer.param_groups) == 1:
-            optimizer.add_param_group({"params": [model.b]})
-
-    with says("Call opt.unwrap()", "wrap again; the state carries over"):
-        make(model, pair.opt if change == "add" else pair.stock)
+    pair = Pair(model, lambda m: momentum([m.a])).train()
+    for net, optimizer in ((model, pair.stock), (pair.plain, pair.plain_stock)):
+        optimizer.add_param_group({"params": [net.b.requires_grad_()]})
+    with says("call opt.unwrap()", "wrap again; the state carries over"):
         minimize(pair)
     pair.opt.zero_grad()
-    make(*pair.opt.unwrap())
-    make(pair.plain, pair.plain_stock)
-    pair.opt = wrap(model, pair.stock)
+    pair.opt = wrap(*pair.opt.unwrap())
     pair.train()
 
 

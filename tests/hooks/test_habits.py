@@ -137,22 +137,12 @@ def unfreezing_what_was_wrapped_frozen(stage):
     run.train()
     for model in run.models:
         model.b.requires_grad_()
-    run.opt.backward(run.loss())
-    with pytest.raises(RuntimeError, match=r"'b' was frozen.*opt.unwrap\(\)"):
-        run.opt.step()
-    run.opt.zero_grad()
-    run.model.zero_grad()
-    run.stock.zero_grad()
-    run.opt.unwrap()
-    run.wrap_again()
     run.train()
 
 
 def adding_a_group(stage):
     run = Run(stage, frozen=["b"], held="ac").train()
     run.round_plain("b")
-    with pytest.raises(RuntimeError, match=r"opt.unwrap\(\)"):
-        run.opt.add_param_group({"params": [run.model.b]})
     for model, optimizer in zip(run.models, (run.inner, run.stock)):
         optimizer.add_param_group({"params": [model.b.requires_grad_()], "lr": 0.3})
     with pytest.raises(RuntimeError, match=r"groups were added.*opt.unwrap\(\)"):

@@ -172,6 +172,16 @@ def test_sgd(check, storage, momentum):
         check("update", Action.SGD, segments, random_weights(storage, size), operand(awkward(size)), table, state)
 
 
+@pytest.mark.parametrize(("storage", "rest"), [("bf16-split", 1e-4), ("fp16-backed", 0.5), ("fp32", 0.0)])
+def test_the_average_moves_in_the_update_or_alone(check, storage, rest):
+    segments, size = random_layout(2, FEW_LENGTHS)
+    average, rest = operand(awkward(size)), torch.tensor(rest, dtype=torch.float64)
+    weights = random_weights(storage, size)._replace(average=average, rest=rest)
+    check("update", Action.AVERAGE, segments, weights, average)
+    table = random_coefficients(Sgd, (Sgd.MOMENTUM, Sgd.FIRST, Sgd.NESTEROV), segments)
+    check("update", Action.SGD, segments, weights._replace(rest=rest + 0.25), operand(awkward(size)), table, [])
+
+
 @pytest.mark.parametrize("storage", STORAGES)
 def test_masters_are_read_and_written(check, storage):
     segments, size = random_layout(3, FEW_LENGTHS)

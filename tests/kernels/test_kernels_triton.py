@@ -32,6 +32,7 @@ def call_everything(kernels, seed, lengths, ranks, draw, share):
     adam, sgd = (torch.zeros(slots, len(columns)) for columns in (Adam, Sgd))
     x, split, odd = operand(flat, slots), random_weights("bf16-split", size, slots), flat[: lengths[0]]
     printed = split._replace(prints=torch.zeros(slots, dtype=torch.int32))
+    averaged = printed._replace(average=x, rest=squares[0])
     half, words = operand(flat.bfloat16(), slots), [operand(flat.short(), slots)]
     calls = [
         (kernels.combine, odd.bfloat16(), odd, odd.half()),
@@ -49,6 +50,8 @@ def call_everything(kernels, seed, lengths, ranks, draw, share):
         (kernels.update, Action.ADAM, segments, printed, half, adam, words, draw),
         (kernels.update, Action.ADAM, segments, Weights(half, draw=draw), half, adam, words, draw),
         (kernels.update, Action.SGD, segments, split, operand(flat.half(), slots), sgd, [half], draw),
+        (kernels.update, Action.ADAM, segments, averaged, half, adam, words, draw),
+        (kernels.update, Action.AVERAGE, segments, averaged, x),
         (kernels.reduce, segments, half, torch.zeros(ranks, size + seed).bfloat16(), squares, bool(seed), draw),
     ]
     for method, *args in calls[share]:

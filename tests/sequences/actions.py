@@ -167,11 +167,13 @@ def grad_norms(t):
 def step(t, context=None):
     checks.choose_masters(t)
     checks.take_rounded_gradients(t)
+    average = checks.average(t)
     with context or contextlib.nullcontext():
         t.opt.step()
     expected = t.oracle.step()
     checks.weights(t, expected.moved)
     checks.take_packed(t, expected.moved)
+    checks.moved_average(t, average, expected.skipped)
     checks.report(t.opt.last_step, expected)
 
 
@@ -264,12 +266,28 @@ def save(t):
     checks.choose_masters(t)
     t.opt.save(t.directory, extra=t.rank, wait=t.choose("wait", (True, False)))
     t.saved = t.oracle.snapshot()
+    t.saved.average = checks.average(t)
+
+
+@action(3, between_steps, lambda t: len(t.oracle.trained) < len(t.names))
+def unfreeze_what_was_wrapped_frozen(t):
+    """The next call must be one that all ranks make."""
+    (name,) = set(t.names).difference(t.oracle.trained)
+    checks.choose_masters(t)
+    t.set_trainable(name, True)
+    t.oracle.thaw(name)
+    t.opt.save(t.directory)
+    checks.take_packed(t, [name], nearest=True)
+    save(t)
 
 
 @action(2, has_checkpoint, same_parameters_trained)
 def load(t):
     assert t.opt.load(t.directory) == t.rank
     t.oracle.restore(t.saved)
+    for name, average in (checks.average(t) or {}).items():
+        if name in t.oracle.trained:
+            checks.same(f"loaded average of {name}", average, (t.saved.average or t.saved.masters)[name].detach())
     checks.take_packed(t, t.names, nearest=True)
 
 

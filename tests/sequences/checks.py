@@ -50,6 +50,7 @@ def norm(what, actual, expected):
 
 def report(actual, expected):
     assert (actual.skipped, actual.loss_scale) == (expected.skipped, expected.loss_scale)
+    assert actual.reason == expected.reason
     assert set(actual.nonfinite) == expected.nonfinite
     if expected.grad_norm is not None:
         norm("last_step.grad_norm", actual.grad_norm, expected.grad_norm)
@@ -142,6 +143,20 @@ def weights(t, moved=()):
         _one_of(name, exported[name], weight.masters())
         same(f"weight {name}", seen[name], weight.value)
     assert t.opt.loss_scale == t.oracle.scale.value
+
+
+def average(t):
+    """The wrapper's own, if it keeps one. Each step and each load is judged from the one before."""
+    if t.oracle.options["ema_decay"]:
+        return {name: value for name, value in t.opt.export(ema=True, rank0_only=False).items() if name in t.names}
+    return None
+
+
+def moved_average(t, before, skipped):
+    for name, actual in (average(t) or {}).items():
+        master, rest = t.oracle.params[name].detach(), 0 if skipped else 1 - t.oracle.options["ema_decay"]
+        tolerance = GRADIENT_ERROR * float(master.abs().max() + before[name].abs().max())
+        same(f"average of {name}", actual, before[name].lerp(master, rest), atol=tolerance)
 
 
 def full_param(t, name):

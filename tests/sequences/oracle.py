@@ -1,6 +1,7 @@
 """What the manual promises, for all ranks at once, from fp32 tensors and the stock optimizers."""
 
 import copy
+import math
 from dataclasses import dataclass, field
 
 import torch
@@ -32,6 +33,7 @@ class Report:
     skipped: bool
     loss_scale: float
     nonfinite: set
+    reason: str | None
     grad_norm: float | None = None  # None where the manual promises no value
     loss: float | None = None
     moved: set = field(default_factory=set)
@@ -73,9 +75,16 @@ class Oracle:
     def wrap(self, options, packed):
         self.options, self.scale = options, Scale(options["loss_scale"], self.scale)
         self.trained = [name for name, p in self.params.items() if p.requires_grad]
-        self.packed = packed.intersection(self.trained)
+        self.packable, self.packed = packed, packed.intersection(self.trained)
         self.weights = {name: Weight(p, self.dtype(name), self.has_master(name)) for name, p in self.params.items()}
         self.assign(self.params)
+
+    def thaw(self, name):
+        """It was frozen at wrapping, and its master starts from its weight."""
+        self.trained = [other for other in self.params if other == name or other in self.trained]
+        self.packed, value = self.packable.intersection(self.trained), self.weights[name].value.float()
+        self.weights[name] = Weight(value, self.dtype(name), self.has_master(name))
+        self.assign({name: value})
 
     def dtype(self, name):
         kept = self.options["storage"] == "fp32" or name in self.options["keep_fp32"]
@@ -149,8 +158,10 @@ class Oracle:
             for name, weight in self.weights.items():
                 weight.settle(self.params[name])
             nonfinite = {name for name, gradient in gradients.items() if not gradient.isfinite().all()}
-            report = Report(bool(nonfinite) or not self.divisor(), self.scale.value, nonfinite)
-            if self.divisor():
+            spike = not nonfinite and _norm(gradients.values()) > (self.options["skip_norm_above"] or math.inf)
+            reason = "nonfinite" if nonfinite else "empty" if not self.divisor() else "spike" if spike else None
+            report = Report(reason is not None, self.scale.value, nonfinite, reason)
+            if self.divisor() and not spike:
                 self.scale.advance(overflow=bool(nonfinite))
             if not report.skipped:
                 report.grad_norm, report.moved = _norm(gradients.values()), set(gradients)
@@ -196,6 +207,7 @@ class Snapshot:
     states: list
     scale: Scale
     trained: list
+    average: dict | None = None
 
 
 def _weighed(value, weight):

@@ -28,6 +28,8 @@ OPTIONS = {
     "grad_dtype": (None, None, torch.bfloat16),
     "offload": (False, True),
     "autocast": (True, True, False),
+    "ema_decay": (None, None, 0.75),
+    "skip_norm_above": (None, None, None, 3.1416),
 }
 GROUP_MOMENTS = (None, None, None, None, "fp32", "packed")  # a group's own, also drawn at every wrap
 

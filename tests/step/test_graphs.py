@@ -1,12 +1,15 @@
 """`graphed`: a replay equals an eager call bit for bit, and whatever it would freeze is seen."""
 
 import contextlib
+import cProfile
 import gc
+import itertools
 import random
 import warnings
 from unittest import mock
 
 import harness
+import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
@@ -16,6 +19,7 @@ from internals import nccl_branches, torch_kernels, using_kernels
 from reference import assert_equal, batch, masters, two_groups
 from small import adamw, rank_and_world, summary_entry
 from torch import nn
+from torch._dynamo import lookup_backend
 
 import halfstep
 
@@ -93,7 +97,8 @@ def fifty_steps(graphs, folder, micro_batches, options):
         seen.append((result["loss"].detach(), opt.last_step))
     reports = [(one.skipped, one.grad_norm, one.loss, one.loss_scale, one.nonfinite) for _, one in seen]
     assert [step for step, report in enumerate(reports) if report[0]] == [9]
-    return [loss for loss, _ in seen], repr(reports), opt.loss_scale, everything(model, opt)
+    average = opt.export(ema=True) if "ema_decay" in options else None
+    return [loss for loss, _ in seen], repr(reports), opt.loss_scale, everything(model, opt), average
 
 
 def graphed_equals_eager(folder, micro_batches, options):
@@ -106,13 +111,17 @@ def graphed_equals_eager(folder, micro_batches, options):
     assert_equal([graphed[0], *graphed[2:]], [eager[0], *eager[2:]])
 
 
+def warming_up(taken):
+    return taken / (1 + taken)
+
+
 SCALE = halfstep.LossScale(8, growth_interval=7, max_scale=64)
 SMALL = {"bucket_mb": 1e-4}
 CASES = {
-    "bf16": (1, 1, {}),
+    "bf16": (1, 1, {"ema_decay": warming_up}),
     "fp16, accumulating": (1, 2, {"precision": "fp16", "loss_scale": SCALE, "fuse_wgrad": True}),
     "lean": (1, 2, {"moments": "packed", "storage": "stochastic", "grad_dtype": "bf16", "autocast": False}),
-    "two ranks": (2, 1, SMALL | {"moments": "packed", "overlap_gather": True, "offload": True}),
+    "two ranks": (2, 1, SMALL | {"moments": "packed", "overlap_gather": True, "offload": True, "ema_decay": 0.9}),
     "two ranks, stage 2": (2, 2, {"precision": "fp16", "loss_scale": SCALE, "zero_stage": 2, "grad_dtype": "bf16"}),
     "two ranks, stage 0": (2, 2, {"precision": "fp32", "zero_stage": 0, "rule": torch.optim.SGD}),
 }
@@ -271,6 +280,46 @@ def counts_its_calls(model, opt, graphed):
     return [report.loss for report in losses]
 
 
+class Settings:
+    factor = 1.0
+
+
+SHIFT = 0.0
+
+
+class Shifted(nn.Module):
+    def forward(self, x):
+        return x + SHIFT
+
+
+def code_and_far_values_change(model, opt, graphed):
+    class Trainer:
+        steps, loss = 0, staticmethod(F.mse_loss)
+
+        def step(self, x, y):
+            opt.minimize(self.loss(model(x), y) * Settings.factor)
+
+    trainer, model.drop = Trainer(), nn.Sequential(Shifted(), nn.ReLU())
+    step = graphed(trainer.step)
+    for number in range(15):
+        trainer.steps += 1  # which the function does not read
+        trainer.loss = F.mse_loss if number < 3 else F.l1_loss
+        if number == 6:
+            model.drop[1] = nn.Tanh()
+        with mock.patch.object(Settings, "factor", 1 + (number >= 9)), mock.patch.dict(globals(), SHIFT=number // 12):
+            step(*data(number))
+
+
+def draws_from(make_source, draw):
+    def script(model, opt, graphed):
+        source = make_source()
+        step = graphed(lambda x, y: opt.minimize(F.mse_loss(model(x), y) * draw(source)))
+        with mock.patch("halfstep._graphs.graphs._PATIENCE", 4):
+            return [step(*data(number)).loss for number in range(5)]
+
+    return script
+
+
 def moves_its_own_batch(model, opt, graphed):
     step = graphed(lambda x, y: opt.minimize(F.mse_loss(model(x.to(harness.device)), y.to(harness.device))))
     for number in range(4):
@@ -294,6 +343,11 @@ def trap(name):
         "host randomness": lambda: compare(doing(lambda *_: random.random()), "draws from the random module"),
         "a member": lambda: compare(doing(lambda model, opt, *_: opt.check_replicas()), "calls check_replicas"),
         "a spoiled capture": lambda: compare(doing(spoils_the_capture), "capturing it raised"),
+        "code and far values": lambda: compare(code_and_far_values_change, replays=5),
+        "an iterator": lambda: compare(draws_from(itertools.count, next), "'source' keeps changing"),
+        "numpy's generator": lambda: compare(
+            draws_from(lambda: np.random.default_rng(0), lambda g: g.random()), "'source'"
+        ),
         "a list grows": lambda: compare(counts_its_calls, "'losses' keeps changing"),
         "a batch on the host": lambda: compare(moves_its_own_batch, "Move that to cuda"),
         "a stock rule": lambda: compare(doing(lambda *_: None), "AdamW, Adam and SGD", rule=torch.optim.RMSprop),
@@ -376,19 +430,48 @@ def test_the_users_own_graph_names_graphed_or_works(ranks):
     ranks.run(0, own_graphs, device="cuda")
 
 
+class Block(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(x).tanh()
+
+
 def compiled_blocks(model, opt, graphed):
+    def compiler(graph, inputs):
+        compiled.append(torch.cuda.is_current_stream_capturing())
+        return lookup_backend("aot_eager" if pretend_cuda.installed() else "inductor")(graph, inputs)
+
     torch.compiler.reset()
-    for block in (model.first, model.last):
-        block.compile(backend="aot_eager" if pretend_cuda.installed() else "inductor")
+    compiled, last = [], model.last
+    model.last = torch.compile(Block(last), backend=compiler)
     doing(lambda *_: None)(model, opt, graphed)
+    model.last = last
+    assert compiled == [False]
 
 
 def with_compiled_blocks():
-    compare(compiled_blocks, replays=3)
+    for autocast in (True, False):
+        compare(compiled_blocks, replays=3, autocast=autocast)
 
 
 def test_compiled_blocks_are_captured(ranks):
     ranks.run(0, with_compiled_blocks, device="cuda", timeout=200)
+
+
+def test_looking_at_an_unchanged_model_runs_no_python_for_its_modules():
+    from halfstep._graphs.frozen import Watcher
+
+    counts = []
+    for layers in (2, 50):
+        watcher = Watcher(nn.Sequential(*(nn.Dropout() for _ in range(layers))))
+        watcher.look(plain_step, {}, ())
+        with cProfile.Profile() as profile:
+            watcher.look(plain_step, {}, ())
+        counts.append(sum(entry.callcount for entry in profile.getstats() if not isinstance(entry.code, str)))
+    assert counts[0] == counts[1]
 
 
 def late_errors():

@@ -61,10 +61,12 @@ def state_dict_items(plan: Plan, clean_names: bool = True) -> Iterator[tuple[str
             yield clean_name(name) if clean_names else name, value
 
 
-def given_model(store: Store, contents: dict[str, Held], names_by_rank: Sequence[Iterable[str]]) -> dict[Key, Any]:
+def given_model(
+    store: Store, contents: dict[str, Held], names_by_rank: Sequence[Iterable[str]], averaged: bool = False
+) -> dict[Key, Any]:
     holders = _first_holders(names_by_rank)
     return {
-        ("model", name): _given_part(store, held)
+        ("model", name): _given_part(store, held, averaged)
         for name, held in contents.items()
         if held.kind == "trained" or store.plan.rank == (holders[name] if held.giver is None else held.giver)
     }
@@ -74,6 +76,8 @@ def given_optimizer(store: Store, groups_by_rank: Sequence[list[Group]]) -> dict
     """Boxes of the element-wise state. The rest of a parameter's state goes with its first element."""
     given: dict[Key, Any] = {}
     for param in store.plan.trained.values():
+        if store.averages:
+            given["average", param.role.name] = given_average(store, param)
         if segments := _given_segments(param):
             for key, value in store.state(param).read(param).items():
                 if isinstance(value, Owned):
@@ -93,12 +97,16 @@ def given_master(store: Store, param: Param) -> Boxed:
     return store.master(param).boxed(_given_segments(param))
 
 
-def _given_part(store: Store, held: Held) -> Any:
+def given_average(store: Store, param: Param) -> Boxed:
+    return store.average(param).boxed(_given_segments(param))
+
+
+def _given_part(store: Store, held: Held, averaged: bool) -> Any:
     """This rank's boxes of a tensor, or the whole of an item that boxes cannot describe."""
     if held.kind == EXTRA_STATE:
         return held.item.get_extra_state()
     if param := store.plan.trained.get(id(held.item)):
-        return given_master(store, param)
+        return given_average(store, param) if averaged else given_master(store, param)
     local = local_part(held.item).detach()
     if type(local) is not Tensor:
         raise TypeError(

@@ -52,6 +52,8 @@ class _Loading:
         self._store, self._stack = store, stack
         self._items: list[tuple[Held, Any]] = []
         self._states: dict[Param, dict[str, Any]] = {}
+        self._averages: dict[Param, Any] = {}
+        self._left_out: set[str] = set()
         self._frozen_states: list[tuple[Held, dict[str, Any]]] = []
 
     def open(self, path: Any) -> str:
@@ -82,13 +84,17 @@ class _Loading:
                     continue
                 raise self._another_model(f"it lacks {name!r}")
             used.append(saved_name)
+            if held.kind == "frozen" and checkpoint.kinds[saved_name] == "trained" and state_keys[saved_name]:
+                self._left_out.add(name)
             saved = checkpoint.get(("model", saved_name))
             self._items.append((held, saved))
             if held.kind != EXTRA_STATE:
                 self._check_tensor(name, held, saved)
             if (param := plan.trained.get(id(held.item))) and param.segments:
                 self._states[param] = {key[3]: checkpoint.get(key) for key in state_keys[saved_name]}
-                for stored in (saved, *self._states[param].values()):
+                is_averaged = self._store.averages and ("average", saved_name) in checkpoint.entries
+                self._averages[param] = checkpoint.get(("average", saved_name)) if is_averaged else saved
+                for stored in (saved, self._averages[param], *self._states[param].values()):
                     if isinstance(stored, Stored):
                         self._check_tensor(name, held, stored)
                         for run in param.segments:
@@ -113,7 +119,7 @@ class _Loading:
 
     def apply(self) -> None:
         store = self._store
-        store.counters.loaded_alone = False
+        store.counters.loaded_alone, store.left_out = False, self._left_out
         set_options(store.plan, self._options)
         store.counters.restore(self._run)
         store.set_loose_state(self._run["loose_state"])
@@ -122,6 +128,8 @@ class _Loading:
                 if param := store.plan.trained.get(id(held.item)):
                     store.masters[param.arena].write(param, saved)
                     store.state(param).write(param, self._states.pop(param, {}))
+                    if average := store.averages.get(param.arena):
+                        average.write(param, self._averages.get(param, saved))
                 elif held.kind != EXTRA_STATE:
                     set_tensor(held, saved)
             for held, state in self._frozen_states:

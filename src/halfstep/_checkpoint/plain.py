@@ -47,7 +47,7 @@ class Plain:
         told = {key: state for reply in together(store.teams.host, tell) for key, state in reply.items()}
         self._weights = {param: store.local(store.master(param)).to(self._place) for param in params}
         self._states = {param: self._state(param, own[param], told.get(_key(param), own[param])) for param in params}
-        self._run = store.counters.describe()
+        self._run = store.counters.describe() | {"averaged": 0}  # the average does not carry over
 
     @torch.no_grad()
     def hand_over(self, widen_frozen: bool) -> None:
@@ -139,13 +139,19 @@ class Export(NamedTuple):
     rank0_only: bool  # other ranks get an empty dict
     clean_names: bool
     optimizer_state: bool
+    ema: bool
 
     def check(self) -> None:
         if not (isinstance(self.dtype, torch.dtype) and self.dtype.is_floating_point):
             raise TypeError(f"export's dtype must be a floating-point torch dtype, not {self.dtype!r}.")
-        for flag in ("trainable_only", "rank0_only", "clean_names", "optimizer_state"):
+        for flag in ("trainable_only", "rank0_only", "clean_names", "optimizer_state", "ema"):
             one_of(flag, getattr(self, flag), (True, False))
-        for name, default in (("dtype", torch.float32), ("trainable_only", False), ("clean_names", True)):
+        for name, default in {
+            "dtype": torch.float32,
+            "trainable_only": False,
+            "clean_names": True,
+            "ema": False,
+        }.items():
             if self.optimizer_state and getattr(self, name) != default:
                 raise ValueError(f"export's {name} is for the model's weights. Leave it out with optimizer_state=True.")
 
@@ -177,7 +183,9 @@ def export_weights(store: Store, options: Export, keeps: bool) -> dict[str, Any]
     names = {key: name for theirs in names_by_rank for key, name in theirs.items()}
     casts, exported, wholes = ChainMap(*casts_by_rank), set(names.values()), {}
     wanted = {name: held for name, held in contents.items() if name in exported}
-    for (_, name), whole, assembled in _put_together(host, lambda: given_model(store, wanted, casts_by_rank)):
+    for (_, name), whole, assembled in _put_together(
+        host, lambda: given_model(store, wanted, casts_by_rank, options.ema)
+    ):
         cast = whole.to(dtype) if assembled and casts[name] and whole.dtype in DTYPE_NAMES else whole
         if overflowed(whole, cast):
             raise ValueError(f"{name!r} has values too large for {dtype}. Export a wider dtype.")
@@ -207,7 +215,9 @@ def export_state(store: Store, keeps: bool) -> dict[str, Any]:
         result["masters"][name], _ = wholes["model", name]
         result["state"][name] = {"rest": ((), {})}
     for key, (whole, assembled) in wholes.items():
-        if key[:2] == ("optimizer", "state"):
+        if key[0] == "average":
+            result.setdefault("average", {})[key[1]] = whole
+        elif key[:2] == ("optimizer", "state"):
             state = result["state"][key[2]]
             by_element, rest = state["rest"]
             if assembled:

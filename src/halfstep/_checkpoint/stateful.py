@@ -36,6 +36,8 @@ def state_dict(store: Store) -> dict[str, Any]:
     expected: dict[int, dict[str, torch.dtype]] = {}  # by id of a group
     for name, param in params.items():
         result["masters"][name] = _offered(store.master(param), store.view(param))
+        if store.averages:
+            result.setdefault("average", {})[name] = _offered(store.average(param))
         if param.segments:
             result["state"][name] = _state_of(store, param, expected)
     return result
@@ -114,9 +116,11 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
         for group in given["param_groups"]
     ]
     options = match_groups(plan, groups + [group for (group,) in given["group_of"].values()], {})
-    states = {}
+    states, averages = {}, {}
     for name, param in params.items():
         _boxed(param, given["masters"][name], whole_part=True)
+        if store.averages:
+            averages[param] = _boxed(param, given.get("average", given["masters"])[name])
         if not param.segments:
             continue
         if name not in given["state"]:
@@ -137,6 +141,8 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
         _boxed(param, given["masters"][name]).read_into(local)
         store.masters[param.arena].assign(param, local.values)
         store.state(param).write(param, states.get(param, {}))
+        if param in averages:
+            store.averages[param.arena].write(param, averages[param])
 
 
 def _boxed(param: Param, value: Tensor, whole_part: bool = False) -> Boxed:

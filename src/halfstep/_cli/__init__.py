@@ -46,6 +46,7 @@ def _parser() -> argparse.ArgumentParser:
         command.add_argument("checkpoint", metavar="CHECKPOINT", help="a directory that opt.save wrote")
     export.add_argument("out", metavar="OUT.safetensors", help="the file to write, or to replace")
     export.add_argument("--dtype", choices=offline.DTYPES, default="fp32", help="of the parameters (default: fp32)")
+    export.add_argument("--ema", action="store_true", help="write the average that ema_decay kept")
     return parser
 
 

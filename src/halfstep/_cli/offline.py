@@ -69,6 +69,7 @@ def inspect(checkpoint: str) -> int:
         f"optimizer: {', '.join(facts['optimizers'])}; state: {', '.join(facts['state']) or 'none'}",
         *(f"{kind}: {n:,} tensor(s), {facts['elements'][kind]:,} elements" for kind, n in facts["tensors"].items()),
         *["frozen weights: left out, by trainable_only"] * facts["trainable_only"],
+        *["average of the weights: kept, for export --ema"] * opened.has_average,
         f"extra of rank 0: {brief.repr(extra)}",
         "verified: every file matches its checksum",
     ]
@@ -77,7 +78,7 @@ def inspect(checkpoint: str) -> int:
     return 0
 
 
-def export(checkpoint: str, out: str, dtype: str) -> int:
+def export(checkpoint: str, out: str, dtype: str, ema: bool) -> int:
     target = Path(out)
     if target.suffix != ".safetensors":
         raise UserError(f"{out!r} does not end in .safetensors: give the checkpoint, then the file to write")
@@ -87,8 +88,10 @@ def export(checkpoint: str, out: str, dtype: str) -> int:
         raise UserError(f"{target.parent} is not a directory: make it, or choose another path")
 
     with _verified(checkpoint) as opened:
+        if ema and not opened.has_average:
+            raise UserError(f"{checkpoint} holds no average, as its run had no ema_decay: leave --ema out")
         tensors = {}
-        for name, tensor in opened.weights():
+        for name, tensor in opened.weights(averaged=ema):
             is_parameter = opened.kinds[opened.aliases.get(name, name)] in ("trained", "frozen")
             is_cast = is_parameter and tensor.dtype in DTYPES.values()
             tensors[name] = (_cast(name, tensor, dtype) if is_cast else tensor).contiguous()

@@ -154,21 +154,23 @@ def plot_loss(out: Path, title: str, held_out_loss: float | None) -> None:
     from matplotlib.figure import Figure
     from matplotlib.ticker import MaxNLocator
 
-    rows = [row for row, _ in _rows(out) if row["loss"] is not None]
-    steps, losses = [row["step"] for row in rows], [row["loss"] for row in rows]
-    skipped = [(row["step"], row["loss"]) for row in rows if row["skipped"]]
-
-    figure = Figure(figsize=(8, 4.5), layout="constrained")
-    axes = figure.subplots()
-    axes.plot(steps, losses, linewidth=1, marker="." if len(rows) < 50 else None, label="training batch")
-    if skipped:
-        axes.plot(*zip(*skipped), "x", color="tab:red", label="skipped step")
+    rows = [row for row, _ in _rows(out)]
+    figure = Figure(figsize=(8, 6), layout="constrained")
+    above, below = figure.subplots(2, sharex=True, height_ratios=(2, 1))
+    for axes, key, label in ((above, "loss", "training batch"), (below, "grad_norm", "before clipping")):
+        values = [math.nan if row.get(key) is None else row[key] for row in rows]
+        axes.plot([row["step"] for row in rows], values, linewidth=1, marker="." * (len(rows) < 50), label=label)
+        axes.spines[["top", "right"]].set_visible(False)
+        axes.grid(alpha=0.3)
+    if skipped := [row["step"] for row in rows if row["skipped"]]:  # along the foot, as their norm may not be finite
+        foot = below.get_xaxis_transform()
+        below.plot(skipped, [0.05] * len(skipped), "x", color="tab:red", transform=foot, label="skipped step")
     if held_out_loss is not None:
         label = f"held out, at the end: {held_out_loss:.3f}"
-        axes.axhline(held_out_loss, color="tab:orange", linestyle="--", linewidth=1, label=label)
-    axes.set(title=title, xlabel="step", ylabel="loss (nats per byte)")
-    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
-    axes.spines[["top", "right"]].set_visible(False)
-    axes.grid(alpha=0.3)
-    axes.legend(loc="upper right")
+        above.axhline(held_out_loss, color="tab:orange", linestyle="--", linewidth=1, label=label)
+    above.set(title=title, ylabel="loss (nats per byte)")
+    below.set(xlabel="step", ylabel="gradient norm")
+    below.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    above.legend(loc="upper right")
+    below.legend(loc="upper right")
     figure.savefig(out / PLOT, dpi=120)

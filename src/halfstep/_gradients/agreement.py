@@ -164,9 +164,10 @@ class Agreement:
             )
         if (differing := facts.rows[Row.RULE] > np.negative(facts.rows[Row.MINUS_RULE])).any():
             raise RuntimeError(
-                f"Ranks would update {self._names[differing.argmax()]!r} differently: its group's options differ, or "
-                "only some loaded a state dict. Edit param_groups, step schedulers and call load_state_dict alike on "
-                "every rank. A scheduler that takes a metric needs one that all share, such as opt.last_step.loss."
+                f"Ranks would update {self._names[differing.argmax()]!r} differently: its group's options, "
+                "skip_norm_above or ema_decay differ, or only some loaded a state dict. Edit param_groups, step "
+                "schedulers and call load_state_dict alike on every rank. A scheduler that takes a metric needs one "
+                "that all share, such as opt.last_step.loss."
             )
 
     def void(self, facts: Facts, round_number: int) -> np.ndarray:

@@ -15,6 +15,7 @@ class Meeting:
 
     def __init__(self, agreement: Agreement, in_backward: bool) -> None:
         self._agreement, self._in_backward = agreement, in_backward
+        self._answer: tuple[Any, np.ndarray] | None = None
         self._announce()
 
     def poll(self) -> bool | None:
@@ -37,7 +38,7 @@ class Meeting:
 
     def _announce(self) -> None:
         self._announcement, self._facts = self._agreement.announce(self._in_backward)
-        self._answer: tuple[Any, np.ndarray] | None = None
+        self._answer = None
 
     def _conclude(self, gave_up: np.ndarray) -> bool | None:
         self._agreement.wait()

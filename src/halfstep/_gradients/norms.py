@@ -41,9 +41,10 @@ class Norms:
     def __init__(self, store: Store) -> None:
         plan, device, topology = store.plan, store.plan.device, store.plan.topology
         self._store, self._params, self._everyone = store, plan.params, store.teams[store.teams.everyone]
-        self._groups = {param.role.group: param.options for param in self._params}
+        groups = [topology.roles[param.name].group for param in self._params]  # they move when a group is added
+        self._groups = {group: param.options for group, param in zip(groups, self._params)}
         self._shared = topology.group_count  # the clip of all groups that have none of their own
-        self._group_of = np.array([param.role.group for param in self._params], dtype=np.int64)
+        self._group_of = np.array(groups, dtype=np.int64)
         self._job_indices = np.array([param.role.index for param in self._params], dtype=np.int64)
         # One more index than parameters stands for those that other ranks hold.
         indices = np.full(len(topology.trained), len(self._params))
@@ -65,7 +66,7 @@ class Norms:
         lone = [sums for sums in store.sums.values() if isinstance(sums, LoneSums) and not sums.measured]
         operands = [operand for sums in lone for operand in sums.operands()]
         makers: dict[Any, Any] = {
-            "given": partial(self._with_limits, given),
+            "given": partial(self._with_live_options, given),
             "clips": partial(self._clips, used),
             **along,
         }
@@ -118,9 +119,12 @@ class Norms:
         """Each group's own, for the groups that this rank holds."""
         return [group_limit(self._groups.get(group, {})) for group in range(self._shared)]
 
-    def _with_limits(self, given: np.ndarray) -> np.ndarray:
+    def _with_live_options(self, given: np.ndarray) -> np.ndarray:
         limits = [*self._limits(), self._store.plan.settings.max_grad_norm]
-        return np.append(given, [limit or math.inf for limit in limits])
+        given, counters = np.append(given, [limit or math.inf for limit in limits]), self._store.counters
+        given[Given.SPIKE] = counters.skip_norm_above or math.inf
+        given[Given.AVERAGE_REST] = counters.average_rest()
+        return given
 
     def _clips(self, used: np.ndarray) -> np.ndarray:
         clips = np.array([self._shared if limit is None else group for group, limit in enumerate(self._limits())])
@@ -134,7 +138,6 @@ def _constants(store: Store) -> np.ndarray:
     plan, rule, given = store.plan, store.counters.dynamic, np.zeros(Given.LIMITS)
     given[Given.COUNTS_LOSS] = plan.topology.counts_loss
     given[Given.POSITION] = plan.settings.meshes[0].position(plan.rank, *DATA_DIMS)
-    given[Given.SPIKE] = math.inf
     given[Given.FP16] = plan.settings.precision == torch.float16
     if rule:
         factors, counts = (rule.growth_factor, rule.backoff_factor), (rule.growth_interval, rule.backoff_after)

@@ -71,8 +71,10 @@ class Window:
         self.capture.attach(self._hook_for)
         self._placeholders.renew()
 
-    def release(self) -> None:
+    def abandon(self) -> None:
         self._teams.abandon(*self._reduction.abandoned(), self._device)
+
+    def release(self) -> None:
         self.capture.detach()
         self._placeholders.hide(self._placeholders.visible())
 

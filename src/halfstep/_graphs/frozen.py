@@ -2,16 +2,19 @@
 
 import dataclasses
 import dis
+import inspect
+import pickle
 import random
 from argparse import Namespace
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cache, partial
-from itertools import zip_longest
+from functools import cache, cached_property, partial
+from itertools import chain, zip_longest
 from numbers import Number
-from types import CodeType, FunctionType, MethodType, SimpleNamespace
+from operator import is_, methodcaller
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -22,78 +25,173 @@ from .._torch.private import local_part, tensor_hooks
 
 PLAIN = (Number, str, bytes, type(None), Enum, np.bool_, torch.dtype, torch.device)
 _MOST_ITEMS = 256  # of a longer container only the length is watched
-
-Frozen = tuple[tuple[str, tuple[tuple[Any, Any], ...]], ...]  # for each object its path, and its members by name
-
-
-class _Kind(Enum):
-    PLAIN, TENSOR, CONTAINER, RECORD, CODE, OPAQUE = range(6)
-
-
-@cache
-def _kind_of(cls: Any) -> _Kind:
-    if issubclass(cls, PLAIN):
-        return _Kind.PLAIN
-    if issubclass(cls, Tensor):
-        return _Kind.TENSOR
-    if issubclass(cls, list | tuple | deque | dict):
-        return _Kind.CONTAINER
-    if issubclass(cls, nn.Module | SimpleNamespace | Namespace) or dataclasses.is_dataclass(cls):
-        return _Kind.RECORD
-    return _Kind.CODE if issubclass(cls, FunctionType | MethodType | partial) else _Kind.OPAQUE
-
-
-def watch(fn: Callable[..., Any], others: Mapping[str, Any]) -> Frozen:
-    """Looks through modules, containers and records, from `others` and from the variables that `fn` names."""
-    found, seen, home = [], set(), getattr(_function_in(fn), "__globals__", None)
-    queue: deque[tuple[str, Iterable[tuple[Any, Any]]]] = deque([("", others.items()), ("", _variables(fn, home))])
-    plain, tensor, container, record, code = _Kind.PLAIN, _Kind.TENSOR, _Kind.CONTAINER, _Kind.RECORD, _Kind.CODE
-    kind_of: Callable[[type], _Kind] = _kind_of
-    while queue:
-        path, members = queue.popleft()
-        row: list[tuple[Any, Any]] = []
-        for name, value in members:
-            if (kind := kind_of(type(value))) is container:
-                if not (size := len(value)):
-                    continue
-                row.append((name, size))
-                if size <= _MOST_ITEMS or name == "_modules":
-                    inner = value.items() if isinstance(value, dict) else enumerate(value)
-                    if id(value) not in seen:
-                        seen.add(id(value))
-                        queue.append((path if name in _WITHIN_A_MODULE else f"{path}{name}.", inner))
-            elif kind is plain:
-                row.append((name, value))
-            elif kind is tensor:
-                row.append((name, _place_of(value)))
-            else:
-                row.append((name, None))  # so that a new hook shows, by its key
-                if (kind is record or (kind is code and not path)) and id(value) not in seen:
-                    seen.add(id(value))
-                    is_code = kind is code
-                    queue.append(("", _variables(value, home)) if is_code else (f"{path}{name}.", _members(value)))
-        found.append((path, tuple(row)))
-    return tuple(found)
-
-
 _WITHIN_A_MODULE = ("_modules", "_parameters", "_buffers")
+_GENERATORS = (random.Random, np.random.Generator, np.random.RandomState, torch.Generator)
+
+Members = Iterable[tuple[Any, Any]]
 
 
-def first_difference(old: Frozen, new: Frozen) -> str | None:
-    for (path, before), (_, after) in zip_longest(old, new, fillvalue=("", ())):
-        if differing := [*(item for item in after if item not in before), *(i for i in before if i not in after)]:
-            return f"{path}{differing[0][0]}"
+@dataclasses.dataclass(frozen=True)
+class Frozen:
+    rows: tuple[tuple[str, tuple[tuple[Any, Any], ...]], ...] = ()  # for each object its path, and its members
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash(self.rows)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+Situation = tuple[Frozen, Frozen]  # of the model, and of all else
+
+
+class Watcher:
+    """A model has thousands of attributes. It is gone through again only if one of them is another object by now."""
+
+    def __init__(self, model: Any) -> None:
+        self._model, self._names = model, set[str]()
+        self._go_through_model()
+
+    def look(self, fn: Callable[..., Any], others: Mapping[str, Any], optimizers: Iterable[Any]) -> Situation:
+        """The `optimizers` are the step's own, whose options a replay does follow."""
+        values = self._values_now()
+        same_objects = len(values) == len(self._values) and all(map(is_, values, self._values))
+        if not (same_objects and self._states_now() == self._states):
+            self._go_through_model()
+        home = getattr(inspect.unwrap(_function_in(fn)), "__globals__", None) or vars(inspect.getmodule(type(fn)))
+        own_code = {f"function {at}": one for at, one in enumerate(self._walk.functions) if one.__globals__ is home}
+        while True:  # which attributes count follows from the functions that are found
+            count = len(self._names)
+            walk = _Walk(home, self._names, [self._walk.seen, set(map(id, optimizers))])
+            rest = walk.through([*others.items(), ("the function's code", fn), *own_code.items()])
+            if len(self._names) == count:
+                return self._frozen, rest
+
+    def _go_through_model(self) -> None:
+        self._walk = _Walk(None, set(), [])
+        self._frozen = self._walk.through([("model", self._model)])
+        self._walk.seen.difference_update(map(id, self._walk.functions))  # each call goes through those
+        self._values, self._states = self._values_now(), self._states_now()
+
+    def _states_now(self) -> list[Any]:
+        return [*map(_place_of, self._walk.tensors), *map(_state_of, self._walk.generators)]
+
+    def _values_now(self) -> list[Any]:
+        dicts = chain.from_iterable(map(methodcaller("values"), filter(None, self._walk.dicts)))
+        return [*dicts, *chain.from_iterable(self._walk.sequences)]
+
+
+class _Walk:
+    """Through modules, containers and records. Given a file's globals, also through the code that it defines."""
+
+    def __init__(self, home: dict[str, Any] | None, names: set[str], passed: list[set[int]]) -> None:
+        self._home, self._names, self._passed = home, names, passed
+        self._queue: deque[tuple[str, Members]] = deque()
+        self.seen: set[int] = set()
+        self.dicts: list[Any] = []
+        self.sequences: list[Any] = []
+        self.tensors: list[Tensor] = []
+        self.generators: list[Any] = []
+        self.functions: dict[FunctionType, None] = {}
+
+    def through(self, members: Members) -> Frozen:
+        rows = []
+        self._queue.append(("", members))
+        while self._queue:
+            path, members = self._queue.popleft()
+            rows.append((path, tuple([(name, self._note(path, name, value)) for name, value in members])))
+        return Frozen(tuple(rows))
+
+    def _note(self, path: str, name: Any, value: Any) -> Any:
+        """What stands for a value. Its members are queued."""
+        if isinstance(value, PLAIN):
+            return value
+        if isinstance(value, Tensor):
+            self.tensors.append(value)
+            return _place_of(value)
+        if isinstance(value, (*_GENERATORS, Iterator)):
+            self.generators.append(value)
+            return _state_of(value)
+        if id(value) not in self.seen and not any(id(value) in ids for ids in self._passed):
+            self.seen.add(id(value))
+            self._enter(path if name in _WITHIN_A_MODULE else f"{path}{name}.", value, is_variable=not path)
+        if isinstance(value, list | tuple | deque | dict):
+            return len(value)
+        function = _function_in(value)
+        if isinstance(function, FunctionType):
+            return function.__code__
+        return function.__qualname__ if isinstance(function, type | BuiltinFunctionType) else type(function)
+
+    def _enter(self, path: str, value: Any, is_variable: bool) -> None:
+        if isinstance(value, list | tuple | deque | dict):
+            (self.dicts if isinstance(value, dict) else self.sequences).append(value)
+            if 0 < len(value) <= _MOST_ITEMS or (value and isinstance(value, dict) and _holds_modules(value)):
+                self._queue.append((path, value.items() if isinstance(value, dict) else enumerate(value)))
+        elif isinstance(value, nn.Module | SimpleNamespace | Namespace) or _is_dataclass_instance(value):
+            self.dicts.append(members := getattr(value, "__dict__", {}))
+            self._queue.append((path, members.items()))
+            if isinstance(value, nn.Module):
+                self._note("", "forward", inspect.unwrap(type(value).forward))
+        elif self._home is None:
+            if isinstance(value, FunctionType):
+                self.functions[value] = None
+        elif isinstance(value, FunctionType):
+            self._queue.append(("", self._variables(value)))
+        elif isinstance(value, partial):
+            self._queue.append(("", [("function", value.func), ("args", value.args), *value.keywords.items()]))
+        elif isinstance(value, MethodType):
+            self._queue.append(("", [("self", value.__self__), ("method", value.__func__)]))
+        elif isinstance(value, torch.optim.Optimizer):
+            self._queue.append((path, [("param_groups", value.param_groups)]))
+        elif not isinstance(value, ModuleType) and (is_variable or self._is_defined_here(value)):
+            self._queue.append((path, self._named_attributes(value)))
+
+    def _variables(self, function: FunctionType) -> Iterator[tuple[str, Any]]:
+        if function.__globals__ is self._home:
+            variables, attributes = _names_in(function.__code__)
+            self._names.update(attributes, ["__call__"])
+            yield from ((name, function.__globals__.get(name)) for name in variables)
+            yield "defaults", function.__defaults__
+            for name, cell in zip(function.__code__.co_freevars, function.__closure__ or ()):
+                with suppress(ValueError):  # it has no value yet
+                    yield name, cell.cell_contents
+        elif hasattr(function, "__wrapped__"):
+            yield "function", function.__wrapped__
+
+    def _named_attributes(self, value: Any) -> Members:
+        """Only those that the code names: a trainer's count of steps changes, and the function may never read it."""
+        kind = value if isinstance(value, type) else type(value)
+        owners = [*(cls for cls in kind.__mro__[::-1] if self._is_defined_here(cls)), value]
+        found = {name: item for owner in owners for name, item in getattr(owner, "__dict__", {}).items()}
+        return [(name, item) for name, item in found.items() if name in self._names]
+
+    def _is_defined_here(self, value: Any) -> bool:
+        return getattr(value, "__module__", None) == (self._home or {}).get("__name__", "")
+
+
+def first_difference(old: Situation, new: Situation) -> str | None:
+    rows = (chain.from_iterable(part.rows for part in situation) for situation in (old, new))
+    for (path, before), (_, after) in zip_longest(*rows, fillvalue=("", ())):
+        if differing := set(before) ^ set(after):
+            return f"{path}{min(str(name) for name, _ in differing)}"
     return None
 
 
 def host_generators() -> dict[str, Any]:
     """A number that is drawn on the host would be the same at every replay."""
-    state: Any = np.random.get_state()
-    return {
-        "torch's generator for the CPU": torch.get_rng_state().numpy().tobytes(),
-        "the random module": random.getstate(),
-        "numpy.random": (state[1].tobytes(), *state[2:]),
-    }
+    generators = {"torch's generator for the CPU": torch.default_generator, "the random module": random}
+    return {name: _state_of(one) for name, one in (generators | {"numpy.random": np.random}).items()}
+
+
+def _state_of(generator: Any) -> Any:
+    if isinstance(generator, Iterator):
+        return object()  # it may have moved on, and nothing tells
+    if isinstance(generator, torch.Generator):
+        return generator.device.type == "cpu" and generator.get_state().numpy().tobytes()
+    if isinstance(generator, np.random.Generator):
+        return repr(generator.bit_generator.state)
+    return generator.getstate() if hasattr(generator, "getstate") else pickle.dumps(generator.get_state())
 
 
 def _place_of(tensor: Tensor) -> tuple[Any, ...]:
@@ -101,37 +199,25 @@ def _place_of(tensor: Tensor) -> tuple[Any, ...]:
     if type(local).__torch_dispatch__ is not Tensor.__torch_dispatch__ or local.layout is not torch.strided:
         return (id(tensor),)
     value = local.item() if local.is_cpu and local.numel() == 1 else None  # kernels take that by value
-    return local.data_ptr(), local.shape, local.dtype, tensor.requires_grad, tensor_hooks(tensor), value
+    return local.data_ptr(), local.shape, local.stride(), local.dtype, tensor.requires_grad, tensor_hooks(tensor), value
 
 
-def _members(value: Any) -> Iterable[tuple[str, Any]]:
-    return getattr(value, "__dict__", {}).items()
+def _is_dataclass_instance(value: Any) -> bool:
+    return dataclasses.is_dataclass(value) and not isinstance(value, type)
+
+
+def _holds_modules(members: dict[Any, Any]) -> bool:
+    return isinstance(next(iter(members.values())), nn.Module | nn.Parameter)
 
 
 def _function_in(fn: Any) -> Any:
-    return _function_in(fn.func) if isinstance(fn, partial) else getattr(fn, "__func__", fn)
-
-
-def _variables(fn: Any, home: Any) -> Iterator[tuple[str, Any]]:
-    """Of a function that is defined beside the graphed one, and of whatever it is bound to."""
-    if isinstance(fn, partial):
-        yield from [("args", fn.args), *fn.keywords.items(), *_variables(fn.func, home)]
-    elif isinstance(fn, MethodType):
-        yield from [("self", vars(fn.__self__) if hasattr(fn.__self__, "__dict__") else None)]
-        yield from _variables(fn.__func__, home)
-    elif not isinstance(fn, FunctionType):
-        yield from _members(fn)
-    elif fn.__globals__ is home or hasattr(fn, "__wrapped__"):
-        yield from ((name, fn.__globals__.get(name)) for name in _globals_named_in(fn.__code__))
-        yield "defaults", fn.__defaults__
-        for name, cell in zip(fn.__code__.co_freevars, fn.__closure__ or ()):
-            with suppress(ValueError):  # it has no value yet
-                yield name, cell.cell_contents
+    return _function_in(fn.func) if isinstance(fn, partial) else fn.__func__ if isinstance(fn, MethodType) else fn
 
 
 @cache
-def _globals_named_in(code: CodeType) -> tuple[str, ...]:
-    """Not `co_names`, which has attributes too: `opt.step()` does not read a variable called `step`."""
+def _names_in(code: CodeType) -> tuple[tuple[str, ...], frozenset[str]]:
+    """Its global variables, and all its names. `opt.step()` does not read a variable called `step`."""
+    inner = [_names_in(const) for const in code.co_consts if isinstance(const, CodeType)]
     own = [op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "STORE_GLOBAL")]
-    inner = [name for const in code.co_consts if isinstance(const, CodeType) for name in _globals_named_in(const)]
-    return tuple(dict.fromkeys(own + inner))
+    variables = dict.fromkeys(chain(own, *(names for names, _ in inner)))
+    return tuple(variables), frozenset(code.co_names).union(*(names for _, names in inner))

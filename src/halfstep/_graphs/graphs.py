@@ -30,7 +30,7 @@ from .._torch.private import leaves, note_step, step_hook_keys
 from .._torch.signals import holding_signals
 from .._torch.uploads import Tape
 from .._update.updater import Gather
-from .frozen import Frozen, first_difference, host_generators, watch
+from .frozen import Frozen, Situation, Watcher, first_difference, host_generators
 from .replay import Call, Replay
 
 WARM_UP_CALLS = 2  # the first compiles and allocates; the second is as every later one
@@ -59,15 +59,16 @@ class Graphs:
     def __init__(self, store: Store, window: Window, gather: Gather, edits: Edits, entry: Entry, step: Step) -> None:
         self._store, self._plan, self._window, self._gather = store, store.plan, window, gather
         self._edits, self._entry, self._reports = edits, entry, step.reports
-        self._numbers: OrderedDict[Frozen, int] = OrderedDict()
+        self._numbers: OrderedDict[Situation, int] = OrderedDict()
         self._next_number = itertools.count(_FIRST_NUMBER)
         self._trials: dict[tuple[int, ...], _Trial] = {}
-        self._situation: Frozen = ()
-        self._before: Frozen = ()  # the situation of the call before
+        self._situation = self._before = Frozen(), Frozen()  # of this call, and of the one before
+        self._watcher: Watcher | None = None
         self._calls = self._eager_in_a_row = 0
         self._running = self._lost = False
         self._said: set[str] = set()
         self._stream: Any = None
+        self._pool: Any = None  # the memory that the graphs share
 
     def call(self, wrapper: Any, serial: int, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._plan.device.type != "cuda" or self._running or torch.cuda.is_current_stream_capturing():
@@ -75,8 +76,7 @@ class Graphs:
         call = Call(args, kwargs)
         look = partial(self._look, wrapper, serial, fn, call)
         trial = self._trial_for(self._entry.agree_on(partial(self._number, look), _NOT_NOW, wrapper.param_groups))
-        self._running = True
-        try:
+        with self._calling():
             if trial and not (trial.replay or trial.given_up) and trial.calls > WARM_UP_CALLS:
                 self._capture(trial, fn, call, look)
             if trial and trial.replay:
@@ -85,8 +85,18 @@ class Graphs:
             if trial and not trial.given_up and trial.calls == WARM_UP_CALLS:
                 return self._rehearse(trial, fn, call, look)
             return fn(*call.args, **call.kwargs)
+
+    @contextmanager
+    def _calling(self) -> Iterator[None]:
+        """A graph would read a cached cast for ever. Compiled code checks that setting, so warming up has it too."""
+        cached, self._running = torch.is_autocast_cache_enabled(), True
+        torch.set_autocast_cache_enabled(False)
+        torch.clear_autocast_cache()
+        try:
+            yield
         finally:
             self._running = False
+            torch.set_autocast_cache_enabled(cached)
 
     def clear(self) -> None:
         """Free the graphs. The other ranks follow at the next call."""
@@ -102,7 +112,7 @@ class Graphs:
 
     # Which situation this is
 
-    def _look(self, wrapper: Any, serial: int, fn: Callable[..., Any], call: Call) -> Frozen:
+    def _look(self, wrapper: Any, serial: int, fn: Callable[..., Any], call: Call) -> Situation:
         optimizers = self._plan.optimizers
         options = [(one, group) for one in optimizers.stock for group in one.param_groups]
         values = leaves([[value for key, value in group.items() if key != "params"] for _, group in options])
@@ -117,9 +127,10 @@ class Graphs:
             "options that are tensors": repr([v.data_ptr() for v in values if isinstance(v, Tensor) and v.is_cuda]),
             "the optimizer's state": repr([fused_state_keys(*pair) for pair in options if self._is_fused()]),
         }
-        return watch(fn, call.describe() | settings | {"model": self._plan.model.given})
+        self._watcher = self._watcher or Watcher(self._plan.model.given)
+        return self._watcher.look(fn, call.describe() | settings, (wrapper, *optimizers.stock))
 
-    def _number(self, look: Callable[[], Frozen]) -> int:
+    def _number(self, look: Callable[[], Situation]) -> int:
         if self._lost:
             return _FORGET
         if self._window.has_gradients():
@@ -145,7 +156,7 @@ class Graphs:
 
     # The three ways to make a call
 
-    def _rehearse(self, trial: _Trial, fn: Callable[..., Any], call: Call, look: Callable[[], Frozen]) -> Any:
+    def _rehearse(self, trial: _Trial, fn: Callable[..., Any], call: Call, look: Callable[[], Situation]) -> Any:
         """An eager call that is watched for whatever it does on the host, which a replay would leave out."""
         # Torch keeps no list of an optimizer's schedulers.
         schedulers = [one for one in gc.get_objects() if issubclass(type(one), LRScheduler)]
@@ -164,6 +175,8 @@ class Graphs:
         self._gather.wait()
         if self._store.counters.steps == steps or self._window.has_gradients():
             trial.obstacle = "it does not run whole steps. Call opt.step() or opt.minimize() within it, last"
+        elif self._store.counters.steps > steps + 1 and callable(self._plan.settings.ema_decay):
+            trial.obstacle = "it takes several steps, and ema_decay needs to know of each before the next. Take one"
         elif options() != before:
             trial.obstacle = "it steps a scheduler or sets an option. Do that between the calls"
         elif drawn := [name for name, state in host_generators().items() if state != generators[name]]:
@@ -172,27 +185,30 @@ class Graphs:
             trial.obstacle = self._changes(look)
         return result
 
-    def _capture(self, trial: _Trial, fn: Callable[..., Any], call: Call, look: Callable[[], Frozen]) -> None:
+    def _capture(self, trial: _Trial, fn: Callable[..., Any], call: Call, look: Callable[[], Situation]) -> None:
         self._window.close()
         self._edits.settle()
         if not self._make_room():
             return self._say(f"there are {MOST_GRAPHS} graphs already. Pad the batches to fewer shapes")
+        host, replay, rounds = self._store.teams.host, None, self._window.rounds_begun
         cause = self._obstacle() or call.obstacle(self._plan.device) or trial.obstacle
-        replay, rounds = None, self._window.rounds_begun
-        try:
-            if not cause:
+        if not any(host.gather_objects(cause)):  # NCCL wants all ranks to capture, or none
+            try:
                 replay = Replay(call, self._plan.device, trial.upload_bytes)
                 self._stream = self._stream or torch.cuda.Stream(self._plan.device)
-                pool = next((one.graph.pool() for one in self._replays()), None) or torch.cuda.graph_pool_handle()
+                in_use = any(one.graph.pool() == self._pool for one in self._replays())
+                self._pool = self._pool if in_use else torch.cuda.graph_pool_handle()
                 with self._leaving_no_trace():
-                    replay.capture(partial(self._run_captured, fn, trial.script), self._stream, pool)
+                    replay.capture(partial(self._run_captured, fn, trial.script), self._stream, self._pool)
                 cause = self._changes(look)
-        except Exception as error:
-            cause = _cause_of(error)
-        replies = self._store.teams.host.gather_objects((cause, self._window.rounds_begun - rounds))
+            except Exception as error:
+                cause, self._pool = _cause_of(error), None  # torch may still be recording to that pool
+        replies = host.gather_objects((cause, self._window.rounds_begun - rounds))
         causes = [cause for cause, _ in replies if cause]
         if not causes and len({count for _, count in replies}) > 1:
             causes = ["ranks run different numbers of backward passes in it"]
+        if causes and replay and replay.graph:
+            replay.graph.reset()
         if not causes:
             trial.replay = replay
             if self._plan.nccl:
@@ -251,7 +267,7 @@ class Graphs:
             return "only NCCL's collectives can be captured"
         return None
 
-    def _changes(self, look: Callable[[], Frozen]) -> str | None:
+    def _changes(self, look: Callable[[], Situation]) -> str | None:
         name = first_difference(self._situation, look())
         return name and f"it changes {name!r} in Python. Do that between the calls"
 
@@ -295,4 +311,6 @@ def _cause_of(error: Exception) -> str:
         return headline
     if "synchroniz" in headline:
         headline += ". Leave .item(), printing, and tests of a tensor's value until after the call"
+    if "recompile" in headline:
+        return "torch.compile would compile it again during the capture, where it takes another branch or input"
     return f"capturing it raised {type(error).__name__}: {headline}"

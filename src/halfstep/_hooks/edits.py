@@ -61,6 +61,9 @@ class Edits:
         if self.suspects:
             raise RuntimeError(f"it edits {min(param.name for param in self.suspects)!r}. Do that between the calls")
 
+    def take_over(self, earlier: "Edits") -> None:
+        self.suspects, self._load_undone, self._rewrites = earlier.suspects, earlier._load_undone, earlier._rewrites
+
     def suspect_all(self) -> None:
         """An edit through `.data` moves no counter."""
         self.suspects.update(self._params)

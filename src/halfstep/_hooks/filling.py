@@ -216,6 +216,10 @@ class Unfilled:
         if not self._names:
             self._alarms.run(lasting_too=True)
 
+    @property
+    def names(self) -> set[str]:
+        return self._names
+
     def require(self) -> None:
         self.review()
         if names := [name for name in self._plan.tensors if name in self._names]:

@@ -8,16 +8,25 @@ from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
 
+import torch
+
 from .._plan.moments import PackedGroups
 from .._plan.plan import Plan
 from .._plan.survey import CLAIMED, TAKEN
-from .._torch.private import note_step, step_hooks, step_pre_hooks
+from .._torch.private import note_step, outside_compiler, step_hooks, step_pre_hooks
 from .undo import Link, Undo
 
 STATE_IS_ELSEWHERE = (
     "halfstep spreads the optimizer's state over the ranks. Read it with the wrapper's full_state(p), "
     "state_dict() or unwrap(), and reset it by loading a fresh optimizer's state dict. Give "
     "torch.distributed.checkpoint the wrapper itself, without get_state_dict."
+)
+_UNFREEZE_BETWEEN_STEPS = (
+    "Unfreeze between steps, on every rank. To go on, call zero_grad() and repeat the step with opt.backward."
+)
+_UNFREEZE_UNWRAPPED = (
+    "On a mesh with 'pp' or 'ep', call opt.unwrap() and wrap again; the state carries over. Or wrap it unfrozen: it "
+    "may then be frozen and unfrozen freely."
 )
 
 
@@ -43,6 +52,8 @@ class Guard:
         self._plan, self._lifted = plan, False
         self._members = [list(group["params"]) for group in plan.optimizers.groups]
         self._frozen = {name: tensor for name, tensor in plan.frozen.items() if id(tensor) in plan.optimizers.places}
+        # Elsewhere ranks hold different parameters, so only some would see it.
+        self.follows_thawing = all(mesh.size("pp", "ep") == 1 for mesh in plan.settings.meshes)
         self._packed = PackedGroups(plan)
         self._no_states: list[tuple[Any, NoState]] = []
         self._step_hooks: list[tuple[Any, int]] = []
@@ -67,6 +78,16 @@ class Guard:
         for owner in [*plan.optimizers.stock, *(root for _, root in plan.model.roots)] if len(plan.hosts) > 1 else ():
             undo.patch(owner, "zero_grad", _zero_grad, undo.link(clear_by))
 
+    def thawed(self) -> str | None:
+        """A parameter that is in a group and requires a gradient, but was frozen when this was built."""
+        return next((name for name, tensor in self._frozen.items() if tensor.requires_grad), None)
+
+    def watch_thawing(self, follow: Callable[[], None], undo: Undo) -> None:
+        """A plain backward tells nobody that it begins, and FSDP2 must know before the forward."""
+        hook = outside_compiler(_before_forward) if self._plan.gathers else _before_forward
+        for _, root in self._plan.model.roots if self._frozen and self.follows_thawing else ():
+            undo.push(root.register_forward_pre_hook(partial(hook, undo.link(follow)), prepend=True).remove)
+
     def check(self, wrapper_groups: list[dict[str, Any]]) -> None:
         """Refuse changes to the optimizers that the plan cannot follow."""
         for optimizer, no_state in self._no_states:
@@ -74,19 +95,17 @@ class Guard:
                 vars(optimizer)["state"] = no_state
                 raise RuntimeError(f"The stock optimizer's `state` was replaced, to no effect. {STATE_IS_ELSEWHERE}")
         self._packed.check()
-        again = "Call opt.unwrap(), make the change, and wrap again; the state carries over."
-        for name, tensor in self._frozen.items():
-            if tensor.requires_grad:
-                raise RuntimeError(
-                    f"{name!r} was frozen when it was wrapped, so it has no master or state. {again} "
-                    "Or wrap it unfrozen: it may then be frozen and unfrozen freely."
-                )
+        if thawed := self.thawed():
+            advice = _UNFREEZE_BETWEEN_STEPS if self.follows_thawing else _UNFREEZE_UNWRAPPED
+            raise RuntimeError(f"{thawed!r} was frozen when it was wrapped, so it has no master or state yet. {advice}")
         groups = self._plan.optimizers.groups
         if not (_same(self._plan.optimizers.groups_now(), groups) and _same(wrapper_groups, groups)) or not all(
             _same(group["params"], members) for group, members in zip(groups, self._members)
         ):
             raise RuntimeError(
-                f"Parameter groups were added, replaced or given other parameters after wrapping. {again}"
+                "Parameter groups were added, replaced or given other parameters after wrapping. Add a group with the "
+                "wrapper's add_param_group. Otherwise call opt.unwrap(), make the change, and wrap again; the state "
+                "carries over."
             )
 
     @contextmanager
@@ -109,6 +128,11 @@ class Guard:
     def _before_step(self, *_: Any) -> None:
         if not self._lifted:
             _refuse("step")
+
+
+def _before_forward(link: Link[Any], *_: Any) -> None:
+    if torch.is_grad_enabled():
+        link.call("__call__")
 
 
 def _same(one: list, other: list) -> bool:

@@ -17,6 +17,7 @@ from torch import Tensor
 
 from .interface import (
     INDEX_DIMS,
+    WITH_FP32_LEAD,
     Action,
     Adam,
     Draw,
@@ -73,8 +74,9 @@ class Update(NamedTuple):
     state_draw: Draw
     coefficients: Tensor | None
     prints: Tensor | None
-    # Weights, extra, the lead (the gradient, or the masters to read or write) and three states.
-    # The lead stands in for any that is absent, so that a kernel can look up all six.
+    rest: Tensor | None  # None unless there is an average to move
+    # Weights, extra, the lead (the gradient, or the masters to read or write), three states and the average.
+    # The lead stands in for any that is absent, so that a kernel can look up all seven.
     operands: list[Operand]
 
 
@@ -97,6 +99,7 @@ _SUMS = (torch.float32, torch.bfloat16)
 _STATES: dict[Action, dict[int, Collection[torch.dtype]]] = {
     Action.READ: {0: ()},
     Action.WRITE: {0: ()},
+    Action.AVERAGE: {0: ()},
     Action.ADAM: {1: (torch.int16,), 2: _FP32, 3: _FP32},
     Action.SGD: {0: (), 1: _SUMS},
 }
@@ -193,7 +196,7 @@ def _check(name: str, tensor: Tensor, dtypes: Collection, size: int, device: tor
 
 
 def _format(weights: Weights) -> Format:
-    values, extra, draw, _ = weights
+    values, extra, draw, *_ = weights
     if extra is None:
         return (FORMATS if draw is None else _STOCHASTIC)[values.dtype]
     if (values.dtype, extra.dtype) not in _WITH_EXTRA:
@@ -255,7 +258,7 @@ class CompiledKernels(Kernels):
         owned = _reach(segments, "owned")
         if not owned.slot_count or lead.device is None:
             return
-        values, extra, moves_masters = weights.values, weights.extra, action in (Action.READ, Action.WRITE)
+        values, extra, moves_masters = weights.values, weights.extra, action in WITH_FP32_LEAD
         device, prints = self.required_device or values.device or lead.device, None if moves_masters else weights.prints
         if prints is not None:
             _check("weights.prints", prints, (torch.int32,), owned.slot_count, device)
@@ -278,9 +281,17 @@ class CompiledKernels(Kernels):
             _check("coefficients", table, _FP32, owned.slot_count * columns, device)
             if table.shape[-1] != columns:
                 raise ValueError(f"coefficients must have {columns} columns, not {table.shape[-1]}")
-        operands = [values, extra or lead, lead, *state] + [lead] * (3 - len(state))
+        average = lead if action == Action.AVERAGE else None if moves_masters else weights.average
+        if average is not None:
+            if weights.rest is None:
+                raise ValueError("an average needs `weights.rest`")
+            owned.check("weights.average", average, _FP32, lead, device, offloadable=True)
+            _check("weights.rest", weights.rest, _FP64, 1, device)
+        operands = [values, extra or lead, lead, *state, *[lead] * (3 - len(state)), average or lead]
         draws = low_bits(weights.draw), checked_draw(draw, state[0]) if state else 0
-        update = Update(action, _format(weights), len(state), *draws, table, prints, operands)
+        update = Update(
+            action, _format(weights), len(state), *draws, table, prints, weights.rest if average else None, operands
+        )
         if prints is not None and update.format != Format.BF16_SPLIT:
             raise ValueError(f"{action.name} takes checksums only of bf16 weights with an int16 extra")
         self._run_update(segments, update, device)

@@ -128,12 +128,16 @@ class Weights(NamedTuple):
     ADAM and SGD (on bf16 with int16 only) add to `prints[slot]` the checksum of the weights that they write, and
     CHECKSUM that of the weights that are there. It is a sum, modulo 2**32, of a hash of each weight's bits and its
     position in the parameter's memory, so it is the same however the work is cut. READ and WRITE ignore `prints`.
+
+    With an `average`, ADAM and SGD move it by `rest * (master - average)`, in fp32, for the masters that they write.
     """
 
     values: Operand
     extra: Operand | None = None
     draw: Draw | None = None  # the step that stochastic rounding draws for; None rounds to nearest
     prints: Tensor | None = None  # int32, by slot
+    average: Operand | None = None  # fp32
+    rest: Tensor | None = None  # one fp64
 
 
 class Adam(IntEnum):
@@ -186,9 +190,11 @@ class Action(IntEnum):
     ADAM = 2  # the state is m, v and optionally u, or one operand of int16: see packed.py
     SGD = 3  # the state is b, in fp32 or bf16, or nothing
     CHECKSUM = 4  # only reads the weights, whose own operand is `lead`
+    AVERAGE = 5  # moves the average, which is `lead`, unless `rest` is 0
 
 
 State = Sequence[Operand]
+WITH_FP32_LEAD = (Action.READ, Action.WRITE, Action.AVERAGE)
 
 
 def checked_draw(draw: Draw | None, rounded: Operand) -> Draw:

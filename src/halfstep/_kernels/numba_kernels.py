@@ -157,10 +157,13 @@ class NumbaKernels(CompiledKernels):
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None:
         lead, state = update.operands[2:4]
         narrow, printing = update.states == 1 and state.dtype != torch.float32, update.prints is not None
-        variant = (update.action, update.format, FORMATS[lead.dtype], update.states, narrow, printing)
+        averaging = update.rest is not None
+        variant = (update.action, update.format, FORMATS[lead.dtype], update.states, narrow, printing, averaging)
         loop, draws = _compile(numba_loops.update, *variant), (update.draw, update.state_draw)
         operands = tuple(map(_table_address, update.operands))
-        _plan(segments).run(loop, draws, _address(update.coefficients), _address(update.prints), operands)
+        _plan(segments).run(
+            loop, draws, _address(update.coefficients), _address(update.prints), _address(update.rest), operands
+        )
 
     def _run_checksum(self, segments: Segments, weights: Operand, prints: Tensor) -> None:
         loop = _compile(numba_loops.checksum, weights.dtype.itemsize)

@@ -23,7 +23,7 @@ PIECE_SIZE = 1 << 15  # its fp32 gradient stays in cache while `reduce` makes se
 Loop = Callable[..., None]
 _Terms = tuple[int, int, int, int, int]
 _Draws = tuple[int, int]
-_Tables = tuple[int, int, int, int, int, int]  # of `Update.operands`
+_Tables = tuple[int, int, int, int, int, int, int]  # of `Update.operands`
 _intrinsic: Any = intrinsic  # callers leave out the first argument, which Numba's annotations do not say
 _inline = register_jitable(forceinline=True, error_model="numpy")
 
@@ -363,22 +363,28 @@ def checksum(width: int) -> Loop:
     return loop
 
 
-def update(action: int, format: int, lead_format: int, states: int, narrow: bool, printing: bool) -> Loop:
+def update(
+    action: int, format: int, lead_format: int, states: int, narrow: bool, printing: bool, averaging: bool
+) -> Loop:
     """A `narrow` state has 16 bits: Adam's packed moments, or SGD's momentum in bf16."""
     is_adam, is_sgd, is_read = action == Action.ADAM, action == Action.SGD, action == Action.READ
+    only_averages = action == Action.AVERAGE
     columns = len(Adam if is_adam else Sgd)
     stochastic = format in (Format.BF16_STOCHASTIC, Format.FP16_STOCHASTIC)
     weight_width = 4 if format == Format.FP32 else 2
     extra_width = 4 if format == Format.FP16_BACKED else 2
     lead_width = 4 if lead_format == Format.FP32 else 2
     state_width, buffer_format = (2, Format.BF16_STOCHASTIC.value) if narrow else (4, Format.FP32.value)
-    in_vectors = is_adam and narrow and format == Format.BF16_SPLIT and lead_format == Format.BF16
+    in_vectors = is_adam and narrow and format == Format.BF16_SPLIT and lead_format == Format.BF16 and not averaging
 
     def loop(
         first: int, last: int, table: int, piece_rows: int,
-        draws: _Draws, coefficients: int, prints: int, tables: _Tables,
+        draws: _Draws, coefficients: int, prints: int, share: int, tables: _Tables,
     ) -> None:  # fmt: skip
-        weights, extra, lead, state0, state1, state2 = tables
+        weights, extra, lead, state0, state1, state2, averages = tables
+        pull = float32(_f64(share)[0]) if averaging else float32(0)
+        if only_averages and pull == 0:
+            return
         _widen_loops()
         for piece in range(first, last):
             row, begin, end = _locate(table, piece_rows, piece)
@@ -388,6 +394,7 @@ def update(action: int, format: int, lead_format: int, states: int, narrow: bool
                 continue
             weight = _address(weights, slot, weight_width * row[Column.FIRST.value])
             rest, moment = _address(extra, slot, extra_width * owned), _address(state0, slot, state_width * owned)
+            average = _f32(_address(averages, slot, 4 * owned))
 
             # Coefficients are read up front: inside the loop, any store might seem to change them.
             if is_adam or is_sgd:  # SGD's first three columns are Adam's
@@ -427,6 +434,9 @@ def update(action: int, format: int, lead_format: int, states: int, narrow: bool
                     if is_read:
                         _f32(start)[i] = w
                         continue
+                    if only_averages:
+                        average[i] += (w - average[i]) * pull
+                        continue
                     value = _load(lead_format, start, 0, i)
                     if narrow:
                         state_noise, counter = _stir(counter), _add32(counter, step)
@@ -453,6 +463,8 @@ def update(action: int, format: int, lead_format: int, states: int, narrow: bool
                         w -= lr * g
                     else:
                         w = value
+                    if averaging:
+                        average[i] += (w - average[i]) * pull
                     if stochastic:
                         noise = _scramble(uint32(_scramble(uint32(index ^ stream)) + stream + (index >> 32)))
                         index += stride

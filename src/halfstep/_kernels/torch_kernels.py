@@ -13,6 +13,7 @@ from torch import Tensor
 from . import decision
 from .interface import (
     PLACE_STEP,
+    WITH_FP32_LEAD,
     Action,
     Adam,
     Draw,
@@ -207,7 +208,8 @@ class TorchKernels(Kernels):
         self, action: Action, segments: Segments, weights: Weights, lead: Operand,
         table: Any = None, state: State = (), draw: Draw | None = None,
     ) -> None:  # fmt: skip
-        extras, moves_masters = [weights.extra] if weights.extra else [], action in (Action.READ, Action.WRITE)
+        extras, moves_masters = [weights.extra] if weights.extra else [], action in WITH_FP32_LEAD
+        writes_masters = action not in (Action.READ, Action.AVERAGE)
         for row in _rows(segments, lead):
             weight = _run(weights.values, row, row.first)
             device = weight.device
@@ -218,16 +220,20 @@ class TorchKernels(Kernels):
             for operand in (*extras, *state):
                 operand.check_place("a master or state", device, offloadable=True)
             values = _run(lead, row)
-            with _fetched([_run(extra, row) for extra in extras], device, action != Action.READ) as rest:
+            with _fetched([_run(extra, row) for extra in extras], device, writes_masters) as rest:
                 if action == Action.READ:
                     values.copy_(_load(weight, *rest), non_blocking=True)
                 elif action == Action.WRITE:
                     _store(values.to(device, non_blocking=True), row, weights.draw, None, weight, *rest)
+                elif action == Action.AVERAGE:
+                    _move_average(values, _load(weight, *rest), weights.rest)
                 else:
                     c = table[row.slot].unbind()
                     master = _step(action, c, _load(weight, *rest), values.float(), row, state, draw)
                     _store(master, row, weights.draw, c[Adam.ACTIVE] != 0, weight, *rest)
                     _add_checksum(weights.prints, row, weight, c[Adam.ACTIVE] != 0)
+                    if weights.average:
+                        _move_average(_run(weights.average, row), master, weights.rest * (c[Adam.ACTIVE] != 0))
 
     def tally(self, totals: decision.Totals, given: Tensor, mine: decision.Tally) -> None:
         decision.tally(torch, totals, given, mine)
@@ -237,6 +243,11 @@ class TorchKernels(Kernels):
 
     def coefficients(self, totals: decision.Totals, slots: decision.Slots) -> None:
         decision.coefficients(torch, totals, slots)
+
+
+def _move_average(stored: Tensor, master: Tensor, rest: Any) -> None:
+    with _fetched([stored], master.device) as (average,):
+        _assign(average, average + (master - average) * rest.float(), rest != 0)
 
 
 def _step(

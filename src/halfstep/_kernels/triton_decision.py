@@ -32,11 +32,11 @@ BLOCK_SIZE = 256
 BLOCK, UNUSED, ADAM_OPTIONS = constants(BLOCK_SIZE, decision.UNUSED, len(decision.ADAM_OPTIONS))
 ADAM_COLUMNS, SGD_COLUMNS = constants(len(Adam), len(Sgd))
 (
-    COMMITS, HAS_GRADIENT, WEIGHTED, WEIGHT, COUNTS_LOSS, POSITION, CLIPPED, CLIP_FACTOR, SPIKE, FP16, DYNAMIC,
-    GROWTH_FACTOR, BACKOFF_FACTOR, GROWTH_INTERVAL, BACKOFF_AFTER, MIN_SCALE, LOWEST, HIGHEST, LIMITS,
+    COMMITS, HAS_GRADIENT, WEIGHTED, WEIGHT, COUNTS_LOSS, POSITION, CLIPPED, CLIP_FACTOR, SPIKE, AVERAGE_REST, FP16,
+    DYNAMIC, GROWTH_FACTOR, BACKOFF_FACTOR, GROWTH_INTERVAL, BACKOFF_AFTER, MIN_SCALE, LOWEST, HIGHEST, LIMITS,
 ) = constants(*Given)  # fmt: skip
 SCALE, CLEAN_STEPS, OVERFLOWS, REFERENCE = constants(*Scaler)
-SKIPPED, STUCK, SCALE_USED, UNSCALE, LOSS = constants(*Outcome)
+SKIPPED, STUCK, SCALE_USED, UNSCALE, LOSS, REST_USED = constants(*Outcome)
 _, FOR_NONFINITE, FOR_SPIKE, FOR_EMPTY = constants(*Reason)
 LARGEST_FACTOR, UNDERFLOW = tl.constexpr(decision.LARGEST_FACTOR), tl.constexpr(decision.UNDERFLOW)
 
@@ -134,6 +134,7 @@ def decide(
     tl.store(outcome + SCALE_USED, scale)
     tl.store(outcome + UNSCALE, unscale)
     tl.store(outcome + LOSS, tl.where(weighted, loss * inverse, loss / size))
+    tl.store(outcome + REST_USED, tl.where(reason == 0, tl.load(given + AVERAGE_REST), 0.0))
     tl.store(scaler + SCALE, tl.where(moves, moved, scale))
     tl.store(scaler + CLEAN_STEPS, tl.where(grow, 0.0, clean_steps))
     tl.store(scaler + OVERFLOWS, tl.where(shrink, 0.0, overflows))

@@ -84,7 +84,7 @@ class TritonKernels(CompiledKernels):
         tables = [_table(operand, device) for operand in update.operands]
         variant = (int(update.action), int(update.format), update.states)
         draws = (_number(update.draw), _number(update.state_draw))
-        args = (plan.table, plan.piece_rows, *draws, update.coefficients, update.prints, *tables, *variant)
+        args = (plan.table, plan.piece_rows, *draws, update.coefficients, update.prints, update.rest, *tables, *variant)
         _launch(triton_programs.update, len(plan.piece_rows), device, *args)
 
     def _run_checksum(self, segments: Segments, weights: Operand, prints: Tensor) -> None:

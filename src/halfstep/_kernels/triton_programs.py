@@ -28,7 +28,7 @@ UNBOUNDED, ADAM_COLUMNS, SGD_COLUMNS = constants(compiled.UNBOUNDED, len(Adam), 
 SLOT, FIRST, OWNED, LENGTH, PARTS_COLUMN, FIRST_PIECE, KEY, BASE, SIZES, STRIDES, COUNT = constants(*Column)
 ACTIVE, FACTOR, L2, DECAY, REST1, BETA2, REST2, STEP_SIZE, ROOT_BIAS2, EPS, AMSGRAD = constants(*Adam)
 LR, MOMENTUM, UNDAMPED, FIRST_STEP, NESTEROV = constants(*list(Sgd)[Sgd.LR :])  # the rest are as Adam's
-READ, WRITE, ADAM, SGD = constants(Action.READ, Action.WRITE, Action.ADAM, Action.SGD)
+READ, WRITE, ADAM, SGD, _, AVERAGE = constants(*Action)
 BF16_SPLIT, FP16_BACKED, BF16_STOCHASTIC, FP16_STOCHASTIC = constants(
     Format.BF16_SPLIT, Format.FP16_BACKED, Format.BF16_STOCHASTIC, Format.FP16_STOCHASTIC
 )
@@ -336,8 +336,8 @@ def _store_master(weight, extra, mask, master, row, index, draw, FORMAT: tl.cons
 
 @triton.jit(do_not_specialize=["draw", "state_draw"])
 def update(
-    table, piece_rows, draw: tl.int64, state_draw: tl.int64, coefficients, prints,
-    weights, extra, lead, state0, state1, state2,
+    table, piece_rows, draw: tl.int64, state_draw: tl.int64, coefficients, prints, pull,
+    weights, extra, lead, state0, state1, state2, averages,
     ACTION: tl.constexpr, FORMAT: tl.constexpr, STATES: tl.constexpr,
 ):  # fmt: skip
     STOCHASTIC: tl.constexpr = (FORMAT == BF16_STOCHASTIC) | (FORMAT == FP16_STOCHASTIC)
@@ -351,7 +351,13 @@ def update(
     if coefficients is not None:
         coefficients += slot * (ADAM_COLUMNS if ACTION == ADAM else SGD_COLUMNS)
         active &= tl.load(coefficients + ACTIVE) != 0
-    aligned = ((at_weights | at_extra | at_lead | at_state0 | at_state1 | at_state2) % 16 == 0) & (count % 8 == 0)
+    addresses = at_weights | at_extra | at_lead | at_state0 | at_state1 | at_state2
+    if pull is not None:
+        at_average = _address(averages, slot, owned)
+        addresses |= at_average
+    if ACTION == AVERAGE:
+        active &= tl.load(pull) != 0
+    aligned = (addresses % 16 == 0) & (count % 8 == 0)
     for ALIGNED in tl.static_range(2):
         if active & (aligned.to(tl.int32) == ALIGNED):
             mask = tl.arange(0, UPDATE_PIECE) < (count // 8 * 8 if ALIGNED else count)
@@ -370,9 +376,13 @@ def update(
                 master = _adam(coefficients, master, values, moment, square, peak, mask, noise, STATES)
             if ACTION == SGD:
                 master = _sgd(coefficients, master, values, moment, mask, noise, STATES)
+            if pull is not None:
+                average = _pointers(averages, at_average, UPDATE_PIECE, ALIGNED)
+                before = tl.load(average, mask=mask)
+                tl.store(average, before + (master - before) * tl.load(pull).to(tl.float32), mask=mask)
             if ACTION == READ:
                 tl.store(values, master, mask=mask)
-            else:
+            elif ACTION != AVERAGE:
                 _store_master(weight, rest, mask, master, row, index, draw, FORMAT)
             if prints is not None:
                 _add_checksum(prints, row, begin, ((_bits(master) + 0x8000) >> 16).to(tl.uint16), mask, UPDATE_PIECE)

@@ -46,6 +46,7 @@ class Forms(NamedTuple):
     masters: Form | None  # None: the weights are the masters
     gradients: Form
     state: Form | None  # None: the optimizer runs its own step(), and keeps its own state
+    average: Form | None
 
     @property
     def draw(self) -> bool:

@@ -77,10 +77,12 @@ def _gathered(plan: Plan) -> int:
 
 
 def _buffers(plan: Plan, arena: Arena, accumulating: bool) -> Iterator[tuple[str, Form, int]]:
-    weights, masters, gradients, state = arena.forms
+    weights, masters, gradients, state, average = arena.forms
     yield "weights", weights, arena.size
     if masters:
         yield "masters", masters, arena.owned_size
+    if average:
+        yield "average", average, arena.owned_size
     if state:
         optimizer = plan.optimizers.stock[arena.family.optimizer]
         count = max(len(fused_state_keys(optimizer, param.options)) for param in arena.params)

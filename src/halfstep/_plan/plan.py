@@ -37,12 +37,14 @@ class Plan:
     rank: int
     hosts: Sequence[str]  # by rank
     seed: int
+    earlier: Sequence[Arena] = ()  # of the plan that this one extends. They stay as they are, memory and all
 
     @cached_property
     def arenas(self) -> list[Arena]:
         families: dict[tuple[Family, str], list[Member]] = defaultdict(list)
+        placed = {id(param.tensor) for arena in self.earlier for param in arena.params}
         for name, role in self.topology.roles.items():
-            if self.tensors[name].kind == "trained":
+            if self.tensors[name].kind == "trained" and id(self.tensors[name].tensor) not in placed:
                 tensor, local, shard = self.tensors[name].tensor, self.tensors[name].local, self.tensors[name].shard
                 seen = shard.gathered if shard else tensor
                 tp_dim = (
@@ -55,7 +57,7 @@ class Plan:
                 # A tied weight lies alone, so that its layout is the same in every pipeline stage.
                 is_tied = not set(role.sharing.summed) <= set(role.sharing.stage)
                 families[self._family_of(member), role.name if is_tied else ""].append(member)
-        arenas: list[Arena] = []
+        arenas = list(self.earlier)
         for (family, _), members in families.items():
             arenas.append(Arena(family, members, self.rank, sum(len(arena.params) for arena in arenas)))
         return arenas
@@ -151,4 +153,5 @@ class Plan:
                 state = (
                     Form(torch.bfloat16, aside, Code.STOCHASTIC) if is_sgd else Form(torch.int16, aside, Code.PACKED)
                 )
-        return Forms(weights, masters, gradients, state)
+        average = None if settings.ema_decay is None else Form(torch.float32, aside)
+        return Forms(weights, masters, gradients, state, average)

@@ -88,6 +88,10 @@ class Settings:
                 "autocast=False computes in the weights' own type, and storage='fp32' keeps them in fp32. "
                 "Leave one of the two out."
             )
+        self.ema_decay: Final = (
+            given["ema_decay"] if callable(given["ema_decay"]) else optional("ema_decay", read_decay)
+        )
+        self.skip_norm_above: Final = optional("skip_norm_above", read_limit)
         self.placements: Final = read_placements(given["placements"], self.meshes)
         self.tied: Final = _tied(given["tied"])
         self.shard_units: Final = optional("shard_units", _units)
@@ -132,6 +136,12 @@ def read_dtype(name: str, value: Any) -> torch.dtype:
 def read_limit(name: str, value: Any) -> float:
     if not (is_number(value) and value > 0):
         raise ValueError(f"{name} must be a positive number (math.inf clips nothing), not {value!r}.")
+    return float(value)
+
+
+def read_decay(name: str, value: Any) -> float:
+    if not (is_number(value) and 0 <= value <= 1):
+        raise ValueError(f"{name} must be a number from 0 to 1, such as 0.999, not {value!r}.")
     return float(value)
 
 

@@ -4,6 +4,7 @@ import gc
 import socket
 import warnings
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,7 +23,7 @@ from .plan import Plan
 from .quantised import refuse_quantised_state
 from .room import check_room
 from .settings import DTYPE_NAMES, Settings, group_limit
-from .topology import Held, list_ranks, plan_topology
+from .topology import Held, list_ranks, numbered_after, plan_topology
 from .units import find_shards, implied_arguments, sharded_units
 
 TAKEN = "_taken_by_halfstep"  # an attribute of wrappers, and of the optimizers that they have taken over
@@ -40,18 +41,23 @@ class _Description(NamedTuple):
     seed: int
 
 
-def make_plan(arguments: dict[str, Any], teams: Teams) -> Plan:
-    """Whatever one rank refuses, every rank refuses."""
+def make_plan(arguments: dict[str, Any], teams: Teams, earlier: Plan | None = None) -> Plan:
+    """Whatever one rank refuses, every rank refuses. A plan may extend an `earlier` one to more parameters."""
     survey = _Survey()
-    everyone: list[_Description] = together(teams.host, lambda: survey.look(arguments, teams))
+    everyone: list[_Description] = together(teams.host, lambda: survey.look(arguments, teams, earlier))
     settings, optimizers = survey.settings, survey.optimizers
     _check_descriptions(everyone, settings)
     held = [rank.held for rank in everyone]
     topology = plan_topology(settings.meshes, held, settings.tied, teams.rank, optimizers.stage > 0)
     hosts = [rank.host for rank in everyone]
     plan = Plan(**vars(survey), topology=topology, rank=teams.rank, hosts=hosts, seed=everyone[0].seed)
+    if earlier:
+        plan.precision.given_dtypes.update(earlier.precision.given_dtypes)
+        plan = replace(plan, topology=numbered_after(earlier.topology, topology), earlier=earlier.arenas)
     together(teams.host, lambda: _check_roles(plan))
     together(teams.host, lambda: refuse_quantised_state(plan))
+    if earlier:
+        return plan
     _check_copies(together(teams.host, lambda: _checksums(plan)))
     check_room(plan, teams.host)
     if not plan.is_draft:
@@ -84,13 +90,17 @@ def imagine_plan(arguments: dict[str, Any], ranks: int, device: torch.device) ->
 class _Survey:
     """This rank's own look at the arguments and the model. Its attributes become the plan's."""
 
-    def look(self, arguments: dict[str, Any], teams: Teams) -> _Description:
+    def look(self, arguments: dict[str, Any], teams: Teams, earlier: Plan | None) -> _Description:
         self.settings = settings = Settings(implied_arguments(arguments, len(teams.everyone)), len(teams.everyone))
         self.model = Model(arguments["model"], settings.pipelined)
         self.optimizers = Optimizers(arguments["optimizer"], arguments["update_scope"], settings.zero_stage)
         groups = self.optimizers.groups
-        self.tensors = self.model.tensors({id(p) for group in groups for p in group["params"] if p.requires_grad})
-        _refuse_claimed(self.optimizers.stock, self.tensors)
+        trained = {id(p) for group in groups for p in group["params"] if p.requires_grad}
+        self.tensors = self.model.tensors(trained.union(earlier.trained if earlier else ()))
+        if earlier:
+            _check_extension(earlier, self.tensors)
+        else:
+            _refuse_claimed(self.optimizers.stock, self.tensors)
         self.device = self.model.check(self.tensors, self._destination(arguments, teams))
         self.nccl = teams.uses_nccl(self.device)
         self.precision = Precision(self.model, self.tensors, settings)
@@ -108,6 +118,7 @@ class _Survey:
         limits = {where: limit for where in rules if (limit := group_limit(self.optimizers.group_at(where)))}
         agreed = {name: repr(value) for name, value in vars(settings).items()}
         agreed |= {"zero_stage": repr(self.optimizers.stage), "the device": self.device.type}
+        agreed |= {"ema_decay": "a function"} if callable(settings.ema_decay) else {}
         return _Description(agreed, tuple(held), matched, limits, socket.gethostname(), torch.initial_seed())
 
     def _destination(self, arguments: dict[str, Any], teams: Teams) -> torch.device | None:
@@ -210,6 +221,16 @@ def _refuse_claimed(optimizers: Sequence[torch.optim.Optimizer], tensors: dict[s
             f"{taken[0]!r} is already wrapped by another halfstep.Optimizer. Call its unwrap() first. For "
             "several optimizers, pass them to one wrapper as a list, or wrap separate modules."
         )
+
+
+def _check_extension(earlier: Plan, tensors: dict[str, Named]) -> None:
+    for param in earlier.params:
+        if param.name not in tensors or tensors[param.name].tensor is not param.tensor:
+            raise ValueError(f"{param.name!r} was replaced or renamed after wrapping. Do that after opt.unwrap().")
+    new = {name: named for name, named in tensors.items() if id(named.tensor) not in earlier.trained}
+    _refuse_claimed((), new)
+    if blank := [name for name, named in new.items() if named.tensor.is_meta]:
+        raise ValueError(f"{blank[0]!r} is on the meta device. Give it memory and values before it is trained.")
 
 
 def _check_roles(plan: Plan) -> None:

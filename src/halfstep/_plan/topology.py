@@ -146,6 +146,13 @@ def plan_topology(
     )
 
 
+def numbered_after(earlier: Topology, topology: Topology) -> Topology:
+    """What was trained before keeps its index."""
+    order = {name: index for index, name in enumerate(dict.fromkeys([*earlier.trained, *topology.trained]))}
+    roles = {name: role._replace(index=order.get(role.name, role.index)) for name, role in topology.roles.items()}
+    return topology._replace(roles=roles, trained=list(order))
+
+
 def list_ranks(ranks: Iterable[int]) -> str:
     ranks = list(ranks)
     shown = ", ".join(map(str, ranks[:8])) + (", ..." if len(ranks) > 8 else "")

@@ -18,7 +18,8 @@ _SHORT = 64
 
 
 def load_kernels(store: Store) -> None:
-    for arena in store.plan.arenas if store.plan.device.type == "cuda" else ():
+    plan, loaded = store.plan, {arena.family for arena in store.plan.earlier}
+    for arena in (arena for arena in plan.arenas if plan.device.type == "cuda" and arena.family not in loaded):
         _load_writes(store, arena)
         if arena.travels:
             _load_sending(store, arena)

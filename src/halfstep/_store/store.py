@@ -17,6 +17,7 @@ from .._torch.boxes import Box, Boxed
 from .._torch.collectives import Ranks, Teams, together
 from .._torch.private import leaves, local_part, point_at
 from .._torch.tensors import bytes_in, copied
+from .average import Average
 from .buffer import Owned
 from .counters import Counters
 from .lone_sums import LoneSums
@@ -30,24 +31,39 @@ from .sums import Sums
 class Store:
     """Constructing it moves the model's weights, and the optimizers' state, into its buffers."""
 
-    def __init__(self, plan: Plan, teams: Teams) -> None:
+    def __init__(self, plan: Plan, teams: Teams, earlier: "Store | None" = None) -> None:
+        """It takes over all that an `earlier` store holds, where that lies."""
         self.plan, self.teams, self.kernels = plan, teams, _kernels.select(plan.device)
-        self.counters, self.pool = Counters(plan), Pool(plan)
-        self.masters = {arena: Masters(arena, self.kernels) for arena in plan.arenas}
-        self.sums: dict[Arena, Sums] = {}
-        self.shared_sums: dict[Arena, SharedSums] = {}  # those of them that have peers
-        self.flat_states: dict[Arena, FlatState] = {}
-        self.stock_states: dict[Arena, StockState] = {}
+        self.counters: Counters = earlier.counters if earlier else Counters(plan)
+        self.pool = Pool(plan)
+        self.masters: dict[Arena, Masters] = dict(earlier.masters if earlier else {})
+        self.averages: dict[Arena, Average] = dict(earlier.averages if earlier else {})
+        self.sums: dict[Arena, Sums] = dict(earlier.sums if earlier else {})
+        self.shared_sums: dict[Arena, SharedSums] = dict(earlier.shared_sums if earlier else {})  # those with peers
+        self.flat_states: dict[Arena, FlatState] = dict(earlier.flat_states if earlier else {})
+        self.stock_states: dict[Arena, StockState] = dict(earlier.stock_states if earlier else {})
         self.parked = self.weights_parked = False
+        self.left_out: set[str] = set(
+            earlier.left_out if earlier else ()
+        )  # frozen, so the last load passed their state
+        known = {id(named.tensor) for named in earlier.plan.tensors.values()} if earlier else set()
+        new = [name for name, named in plan.tensors.items() if id(named.tensor) not in known]
         with torch.no_grad():
-            self._copy_from_first_ranks()
-            together(teams.host, self._fill)
+            self._copy_from_first_ranks({name for name in new if not earlier or plan.tensors[name].is_parameter})
+            together(teams.host, lambda: self._fill(new))
 
     def view(self, param: Param) -> Tensor:
         return self.masters[param.arena].views[param]
 
     def master(self, param: Param) -> Owned:
         return self.masters[param.arena].read(param)
+
+    def average(self, param: Param) -> Owned:
+        return self.averages[param.arena].read(param)
+
+    def require_average(self) -> None:
+        if self.plan.settings.ema_decay is None:
+            raise RuntimeError("This optimizer keeps no average of the weights. Wrap with ema_decay, such as 0.999.")
 
     def state(self, param: Param) -> State:
         return self.flat_states.get(param.arena) or self.stock_states[param.arena]
@@ -101,6 +117,8 @@ class Store:
         self.pool.empty()
         self.masters[arena].move(place, weights)
         self.sums[arena].move(place)
+        if arena in self.averages:
+            self.averages[arena].buffer.move(place)
         self.state(arena.params[0]).move(place)
 
     def require_unparked(self) -> None:
@@ -120,10 +138,12 @@ class Store:
         planned.on_device["wire buffers"] = self.pool.nbytes
         return planned
 
-    def _copy_from_first_ranks(self) -> None:
+    def _copy_from_first_ranks(self, names: set[str]) -> None:
         plan = self.plan
         seeded: dict[Ranks, list[Tensor]] = defaultdict(list)
         for name, role in plan.topology.roles.items():
+            if name not in names:
+                continue
             named = plan.tensors[name]
             state = plan.optimizers.state_of(named.tensor) if named.kind == "trained" else {}
             seeded[role.sharing.seeded] += [local_part(tensor).detach() for tensor in (named.tensor, *state.values())]
@@ -131,20 +151,24 @@ class Store:
             for batch in fill_buckets([bytes_in(tensor) for tensor in tensors], 2**24):
                 self.teams[ranks].copy_from_first([tensors[member] for member in batch], plan.device)
 
-    def _fill(self) -> None:
+    def _fill(self, new: list[str]) -> None:
         """Whatever shrinks goes first, so that construction never holds more than training does."""
         plan, room = self.plan, device_room(self.plan)
+        fresh, arenas = set(new), plan.arenas[len(plan.earlier) :]
         try:
-            for named in plan.tensors.values():
-                if named.is_parameter:
+            for name, named in plan.tensors.items():
+                if named.is_parameter and (name in fresh or named.shard):
                     named.tensor.grad = None
             for tensor in plan.frozen.values():
                 if (dtype := plan.precision.dtype_of(tensor)) != tensor.dtype:
                     point_at(tensor, local_part(tensor).detach().to(dtype))
-            for masters in self.masters.values():
-                masters.take_weights()
-            for arena in plan.arenas:
+            for arena in arenas:
+                self.masters[arena] = Masters(arena, self.kernels)
+                self.masters[arena].take_weights()
+            for arena in arenas:
                 self._take_state(arena)
+                if form := arena.forms.average:
+                    self.averages[arena] = Average(arena, form, self.masters[arena], self.kernels)
                 if arena.is_alone:
                     self.sums[arena] = LoneSums(arena, self.kernels, self.teams, self.counters)
                 else:
@@ -154,10 +178,11 @@ class Store:
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
                 raise
-            raise torch.OutOfMemoryError(
-                f"Wrapping ran out of memory. {out_of_room(plan, room)} Some weights have been cast by now, so "
-                "build the model and the optimizer again."
-            ) from error
+            advice = "Some weights have been cast by now, so build the model and the optimizer again."
+            what, advice = (
+                ("Training more", "What was trained before is intact.") if plan.earlier else ("Wrapping", advice)
+            )
+            raise torch.OutOfMemoryError(f"{what} ran out of memory. {out_of_room(plan, room)} {advice}") from error
 
     def _take_state(self, arena: Arena) -> None:
         optimizers, position = self.plan.optimizers, arena.family.optimizer
@@ -167,5 +192,5 @@ class Store:
         else:
             self.stock_states[arena] = StockState(arena, optimizer, optimizers.scopes[position], self.plan.offloads)
         for param in arena.params:
-            if state := optimizer.state.pop(param.tensor, None):
+            if param.tensor in optimizer.state and (state := optimizer.state.pop(param.tensor)):
                 self.state(param).write(param, {key: local_part(value) for key, value in state.items()})

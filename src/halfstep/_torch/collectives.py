@@ -176,6 +176,7 @@ class Teams:
         self.everyone: Ranks = tuple(range(dist.get_world_size() if started else 1))
         self._teams: dict[Ranks, Team] = {(self.rank,): Team((self.rank,), self.rank)}
         self._groups: list[Any] = []
+        self._opened: set[Ranks] = set()  # with or without this rank
         self.host = self._teams[(self.rank,)]
         self._has_nccl = len(self.everyone) > 1 and is_nccl(dist.group.WORLD)
         if len(self.everyone) > 1:
@@ -211,7 +212,8 @@ class Teams:
             _destroy(ref() for ref in groups)
         all_to_all = set.union(*bounded)
         for ranks in sorted(set.union(*teams)):
-            if len(ranks) > 1:
+            if len(ranks) > 1 and ranks not in self._opened:
+                self._opened.add(ranks)
                 channels = all_to_all_channels(len(ranks)) if ranks in all_to_all else _CHANNELS
                 options = nccl_options(channels, self._timeout) if channels < _CHANNELS else None
                 group = self._new_group(ranks, None, options)

@@ -23,12 +23,16 @@ def capture(run: Callable[[], None], stream: Any, pool: Any) -> Any:
         # Other threads, such as NCCL's watchdog and a DataLoader's, may go on calling CUDA.
         graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
-            run()
+            try:
+                run()
+            except BaseException:
+                with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # the first error says more
+                    _end(graph, stream, pool)
+                raise
+            _end(graph, stream, pool)
         except BaseException:
-            with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # the first error says more
-                _end(graph, stream, pool)
+            graph.reset()  # the error's traceback may keep it, and with it memory and NCCL's work
             raise
-        _end(graph, stream, pool)
     return graph
 
 
@@ -50,13 +54,10 @@ def _end(graph: Any, stream: Any, pool: Any) -> None:
 def _capture_settings() -> Iterator[None]:
     with ExitStack() as stack:
         # A wait for the device then raises in torch, before CUDA hears of it and spoils the capture.
+        # That holds for every thread, for these moments.
         stack.callback(_set_sync_mode, torch.cuda.get_sync_debug_mode())
         _set_sync_mode("error")
-        # A cached cast would be read at every replay, and never made again.
-        stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
-        stack.callback(torch.clear_autocast_cache)
-        torch.set_autocast_cache_enabled(False)
-        torch.clear_autocast_cache()
+        stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))  # tuning a kernel waits for the device
         if gc.isenabled():  # it might destroy another graph, which is not allowed during a capture
             stack.callback(gc.enable)
             gc.disable()

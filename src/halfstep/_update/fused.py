@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels.decision import ADAM_OPTIONS, SGD_OPTIONS, Slots
+from .._kernels.decision import ADAM_OPTIONS, SGD_OPTIONS, Outcome, Slots
 from .._kernels.interface import Action, Adam, Operand, Segments, Sgd, Weights
 from .._plan.arena import Arena
 from .._store.store import Store
@@ -37,6 +37,8 @@ class FusedRule:
                     options[row, column].copy_(value.detach().reshape(()))
         for arena, table in self._tables.items():
             state, weights = store.flat_states[arena], store.masters[arena].to_update(draw)
+            if average := store.averages.get(arena):
+                weights = average.beside(weights, order.totals.outcome[Outcome.AVERAGE_REST])
             arguments = table, state.operands(), draw if arena.packs_moments else None
             clips = order.device_clips[arena.indices]
             slots = Slots(table, state.counts, weights.prints, clips, self._rows[arena], options)

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.decision import UNUSED
+from .._kernels.decision import UNUSED, Outcome
+from .._kernels.interface import Segments
 from .._plan.arena import Bucket, Parcel
 from .._store.store import Store
 from .._torch.collectives import waiting_for
@@ -54,6 +55,7 @@ class Updater:
     def __init__(self, store: Store, gather: Gather, after_writing: Sequence[Callable[[], None]]) -> None:
         self._counters, self._gather, self._after_writing = store.counters, gather, after_writing
         self._arenas, optimizers = store.plan.arenas, store.plan.optimizers
+        self._averages = store.averages
         self.rules: list[Rule] = []
         self.search: Callable[[Evaluate], None] | None = None  # in place of `update`
         for position, optimizer in enumerate(optimizers.stock):
@@ -70,13 +72,34 @@ class Updater:
         used = (order.clips != UNUSED).tolist()
         buckets = [bucket for bucket in buckets if any(used[bucket.indices])]
         with phase("halfstep.update"):
+            self.start_averages()
             try:
                 writers = {a: write for rule in self.rules for a, write in rule.prepare(order, options[rule]).items()}
             except torch.OutOfMemoryError:  # the other ranks may have had room, and now wait for this one's weights
                 self.publish(self._as_they_are(), buckets)
                 raise
             self._counters.count_step()
-            self.publish(writers, buckets)
+            self.publish(self._averaging(writers, used, order.totals.outcome[Outcome.AVERAGE_REST]), buckets)
+
+    def start_averages(self) -> None:
+        for average in self._averages.values():
+            average.start()
+
+    def move_averages(self, rest: Tensor) -> None:
+        """After a step that wrote its weights several times."""
+        self._gather.wait()
+        self._averaging({}, [False] * sum(len(arena.params) for arena in self._arenas), rest)
+
+    def _averaging(self, writers: Writers, used: list[bool], rest: Tensor) -> Writers:
+        """An unused parameter's average moves now. One that the kernel leaves moves once its weights are written."""
+        for arena, average in self._averages.items():
+            if not all(slots := used[arena.indices]):
+                unused = average.only([not is_used for is_used in slots])
+                for segments in arena.updated:
+                    average.move(unused, rest, segments)
+            if arena in writers and not average.moves_in_update:
+                writers[arena] = partial(_both, writers[arena], partial(average.move, average.only(slots), rest))
+        return writers
 
     def publish(self, writers: Writers, buckets: Sequence[Bucket] | None = None) -> None:
         """Each parcel leaves as soon as it is written, and travels while the next is. What stays is one launch."""
@@ -99,3 +122,8 @@ class Updater:
 
     def _as_they_are(self) -> Writers:
         return {arena: lambda segments: None for arena in self._arenas}
+
+
+def _both(write: Callable[[Segments], None], average: Callable[[Segments], None], segments: Segments) -> None:
+    write(segments)
+    average(segments)

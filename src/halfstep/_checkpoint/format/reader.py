@@ -128,9 +128,15 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
         """The dtype and shape of each tensor that `weights` gives, in its order."""
         return {name: (found.dtype, tuple(found.shape)) for name, found in self._model_tensors()}
 
-    def weights(self) -> Iterator[tuple[str, Tensor]]:
+    @property
+    def has_average(self) -> bool:
+        return any(key[0] == "average" for key in self.entries)
+
+    def weights(self, averaged: bool = False) -> Iterator[tuple[str, Tensor]]:
         """The tensors of the model's state dict, tied names included, one at a time."""
         for name, found in self._model_tensors():
+            if averaged and (key := ("average", self.aliases.get(name, name))) in self.entries:
+                found = self.get(key)
             if isinstance(found, Tensor):
                 yield name, found.to_dense()
                 continue

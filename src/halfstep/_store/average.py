@@ -1,0 +1,53 @@
+"""An arena's moving average of its masters, in fp32, for the elements that this rank updates."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from .._kernels.interface import Action, Kernels, Operand, Segments, Weights
+from .._plan.arena import Arena, Code, Form, Param, runs
+from .._torch.boxes import Boxed
+from .buffer import Buffer, Owned, fp32_run
+from .masters import Masters
+
+
+class Average:
+    """Until the first update it is the masters themselves, so it starts from whatever was loaded or edited by then."""
+
+    def __init__(self, arena: Arena, form: Form, masters: Masters, kernels: Kernels) -> None:
+        self._arena, self._masters, self._kernels = arena, masters, kernels
+        self.buffer, self._started = Buffer.whole(arena, form), False
+        # A fused kernel does not see its weights once they are rounded stochastically.
+        self.moves_in_update = arena.forms.state is not None and arena.forms.weights.code is not Code.STOCHASTIC
+
+    def start(self) -> None:
+        for segments in () if self._started else self._arena.updated:
+            self._kernels.update(Action.READ, segments, self._masters.operands(), self.buffer.operand)
+        self._started = True
+
+    def read(self, param: Param) -> Owned:
+        own = Owned(param, torch.float32, partial(self.buffer.get, param))
+        return own if self._started else self._masters.read(param)
+
+    def write(self, param: Param, source: Boxed) -> None:
+        """The caller does this for every parameter."""
+        for run in runs(param.segments):
+            self.buffer.put(param, run, fp32_run(param, run, source))
+        self._started = True
+
+    def beside(self, weights: Weights, rest: Tensor) -> Weights:
+        """For a fused update."""
+        return weights._replace(average=self.buffer.operand, rest=rest) if self.moves_in_update else weights
+
+    def only(self, slots: list[bool]) -> Operand:
+        whole = self.buffer.operand
+        return (
+            whole
+            if all(slots)
+            else Operand(whole.dtype, [t if keep else None for t, keep in zip(whole.tensors, slots)])
+        )
+
+    def move(self, chosen: Operand, rest: Tensor, segments: Segments) -> None:
+        """In a pass of its own."""
+        self._kernels.update(Action.AVERAGE, segments, self._masters.operands()._replace(rest=rest), chosen)
