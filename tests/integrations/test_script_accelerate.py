@@ -206,6 +206,39 @@ def test_several_models_or_optimizers_on_one_loss_share_one_clip(ranks, tmp_path
     ranks.run(2, step_together, tmp_path, case, timeout=240)
 
 
+def grows(folder, case):
+    """Against one process, as DDP does not reduce what was frozen when it started."""
+
+    def run(accelerator=None, resume=False):
+        body, head = mlp(0, outputs=4).requires_grad_(False), mlp(1)
+        model, optimizer = nn.Sequential(body, head), adamw(head.parameters())
+        if accelerator:
+            *_, optimizer = accelerator.prepare(*([model] if case == "a block" else model), optimizer)
+        for step, x in enumerate(batches(4) if accelerator else rows(32).split(8)):
+            if step == 1:
+                optimizer.add_param_group({"params": body.requires_grad_().parameters(), "lr": 0.01})
+            if accelerator and step == 2:
+                accelerator.load_state(folder) if resume else accelerator.save_state(folder)
+                accelerator.wait_for_everyone()
+            if step >= 2 * resume:
+                error(model(x), x).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        return model.state_dict()
+
+    expected = run()
+    torch.testing.assert_close([run(make()), run(make(), resume=True)], [expected] * 2, rtol=1e-5, atol=2e-6)
+    accelerator, head = make(), mlp(1)
+    accelerator.prepare(head, optimizer := adamw(head.parameters()))
+    with pytest.raises(ValueError, match="2 parameter groups were saved, and there are 1"):
+        accelerator.prepare(optimizer).load_state_dict(torch.load(folder / "optimizer.bin"))
+
+
+@pytest.mark.parametrize("case", ["a block", "another model"])
+def test_a_group_added_on_the_way_trains_as_in_one_process_and_resumes(ranks, tmp_path, case):
+    ranks.run(2, grows, tmp_path, case, timeout=240)
+
+
 def other_members():
     accelerator = make(mixed_precision="bf16", options={"keep_fp32": ["3"]})
     first, second, gain = mlp(0, outputs=4), mlp(1), nn.Parameter(torch.ones(()))

@@ -14,7 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from internals import nccl_branches
-from scripted import Gan, Muddled, batches
+from scripted import Gan, Muddled, adamw, batches, rows
 from torch import nn
 
 import halfstep
@@ -255,6 +255,46 @@ def several_optimizers(folder):
 
 def test_optimizers_that_take_turns_or_step_together_equal_ddp_and_resume(ranks, tmp_path):
     ranks.run(2, several_optimizers, tmp_path, timeout=240)
+
+
+def finetunes(folder):
+    it, settings = parts(), dict(max_epochs=3, use_distributed_sampler=False)
+
+    class Thaw(it.pl.callbacks.BaseFinetuning):
+        def freeze_before_training(self, module):
+            self.freeze(module.net[:2], train_bn=False)
+
+        def finetune_function(self, module, epoch, optimizer):
+            if epoch:
+                self.unfreeze_and_add_param_group(module.net[2 - epoch], optimizer, initial_denom_lr=2)
+
+    class Tuned(it.Module):
+        def on_before_optimizer_step(self, optimizer):
+            self.note("lr", optimizer.param_groups[-1]["lr"])
+
+        def configure_optimizers(self):
+            optimizer = adamw(p for p in self.parameters() if p.requires_grad)
+            return [optimizer], [torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.8)]
+
+    def run(strategy, name, resume=None, **changes):
+        """Both ranks get the same batches: DDP does not reduce what was frozen when it started."""
+        trainer, module = build(strategy, folder / name, **settings | changes), Tuned()
+        trainer.callbacks.insert(0, Thaw())
+        loader = torch.utils.data.DataLoader(rows(12), batch_size=4)
+        trainer.fit(module, loader, ckpt_path=resume and folder / resume, weights_only=True)
+        assert len(trainer.optimizers[0].param_groups) == 3
+        return copy.deepcopy(module.rows | module.state_dict())
+
+    expected = run("ddp", "stock")
+    assert not torch.equal(expected["net.0.weight"], Tuned().net[0].weight)
+    assert_same(run(it.Strategy(), "ours"), expected)
+    assert_same(run(it.Strategy(zero_stage=2), "on", "ours/epoch=1.ckpt"), expected)
+    got = run(it.Strategy(), "ours", precision="bf16-mixed")
+    assert_same(run(it.Strategy(), "on", "ours/epoch=1.ckpt", precision="bf16-mixed"), got, exactly=True)
+
+
+def test_base_finetuning_equals_ddp_and_resumes_with_what_it_had_unfrozen(ranks, tmp_path):
+    ranks.run(2, finetunes, tmp_path, timeout=240)
 
 
 def tracks(folder, precision):

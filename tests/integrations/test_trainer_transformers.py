@@ -306,6 +306,35 @@ def test_a_subclass_that_saves_in_its_own_way_writes_the_masters(ranks, tmp_path
     ranks.run(2, saves_in_its_own_way, tmp_path, timeout=240)
 
 
+def unfreezes(folder, kind, name, resume=None, **settings):
+    def unfreeze(args, state, control, model, optimizer, lr_scheduler, **_):
+        if block := {1: model.model.layers[0].mlp, 3: model.model.layers[0].self_attn}.get(state.global_step):
+            optimizer.add_param_group({"params": block.requires_grad_().parameters(), "lr": 1e-3, "weight_decay": 0.0})
+            lr_scheduler.base_lrs.append(1e-3)
+            lr_scheduler.lr_lambdas.append(lr_scheduler.lr_lambdas[0])
+
+    kind, model = start()[kind == "ours"], llama()
+    model.model.layers.requires_grad_(False)
+    settings |= {"keywords": {"callbacks": [callback(on_step_end=unfreeze)]}, "max_steps": 5, "num_train_epochs": 1}
+    got = outcome(trained(kind, folder / name, model, resume=resume and folder / resume, **settings))
+    assert not torch.equal(got[key := "model.layers.0.self_attn.v_proj.weight"], llama().state_dict()[key])
+    return got
+
+
+def resumes_unfrozen(folder):
+    """The second resume starts from the first one's checkpoint, which must remember the earlier group too."""
+    got = unfreezes(folder, "ours", "ours")
+    for name, source in (("on", "ours/checkpoint-2"), ("further", "on/checkpoint-4")):
+        torch.testing.assert_close(unfreezes(folder, "ours", name, source), got, rtol=0, atol=0)
+    return got
+
+
+def test_a_callback_unfreezes_a_block_at_a_time_as_in_one_process_and_the_run_resumes(ranks, tmp_path):
+    (expected,) = ranks.run(0, unfreezes, tmp_path, "stock", "stock", per_device_train_batch_size=4, timeout=240)
+    for got in ranks.run(2, resumes_unfrozen, tmp_path, timeout=240):
+        assert_same(got, expected)
+
+
 def overflows(folder):
     _, ours = start()
     skipped = []

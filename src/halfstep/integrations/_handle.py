@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ._loop import Loop
-from ._shares import parameters_of
+from ._shares import ids_in, parameters_of
 from ._wrapping import STATE_KEY, Wrapping
 
 
@@ -78,7 +78,15 @@ class Handle(torch.optim.Optimizer):
         (wrapping.optimizer if wrapping and len(wrapping.stocks) == 1 else self._stock).zero_grad()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        self._wrapping().optimizer.add_param_group(param_group)
+        """A parameter from outside the wrapper's modules changes what is wrapped."""
+        wrapping, given = self._wrapping(), param_group["params"]
+        listed = [given] if isinstance(given, torch.Tensor) else list(given)
+        group = param_group if isinstance(given, set) else param_group | {"params": listed}  # torch refuses a set
+        ids = {id(item[1] if isinstance(item, tuple) else item) for item in listed}
+        if len(wrapping.stocks) == 1 and ids <= ids_in(wrapping.modules):
+            wrapping.optimizer.add_param_group(group)
+        else:
+            self._unwrapped(lambda: self._stock.add_param_group(group))
 
     def state_dict(self) -> dict[str, Any]:
         return self._whole_state("The optimizer's state_dict", everywhere=True)

@@ -13,6 +13,7 @@ from ._handle import Handle
 from ._loop import Loop
 from ._options import plugin_options, read_options
 from ._shares import refuse_outsiders
+from ._unfreezing import Unfreezing
 from ._wrapping import STATE_KEY, Wrapping, moves_by_itself, share_statistics
 
 try:
@@ -33,6 +34,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Strategy"]
 
+_UNFROZEN_KEY = "halfstep_unfrozen"
 _FLAT_STATE_KEY = "halfstep_gathered"  # in checkpoints of earlier releases
 _OWN_OPTIONS = {
     "precision": "Trainer(precision=) or Fabric(precision=)",
@@ -59,6 +61,8 @@ class Strategy(DDPStrategy):
         self._options = read_options(options, _OWN_OPTIONS)
         self._loop: Loop | None = None
         self._requeue: _DeferredSignal | None = None
+        self._unfreezing: Unfreezing | None = None
+        self._unfrozen: Mapping[str, Any] = {}  # in the run that is being resumed
         super().__init__(**self._launch)
 
     def _join_fabric(self, plugin: Any) -> None:
@@ -87,6 +91,7 @@ class Strategy(DDPStrategy):
     def setup_environment(self) -> None:
         super().setup_environment()
         self._release()  # after a fit that failed
+        self._unfrozen = {}
 
     def model_to_device(self) -> None:
         module = self.lightning_module
@@ -116,6 +121,7 @@ class Strategy(DDPStrategy):
                 "halfstep cannot honour accumulate_grad_batches with LBFGS, whose every evaluation must cover the "
                 "whole batch. Leave it at 1."
             )
+        self._unfreeze_again(trainer)
         self._loop = plugin.loop = loop = Loop(options, open_ended=False)
         loop.add_model(module)
         handles: list[Any] = [Handle(stock, loop) for stock in stocks]
@@ -126,6 +132,15 @@ class Strategy(DDPStrategy):
             # LearningRateMonitor looks for this, and would otherwise log the rates again under another name.
             vars(handles[0])["optimizer"] = stocks[0]
         self.optimizers = handles
+
+    def _unfreeze_again(self, trainer: Any) -> None:
+        self._unfreezing = Unfreezing(trainer.lightning_module, self.optimizers)
+        for callback in trainer.callbacks:
+            if isinstance(callback, callbacks.BaseFinetuning):
+                # On a resume this replaces the groups, once, which is possible only before wrapping.
+                callbacks.BaseFinetuning.on_fit_start(callback, trainer, trainer.lightning_module)
+        if self._unfrozen:
+            self._unfreezing.replay(self._unfrozen)
 
     def block_backward_sync(self) -> Any:
         return self._loop.no_sync() if self._loop else nullcontext()
@@ -150,6 +165,15 @@ class Strategy(DDPStrategy):
     def lightning_module_state_dict(self) -> dict[str, Any]:
         with self._loop.showing_masters(None) if self._loop else nullcontext():
             return super().lightning_module_state_dict()
+
+    def save_checkpoint(self, checkpoint: dict[str, Any], filepath: Any, storage_options: Any = None) -> None:
+        if "optimizer_states" in checkpoint and self._unfreezing and (record := self._unfreezing.record()):
+            checkpoint = checkpoint | {_UNFROZEN_KEY: record}
+        super().save_checkpoint(checkpoint, filepath, storage_options)
+
+    def load_model_state_dict(self, checkpoint: Mapping[str, Any], strict: bool = True) -> None:
+        super().load_model_state_dict(checkpoint, strict)
+        self._unfrozen = checkpoint.get(_UNFROZEN_KEY, {})
 
     def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
         if isinstance(optimizer, Handle):
@@ -251,8 +275,8 @@ def _refuse_settings(trainer: Any, options: Mapping[str, Any]) -> None:
         )
         for refused, why in (
             (
-                isinstance(callback, callbacks.BaseFinetuning | callbacks.ModelPruning),
-                "it changes which parameters train. Make the change between two calls of fit.",
+                isinstance(callback, callbacks.ModelPruning),
+                "it replaces parameters. Make the change between two calls of fit.",
             ),
             (
                 inexact and isinstance(callback, callbacks.WeightAveraging | callbacks.StochasticWeightAveraging),

@@ -1,5 +1,6 @@
 """`transformers.Trainer`, with halfstep in place of DDP, autocast and the gradient scaler."""
 
+import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -12,6 +13,7 @@ from torch import nn
 from ._configs import recording_fp32
 from ._options import read_options
 from ._shares import ids_in, parameters_of, refuse_outsiders
+from ._unfreezing import Unfreezing
 from ._wrapping import Wrapping, moves_by_itself, share_statistics
 
 try:
@@ -29,6 +31,7 @@ except ModuleNotFoundError as error:
 __all__ = ["Trainer"]
 
 _STATE_FOLDER = "halfstep"
+_UNFROZEN_FILE = "halfstep_unfrozen.json"
 _FORWARD_OPTIONS = (
     *("precision", "storage", "keep_fp32", "output_dtype", "autocast", "fuse_wgrad"),
     *("zero_stage", "shard_units"),
@@ -50,6 +53,7 @@ class Trainer(transformers.Trainer):
     def __init__(self, *args: Any, halfstep_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
         self._halfstep_options = read_options({} if halfstep_options is None else halfstep_options, _OWN_OPTIONS)
         self._wrapping: Wrapping | None = None
+        self._unfreezing: Unfreezing | None = None
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
@@ -80,13 +84,13 @@ class Trainer(transformers.Trainer):
         if not moves_by_itself(model, self._halfstep_options):
             super()._move_model_to_device(model, device)
 
-    def _prepare_for_training(self, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         self._release()  # auto_find_batch_size comes here again
         _refuse_arguments(self.args, self._halfstep_options)
         self.model_wrapped = self.model
-        self.accelerator.preparing = self.model, self._wrap
+        self.accelerator.preparing = self.model, partial(self._wrap_to_train, resume_from_checkpoint)
         try:
-            return super()._prepare_for_training(*args, **kwargs)
+            return super()._prepare_for_training(max_steps, train_dataloader, resume_from_checkpoint)
         finally:
             self.accelerator.preparing = None
 
@@ -95,6 +99,13 @@ class Trainer(transformers.Trainer):
         if not (self._wrapping and self._wrapping.stays_sharded()):
             self._release()
         return super()._finalize_training(*args, **kwargs)
+
+    def _wrap_to_train(self, checkpoint: str | None, stock: torch.optim.Optimizer) -> torch.optim.Optimizer:
+        if not self._unfreezing or self._unfreezing.stocks != [stock]:
+            self._unfreezing = Unfreezing(self.model, [stock])
+        if checkpoint and (record := Path(checkpoint, _UNFROZEN_FILE)).exists():
+            self._unfreezing.replay(json.loads(record.read_text()))
+        return self._wrap(stock)
 
     def _wrap(self, stock: torch.optim.Optimizer) -> torch.optim.Optimizer:
         loop, reference = self.accelerator._loop, getattr(self, "ref_model", None)
@@ -192,6 +203,10 @@ class Trainer(transformers.Trainer):
         if self.control.should_training_stop or self.control.should_epoch_stop:
             self._wrapping.optimizer.zero_grad()  # a callback may have cut the window short
         self._wrapping.optimizer.save(Path(output_dir, _STATE_FOLDER), trainable_only=True)
+        if self.args.should_save and self._unfreezing:
+            Path(output_dir, _UNFROZEN_FILE).unlink(missing_ok=True)
+            if record := self._unfreezing.record():
+                Path(output_dir, _UNFROZEN_FILE).write_text(json.dumps(record))
         if self.args.should_save and self.lr_scheduler is not None:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
