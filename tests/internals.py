@@ -1,9 +1,11 @@
 """The private names that several test files reach for, so that moving a module changes one line here."""
 
+import contextlib
 from pkgutil import resolve_name
 from unittest import mock
 
-from harness import stands_for_nccl
+import harness
+from harness import pretend_cuda, stands_for_nccl
 
 IS_NCCL = "halfstep._torch.collectives.is_nccl"
 SELECT_KERNELS = "halfstep._kernels.select"
@@ -34,6 +36,22 @@ def torch_kernels():
 
 def triton_kernels():
     return resolve_name(TRITON_KERNELS)()
+
+
+@contextlib.contextmanager
+def counting_launches():
+    """The pretend card cannot run Triton's programs, and needs no values to count them."""
+    from halfstep._kernels.triton_kernels import _launch
+
+    def launch(*args):
+        launches.append(args[0].__name__)
+        if not pretend_cuda.installed():
+            _launch(*args)
+
+    launches = []
+    kernels = using_kernels(triton_kernels()) if harness.device.type == "cuda" else contextlib.nullcontext()
+    with nccl_branches(), kernels, mock.patch("halfstep._kernels.triton_kernels._launch", launch):
+        yield launches
 
 
 def cpu_multiplies_in_16_bits(native):

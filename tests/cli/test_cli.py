@@ -133,6 +133,17 @@ def test_a_run_stopped_by_a_signal_to_one_rank_resumes_on_any_layout(ranks, tmp_
     assert results(tmp_path, loss) == pytest.approx(stock_run(tmp_path / "text.txt", 5, layers=2), rel=1e-5)
 
 
+def test_the_plot_has_the_norm_and_skipped_steps_under_the_loss(tmp_path):
+    rows = [(1, 3.0, 0.5, False), (2, None, None, True), (3, 2.0, 0.25, False)]
+    lines = [json.dumps(dict(zip(("step", "loss", "grad_norm", "skipped"), row))) + "\n" for row in rows]
+    (tmp_path / "metrics.jsonl").write_text("".join(lines))
+    with mock.patch("matplotlib.figure.Figure.savefig", autospec=True) as save:
+        record.plot_loss(tmp_path, "a run", None)
+    (loss,), (norm, skipped) = (axes.lines for axes in save.call_args.args[0].axes)
+    assert [list(line.get_ydata()[::2]) for line in (loss, norm)] == [[3, 2], [0.5, 0.25]]
+    assert list(skipped.get_xdata()) == [2]
+
+
 def gpu_job(folder):
     run_steps = train._run_steps
 

@@ -396,7 +396,7 @@ def _replace_torch_cuda():
         default_stream=lambda device=None: streams.now.default_stream,
         synchronize=streams.synchronize,
     )
-    torch.accelerator.current_stream = torch.cuda.current_stream  # FSDP2 asks it about a prefetch that nothing used
+    torch.accelerator.current_stream = lambda device=None: streams.now.stream  # FSDP2 asks, after an unused prefetch
     torch.Tensor.record_stream = lambda tensor, stream: None  # the reuse of freed memory is not modelled
     torch.UntypedStorage.resize_ = _resize_storage
     torch.UntypedStorage.clone = _clone_storage  # for deepcopy: this build cannot make a bare CUDA storage

@@ -32,7 +32,7 @@ def install(native):
         CUDAGraph=Graph,
         graph=graph,
         graph_pool_handle=lambda: (0, next(_pools)),
-        is_current_stream_capturing=lambda: bool(now.capture) and now.stream in now.capture.streams,
+        is_current_stream_capturing=lambda: now.stream.is_capturing(),
         get_sync_debug_mode=lambda: now.sync_mode,
         set_sync_debug_mode=functools.partial(setattr, now, "sync_mode"),
     )

@@ -56,6 +56,9 @@ class Stream:
     def wait_stream(self, stream):
         self.wait_event(stream.record_event())
 
+    def is_capturing(self):
+        return bool(now.capture) and self in now.capture.streams
+
     def record_event(self, event=None):
         event = event or Event()
         event.record(self)

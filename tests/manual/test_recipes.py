@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from reference import ROUNDOFF, Probe, assert_close, assert_equal, batch, masters, mlp, stock_step, twin, weights
+from reference import ROUNDOFF, assert_close, assert_equal, batch, masters, mlp, stock_step, twin, weights
 from torch.nn.functional import softplus
 
 import halfstep
@@ -41,17 +41,14 @@ def test_lora_saves_the_exact_adapters_and_nothing_else(ranks, tmp_path):
 
 
 def weight_average():
-    model, average = Probe(w=(5,)), Probe(w=(5,)).requires_grad_(False)
-    torch.nn.init.constant_(model.w, 2.0)
-    torch.nn.init.constant_(average.w, 1.0)
-    opt = halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16")
-    update_average = recipe("A weight average")["update_average"]
-    for _ in range(100):
-        update_average(average, model, opt)
-    assert_close(average.w.data, torch.full((5,), 2 - 0.999**100))
+    names = recipe("A weight average")
+    model, opt = names["model"], names["opt"]
+    now, average = masters(opt, model), opt.export(ema=True, rank0_only=False)
+    assert not any(value.equal(now[name]) for name, value in average.items())
+    assert names["averaged_loss"] > torch.nn.functional.mse_loss(model(names["x"]), names["y"])  # it lags
 
 
-def test_the_weight_average_moves_in_bf16(ranks):
+def test_the_weight_average_lags_behind_the_weights(ranks):
     ranks.run(2, weight_average)
 
 

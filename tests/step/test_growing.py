@@ -5,7 +5,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from internals import as_on_nccl
+from internals import as_on_nccl, counting_launches
 from reference import assert_close, assert_equal, batch, masters, stock_step, weights
 from small import TINY_BUCKETS, adamw, rank_and_world, summary_rows
 from torch import nn
@@ -110,6 +110,7 @@ def test_old_masters_state_and_averages_go_on(ranks, stage):
     ranks.run(2, as_if_trained_from_the_start, stage)
 
 
+@counting_launches()  # the plain torch kernels have temporaries that Triton's have not
 def memory_of_a_new_group(stage):
     model = blocks(count=9, width=160).to(harness.device)
     model[1:].requires_grad_(True)
@@ -128,7 +129,7 @@ def memory_of_a_new_group(stage):
 @pytest.mark.cuda
 @pytest.mark.parametrize("stage", [1, 3])
 def test_a_group_costs_its_own_state_and_under_a_quarter_of_the_old(ranks, stage):
-    ranks.run(2, as_on_nccl, memory_of_a_new_group, stage, device="cuda")
+    ranks.run(2, memory_of_a_new_group, stage, device="cuda")
 
 
 def a_new_layer():

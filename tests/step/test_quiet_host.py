@@ -11,8 +11,7 @@ from unittest import mock
 import harness
 import pytest
 import torch
-from harness import pretend_cuda
-from internals import nccl_branches, triton_kernels, using_kernels
+from internals import counting_launches
 from small import rank_and_world
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -40,22 +39,6 @@ def wrap(layers, rule=torch.optim.AdamW, **options):
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))).to(harness.device)
     groups = [{"params": [layer.weight for layer in model]}, {"params": [layer.bias for layer in model], "lr": 0.1}]
     return model, halfstep.Optimizer(model, rule(groups), max_grad_norm=1.0, **{"precision": "bf16"} | options)
-
-
-@contextlib.contextmanager
-def counting_launches():
-    """The pretend card cannot run Triton's programs, and needs no values to count them."""
-    from halfstep._kernels.triton_kernels import _launch
-
-    def launch(*args):
-        launches.append(args[0].__name__)
-        if not pretend_cuda.installed():
-            _launch(*args)
-
-    launches = []
-    kernels = using_kernels(triton_kernels()) if harness.device.type == "cuda" else contextlib.nullcontext()
-    with nccl_branches(), kernels, mock.patch("halfstep._kernels.triton_kernels._launch", launch):
-        yield launches
 
 
 def cost_of_step(layers, weighted, **options):
