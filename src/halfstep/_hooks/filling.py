@@ -102,6 +102,7 @@ def initialise(model: Model, init_weights: Callable[[Any], Any], blanks: Mapping
     split = {name: named.tensor for name, named in tensors.items() if named.is_parameter and is_dtensor(named.tensor)}
     wholes = {id(tensor): _Whole(name, tensor, blanks[name]) for name, tensor in split.items()}
     with ExitStack() as stack:
+        stack.enter_context(fsdp.overlooking(nn.ModuleList(root for _, root in model.roots)))
         for module in model.distinct_modules():
             for key, param in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if whole := wholes.get(id(param)):

@@ -185,6 +185,19 @@ def _all_groups(root: nn.Module) -> Iterator[Any]:
     return (group for state in states.values() for group in _groups(state))
 
 
+@contextmanager
+def overlooking(root: nn.Module) -> Iterator[None]:
+    """Around code that finds other parameters in the modules. After a load, FSDP2 would take those for its shards."""
+    records = [record for group in _all_groups(root) for record in group.fsdp_params]
+    try:
+        for record in records:
+            record.reset_sharded_param = lambda: None
+        yield
+    finally:
+        for record in records:
+            del record.reset_sharded_param
+
+
 def start(root: Any) -> None:
     """Do now what FSDP2 leaves to the first forward, which would make a root of whichever unit it reached first."""
     groups = list(_all_groups(root))

@@ -189,13 +189,21 @@ class Loop:
             if not self._showing_masters:
                 if member and any(wrapping.has_masters for wrapping in needed):
                     self.roll_call(member)
-                masters = {key: value for w in needed for key, value in w.masters(everywhere).items()}
-                for module in {module for model in self.models for module in model.modules()}:
-                    if any(id(p) in masters for p in module.parameters(recurse=False)):
-                        stack.callback(module.register_state_dict_post_hook(partial(_show, masters)).remove)
+                stack.enter_context(self._showing(w.masters(everywhere, not self._open_ended) for w in needed))
                 self._showing_masters = True
                 stack.callback(setattr, self, "_showing_masters", False)
             yield
+
+    def hiding_shards(self) -> ExitStack:
+        """Around safetensors' `load_model`, which cannot look at a DTensor."""
+        return self._showing(wrapping.blanks() for wrapping in self.shares)
+
+    def _showing(self, by_wrapper: Iterable[dict[int, Tensor]]) -> ExitStack:
+        shown, hooks = {key: value for values in by_wrapper for key, value in values.items()}, ExitStack()
+        for module in {module for model in self.models for module in model.modules()}:
+            if any(id(p) in shown for p in module.parameters(recurse=False)):
+                hooks.callback(module.register_state_dict_post_hook(partial(_show, shown)).remove)
+        return hooks
 
 
 def _show(masters: Mapping[int, Tensor], module: nn.Module, state: dict[str, Any], prefix: str, _: Any) -> None:

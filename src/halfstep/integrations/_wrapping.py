@@ -40,14 +40,16 @@ class Wrapping:
     def skipped(self) -> bool:
         return (report := self.optimizer.last_step) is not None and report.skipped
 
-    def masters(self, everywhere: bool) -> dict[int, Tensor]:
+    def masters(self, everywhere: bool, for_a_trainer: bool) -> dict[int, Tensor]:
         """By id of their parameters, on the first rank or on all. Without masters, one rank may call alone."""
         self.optimizer.wait_for_params()
         if not self.has_masters:
             return {}
-        # Frozen weights are sharded too, but PEFT saves none of them.
-        trainable_only = not self.is_sharded or all(hasattr(type(module), "peft_config") for module in self.modules)
+        # Frozen weights are sharded too, but a trainer saves none of a PEFT model's.
+        trainable_only = not self.is_sharded or (for_a_trainer and hasattr(type(self.model), "peft_config"))
         whole = self.optimizer.export(trainable_only=trainable_only, clean_names=False, rank0_only=not everywhere)
+        if not whole:
+            return self.blanks()
         prefixes = [f"{number}." if isinstance(self.model, list) else "" for number in range(len(self.modules))]
         return {
             id(p): whole[prefix + key]
@@ -55,6 +57,11 @@ class Wrapping:
             for key, p in module.state_dict(keep_vars=True).items()
             if prefix + key in whole
         }
+
+    def blanks(self) -> dict[int, Tensor]:
+        """In place of shards, for code that only looks at which of a state dict's tensors share their memory."""
+        states = [module.state_dict(keep_vars=True) for module in self.modules if self.is_sharded]  # which reshards
+        return {id(p): torch.zeros(1) for state in states for p in state.values() if hasattr(p, "to_local")}
 
     def whole_state(self, everywhere: bool) -> dict[str, Any]:
         """Unlike `save`, this works while gradients are held, as a GAN's always are."""

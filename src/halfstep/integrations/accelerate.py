@@ -178,7 +178,8 @@ class Accelerator(accelerate.Accelerator):
             self._optimizers = prepared
 
     def load_state(self, *args: Any, **kwargs: Any) -> None:
-        super().load_state(*args, **{"map_location": "cpu"} | kwargs)  # the whole state may not fit on a GPU
+        with self._loop.hiding_shards():
+            super().load_state(*args, **{"map_location": "cpu"} | kwargs)  # the whole state may not fit on a GPU
 
 
 class _Prepared(Handle, AcceleratedOptimizer):
