@@ -215,6 +215,9 @@ def with_habits():
         each.load_state_dict(build(seed=5).state_dict())
     twins.validate().step()
 
+    opt.backward(loss_of(model, 9), inputs=model.blocks[1].up.weight)
+    assert list(opt.grad_norms()) == ["blocks.1.up.weight"]
+
 
 def test_hooks_schedulers_and_a_root_that_stays_gathered(ranks):
     ranks.run(2, with_habits)
