@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from internals import nccl_branches
-from reference import assert_equal, weights
+from reference import Probe, assert_equal, weights
 from sharded_models import Block, Net, Twins, adamw, build, is_shard, loss_of
+from small import sgd
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
@@ -150,6 +151,7 @@ def failing(place):
         twins.opt.backward(loss_of(twins.model, 0))
     hook.remove()
     twins.opt.zero_grad()
+    twins.model.double().float()
     twins.step()
     assert all(is_shard(p) for p in twins.model.parameters() if p.ndim)
 
@@ -174,3 +176,22 @@ def past_the_unit():
 
 def test_a_gradient_that_cannot_be_reduced_is_an_error(ranks):
     ranks.run(2, past_the_unit)
+
+
+def discarding():
+    model, rank = Probe(w=(3,)), dist.get_rank()
+    opt = sgd(model, zero_stage=3)
+    unrelated = Probe(w=(3,)).w
+    model.forward = lambda x: (x * (unrelated if rank else model.w)).sum()
+    opt.backward(model(torch.ones(3)), weight=2)
+    model.zero_grad()  # the second rank used no weight, and must still forget its loss's weight
+    opt.backward(model(torch.ones(3)))
+    assert_equal(opt.full_grad(model.w), torch.full((3,), 0.5))
+    if rank:
+        opt.zero_grad()
+    with pytest.raises(RuntimeError, match="discarded on some ranks only"):
+        opt.step()
+
+
+def test_all_ranks_or_none_may_discard_what_has_been_summed(ranks):
+    ranks.run(2, discarding)

@@ -277,7 +277,7 @@ class Window:
         for param in used:
             self._admit(param)
             self._claim(param)
-        self.settled, self._writes = False, self._writes + 1
+        self.settled = False
         terms |= self.losses.gated({param: term for param, term in terms.items() if term is not None})
         self.shards.send(ranks, terms, self._reduction.count_round(), self._schedule.synced)
 

@@ -21,6 +21,7 @@ from .._plan.units import sharded_units
 from .._store.store import Store
 from .._torch import fsdp
 from .._torch.private import (
+    CASTS_MODULE,
     edit_count,
     however_backward_ends,
     is_dtensor,
@@ -68,7 +69,8 @@ class Gathering:
             undo.push(root.register_forward_pre_hook(partial(_hook, link, "before_forward"), prepend=True).remove)
             undo.push(root.register_forward_hook(partial(_hook, link, "after_forward")).remove)
         for _, root in self._plan.model.roots:
-            undo.patch(root, "zero_grad", _on_shards, link)
+            for method in ("zero_grad", CASTS_MODULE):
+                undo.patch(root, method, _on_shards, link)
         held_by_roots = {id(w.shard) for unit in self._units if unit.module in self._roots for w in unit.weights}
         for module in self._plan.model.distinct_modules():
             own = set(map(id, module.parameters(recurse=False)))
