@@ -15,7 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from . import Unavailable, decision, numba_loops, numba_vectors, packed
+from . import Unavailable, decision, numba_formats, numba_intrinsics, numba_loops, numba_vectors, packed
 from .compiled import FORMATS, Column, CompiledKernels, Format, Sum, Update, prepared, tabulate
 from .interface import PLACE_STEP, Action, Adam, Noise, Operand, Segments, Sgd
 from .numba_loops import PIECE_SIZE, Loop
@@ -24,7 +24,8 @@ _ELEMENTS_PER_THREAD = 1 << 18  # below this, waking a thread costs more than it
 # Compiled into the loops from other files, so a change must rename the cache.
 _ENUMS = [list(kind) for kind in (Adam, Sgd, Column, Format, Action, Noise)]
 _NUMBERS = [PLACE_STEP, packed.V_ZERO, packed.OFFSET_ZERO, packed.NON_FINITE]
-_CONSTANTS = zlib.crc32(repr([_ENUMS, _NUMBERS]).encode() + Path(numba_vectors.__file__).read_bytes())
+_CODE = [Path(str(module.__file__)).read_bytes() for module in (numba_formats, numba_intrinsics, numba_vectors)]
+_CONSTANTS = zlib.crc32(repr([_ENUMS, _NUMBERS, _CODE]).encode())
 
 
 @functools.cache
