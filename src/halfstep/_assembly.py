@@ -20,7 +20,7 @@ from ._hooks.linear import FusedLinears
 from ._hooks.overlap import Overlap
 from ._hooks.undo import Undo, strip_patches
 from ._plan.plan import Plan
-from ._plan.survey import make_plan
+from ._plan.survey import extend_plan
 from ._step import Step
 from ._store.first_launches import load_kernels
 from ._store.store import Store
@@ -86,9 +86,9 @@ class Parts:
         pipelining.attach(schedule, weight_fn, self.store, self.window, self.linears.count > 0, self.undo)
         self._schedules[schedule] = weight_fn
 
-    def extended(self, arguments: dict[str, Any]) -> "Parts":
+    def extended(self) -> "Parts":
         """For parameters that have come to be trained. They get arenas of their own, so no older state moves."""
-        plan = make_plan(arguments | {"shard_units": None, "init_weights": None}, self.store.teams, self.plan)
+        plan = extend_plan(self.plan, self.store.teams)
         parts = Parts(plan, self.store.teams, self.unfilled.names, self)
         parts.edits.take_over(self.edits)
         parts.step.reports.take_over(self.step.reports)

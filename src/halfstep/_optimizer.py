@@ -113,7 +113,6 @@ class Optimizer(torch.optim.Optimizer):
         except Exception:
             teams.close()
             raise
-        self._arguments = arguments
         self._adopt(parts)
         plain.carry_on(parts.store)
         first, *others = plan.optimizers.stock
@@ -130,7 +129,7 @@ class Optimizer(torch.optim.Optimizer):
         vars(self).update(parts.modes)  # trainers look for train and eval on schedule-free optimizers
 
     def _extend(self) -> None:
-        parts = self._parts.extended(self._arguments)
+        parts = self._parts.extended()
         self._on_drop.detach()
         self._adopt(parts)
 

@@ -42,7 +42,7 @@ class _Description(NamedTuple):
 
 
 def make_plan(arguments: dict[str, Any], teams: Teams, earlier: Plan | None = None) -> Plan:
-    """Whatever one rank refuses, every rank refuses. A plan may extend an `earlier` one to more parameters."""
+    """Whatever one rank refuses, every rank refuses."""
     survey = _Survey()
     everyone: list[_Description] = together(teams.host, lambda: survey.look(arguments, teams, earlier))
     settings, optimizers = survey.settings, survey.optimizers
@@ -64,6 +64,12 @@ def make_plan(arguments: dict[str, Any], teams: Teams, earlier: Plan | None = No
         _warn(plan)
         warn_about_unknown(optimizers)
     return plan
+
+
+def extend_plan(earlier: Plan, teams: Teams) -> Plan:
+    """To the parameters that have come to be trained since."""
+    stock, scopes = earlier.optimizers.given, earlier.optimizers.asked_scopes
+    return make_plan({"model": earlier.model.given, "optimizer": stock, "update_scope": scopes}, teams, earlier)
 
 
 def imagine_plan(arguments: dict[str, Any], ranks: int, device: torch.device) -> Plan:
@@ -91,7 +97,8 @@ class _Survey:
     """This rank's own look at the arguments and the model. Its attributes become the plan's."""
 
     def look(self, arguments: dict[str, Any], teams: Teams, earlier: Plan | None) -> _Description:
-        self.settings = settings = Settings(implied_arguments(arguments, len(teams.everyone)), len(teams.everyone))
+        world = len(teams.everyone)
+        self.settings = settings = earlier.settings if earlier else Settings(implied_arguments(arguments, world), world)
         self.model = Model(arguments["model"], settings.pipelined)
         self.optimizers = Optimizers(arguments["optimizer"], arguments["update_scope"], settings.zero_stage)
         groups = self.optimizers.groups
@@ -101,7 +108,7 @@ class _Survey:
             _check_extension(earlier, self.tensors)
         else:
             _refuse_claimed(self.optimizers.stock, self.tensors)
-        self.device = self.model.check(self.tensors, self._destination(arguments, teams))
+        self.device = self.model.check(self.tensors, None if earlier else self._destination(arguments, teams))
         self.nccl = teams.uses_nccl(self.device)
         self.precision = Precision(self.model, self.tensors, settings)
         self._check_groups()
