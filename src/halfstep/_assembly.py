@@ -94,14 +94,16 @@ class Parts:
         parts.step.reports.take_over(self.step.reports)
         for schedule, weight_fn in self._schedules.items():
             parts.attach(schedule, weight_fn)
-        if lost := sorted(self.store.left_out.intersection(param.role.name for param in plan.params)):
-            parts.store.left_out.difference_update(lost)
+        return parts
+
+    def warn_about_lost_state(self) -> None:
+        if lost := sorted(self.store.left_out.intersection(param.role.name for param in self.plan.params)):
+            self.store.left_out.difference_update(lost)
             warnings.warn(
                 f"{lost[0]!r} was frozen when the checkpoint was loaded, so the optimizer state that was saved for it "
                 "was left out, and it now starts afresh. To resume, unfreeze and add groups before load().",
                 stacklevel=4,
             )
-        return parts
 
     def let_go(self) -> None:
         """The wrapper was dropped. The forward keeps its autocast, as the weights keep their type."""

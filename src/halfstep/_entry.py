@@ -31,7 +31,7 @@ class Entry:
         self._store, self._homes, self._parked = store, homes, False
         self.on_parking: Callable[[], None] = lambda: None
         self.stepping = False  # and perhaps in the step's closure or hooks
-        self._temporary = 0  # how many `temporary_weights` contexts are open
+        self._temporary = self._averaged = 0  # how many contexts of `temporary_weights` and `ema_weights` are open
 
     @contextmanager
     def temporary_weights(self) -> Iterator[None]:
@@ -55,7 +55,11 @@ class Entry:
                 for param in self._plan.trained.values():
                     average = self._store.local(self._store.average(param))
                     param.tensor.copy_(like_parameter(param.tensor, average))
-            yield
+            self._averaged += 1
+            try:
+                yield
+            finally:
+                self._averaged -= 1
 
     @contextmanager
     def parked(self, weights: bool) -> Iterator[None]:
@@ -97,6 +101,13 @@ class Entry:
             raise RuntimeError(
                 f"{member} was called inside temporary_weights(), whose weights are about to be undone. "
                 "Call it after the with block: gradients that were made inside stay."
+            )
+
+    def outside_average(self) -> None:
+        if self._averaged:
+            raise RuntimeError(
+                "Inside ema_weights() the optimizer's state would be saved with the average for its masters. "
+                "Save it after the with block: it holds the average too."
             )
 
     def is_between_steps(self) -> bool:

@@ -113,6 +113,7 @@ class Optimizer(torch.optim.Optimizer):
         except Exception:
             teams.close()
             raise
+        self._itself = weakref.ref(self)  # Lightning runs these methods on an object that only forwards reads
         self._adopt(parts)
         plain.carry_on(parts.store)
         first, *others = plan.optimizers.stock
@@ -131,7 +132,8 @@ class Optimizer(torch.optim.Optimizer):
     def _extend(self) -> None:
         parts = self._parts.extended()
         self._on_drop.detach()
-        self._adopt(parts)
+        (self._itself() or self)._adopt(parts)
+        parts.warn_about_lost_state()
 
     def _follow_thawing(self) -> None:
         """Between steps, begin to train what has been unfrozen. Then this is collective."""
@@ -397,6 +399,7 @@ class Optimizer(torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the state, masters included, for `torch.distributed.checkpoint`."""
         run_state_dict_hooks(self, "state_dict_pre")
+        self._parts.entry.outside_average()
         self._parts.entry.read_alone(self._parts.plan.params)
         return run_state_dict_hooks(self, "state_dict_post", stateful.state_dict(self._parts.store))
 
@@ -433,10 +436,13 @@ class Optimizer(torch.optim.Optimizer):
         `ema=True` gives the average of `ema_decay` in place of the masters.
         """
         options = plain.Export(dtype, trainable_only, rank0_only, clean_names, optimizer_state, ema)
+        if optimizer_state is True:
+            self._follow_thawing()
         checks = [options.check, self._parts.entry.to_read]
         checks += [self._parts.store.require_average] * (ema is True)
         if optimizer_state is True:
             checks.insert(1, partial(run_state_dict_hooks, self, "state_dict_pre"))
+            checks.insert(1, self._parts.entry.outside_average)
         self._parts.entry.meet(repr(options).replace("Export", "export"), *checks)
         store, keeps = self._parts.store, self._parts.plan.rank == 0 or not rank0_only
         whole = plain.export_state(store, keeps) if optimizer_state else plain.export_weights(store, options, keeps)
@@ -464,7 +470,7 @@ class Optimizer(torch.optim.Optimizer):
         parts.store.teams.close()
         self._on_drop.detach()
         parts.undo.run(lasting_too=True)
-        self._live = None
+        (self._itself() or self)._live = None
         taken.hand_over(widen_frozen)
         unshard(parts.plan, on_cpu)
         return parts.plan.model.given, parts.plan.optimizers.given

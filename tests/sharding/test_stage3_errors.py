@@ -1,12 +1,14 @@
 """What stage 3 refuses, what it sees of ranks that go different ways, and how a run goes on afterwards."""
 
 import contextlib
+import copy
 
 import pytest
 import torch
 import torch.distributed as dist
 from internals import nccl_branches
 from reference import Probe, assert_equal, weights
+from safetensors.torch import save_file
 from sharded_models import Block, Net, Twins, adamw, build, is_shard, loss_of
 from small import sgd
 from torch import nn
@@ -195,3 +197,59 @@ def discarding():
 
 def test_all_ranks_or_none_may_discard_what_has_been_summed(ranks):
     ranks.run(2, discarding)
+
+
+class Penalised(nn.Linear):
+    def forward(self, x):
+        output = super().forward(x).tanh()
+        self.penalty = self.weight.square().sum()  # newer than the output, so backward reaches it first
+        return output
+
+
+def beside_the_output():
+    def loss(net):
+        return net(torch.ones(2, 4)).sum() + net[0].penalty + net[1].penalty
+
+    torch.manual_seed(0)
+    plain = nn.Sequential(Penalised(4, 4), Penalised(4, 4))
+    opt = sgd(model := copy.deepcopy(plain), zero_stage=3)
+    x = torch.ones(2, 4, requires_grad=True)
+    with pytest.raises(RuntimeError, match=r"create_graph=True.*zero_stage=2"):
+        torch.autograd.grad(model(x).sum(), x, create_graph=True)
+    opt.zero_grad()
+    opt.backward(loss(model))
+    loss(plain).backward()
+    torch.testing.assert_close([opt.full_grad(p) for p in model.parameters()], [p.grad for p in plain.parameters()])
+
+
+def test_a_penalty_on_a_weight_works_and_one_on_a_gradient_is_refused(ranks):
+    ranks.run(2, beside_the_output)
+
+
+def frozen_while_gathered():
+    opt = sgd(model := nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)), zero_stage=3, shard_units=[])
+    before = opt.export(rank0_only=False)
+    model(torch.ones(4))  # with no backward, so the root stays gathered
+    model[0].requires_grad_(False)
+    for _ in range(2):
+        opt.minimize(model(torch.ones(4)).sum())
+    after = opt.export(rank0_only=False)
+    assert [after[name].equal(before[name]) for name in ("0.weight", "1.weight")] == [True, False]
+
+
+def test_freezing_a_gathered_weight_reaches_its_shard(ranks):
+    ranks.run(2, frozen_while_gathered)
+
+
+def test_a_loaded_table_of_bytes_may_hold_any_value(tmp_path):
+    def table():
+        model = nn.Linear(4, 4)
+        model.register_buffer("table", torch.arange(256).to(torch.uint8))
+        return model
+
+    save_file(table().state_dict(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        model = table()
+    opt = sgd(model)
+    opt.load_weights(tmp_path)
+    assert not opt.minimize(model(torch.ones(4)).sum()).skipped and model.table.tolist() == list(range(256))

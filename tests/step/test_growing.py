@@ -205,3 +205,27 @@ def on_a_pipeline_mesh():
 
 def test_pipeline_stages_add_groups_together_and_unfreeze_unwrapped(ranks):
     ranks.run(2, on_a_pipeline_mesh)
+
+
+def test_a_state_dict_follows_unfreezing_in_either_order():
+    def wrap():
+        return (model := blocks()), halfstep.Optimizer(model, stock(model, torch.optim.AdamW), precision="fp32")
+
+    model, opt = wrap()
+    model[2].requires_grad_(True)
+    assert "2.0.bias" in opt.export(optimizer_state=True)["masters"]
+    opt.minimize(loss_of(model, 0, 0))
+    state, saved = opt.export(optimizer_state=True), weights(model)
+    opt.minimize(loss_of(model, 1, 0))
+
+    resumed, first = wrap()
+    resumed[2].requires_grad_(True)
+    first.load_state_dict(state)
+    first.minimize(loss_of(resumed, 1, 0))
+    assert_equal(weights(resumed), weights(model))
+    late, second = wrap()
+    second.load_state_dict(state)
+    assert_equal(weights(late), saved)
+    late[2].requires_grad_(True)
+    with pytest.warns(UserWarning, match="was left out"):
+        second.minimize(loss_of(late, 1, 0))

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from .._plan.arena import Param
 from .._plan.model import clean_name
+from .._plan.plan import Plan
 from .._store.buffer import Owned
 from .._store.state import is_elementwise
 from .._store.store import Store
@@ -104,7 +105,7 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
         raise newer_format("The state dict", given["halfstep"][0])
     _, run, loose = given["halfstep"]
     params = {param.role.name: param for param in plan.trained.values()}
-    if differing := sorted(params.keys() - given["masters"].keys() or given["masters"].keys() - plan.topology.trained):
+    if differing := sorted(params.keys() - given["masters"].keys() or given["masters"].keys() - plan.topology.tensors):
         raise ValueError(f"The state dict is of another model: only one of the two trains {differing[0]!r}.")
     groups = [
         {
@@ -132,8 +133,12 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
                 "for. Build it with the same options, or use opt.save and opt.load."
             )
         states[param] = rest | {key: _boxed(param, given["state"][name][key]) for key in keys}
+    frozen = {name: _frozen_part(plan, name, given["masters"][name]) for name in given["masters"].keys() & plan.frozen}
 
     set_options(plan, options)
+    store.left_out = set(frozen)
+    for name, values in frozen.items():
+        local_part(plan.frozen[name]).copy_(values)
     store.counters.restore(run)
     store.set_loose_state(loose)
     for name, param in params.items():
@@ -143,6 +148,21 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
         store.state(param).write(param, states.get(param, {}))
         if param in averages:
             store.averages[param.arena].write(param, averages[param])
+
+
+def _frozen_part(plan: Plan, name: str, master: Tensor) -> Tensor:
+    """Of a weight that was trained when the state dict was made. Its state is left out, as `load` leaves it."""
+    role, shape = plan.topology.roles[name], tuple(local_part(plan.frozen[name]).shape)
+    whole = tuple(master.shape)
+    boxed = (
+        master.boxed() if isinstance(master, Sharded) else Boxed(whole, master.dtype, [Box((0,) * len(whole), master)])
+    )
+    if whole != role.shape:
+        raise ValueError(f"The state dict is of another model: it has shape {whole} for {name!r}, not {role.shape}.")
+    if not boxed.covers(role.offset, shape):
+        raise _another_layout(name)
+    boxed.read_into(part := Box(role.offset, torch.empty(shape, dtype=master.dtype, device="cpu")))
+    return part.values
 
 
 def _boxed(param: Param, value: Tensor, whole_part: bool = False) -> Boxed:

@@ -241,4 +241,6 @@ def _is_blank(named: Named) -> bool:
     local = local_part(named.tensor).detach()
     if named.is_parameter and local.is_floating_point():
         return any(bool(part.isnan().any()) for _, part in slabs(Box((0,) * local.ndim, local)))
-    return bool((as_bytes(local).view(-1, local.itemsize) == _blank_byte(local.dtype)).all(1).any())
+    blank = (as_bytes(local).view(-1, local.itemsize) == _blank_byte(local.dtype)).all(1)
+    is_ordinary = local.itemsize < 4 and not local.is_floating_point()  # a short integer may well hold the pattern
+    return bool(blank.any() and (not is_ordinary or blank.all()))

@@ -26,8 +26,11 @@ from .._torch.private import (
     however_backward_ends,
     is_dtensor,
     is_view,
+    leaves,
     like_parameter,
     local_part,
+    map_leaves,
+    nodes_since,
     outside_compiler,
     running_backward,
 )
@@ -52,6 +55,7 @@ class Gathering:
         self._borrowed: dict[nn.Module, list[fsdp.Unit]] = {}  # by a root, what only its running forward has gathered
         self._edit_counts: dict[fsdp.Weight, int] = {}  # of the gathered weights
         self._gathered_from: dict[fsdp.Unit, int] = {}  # ... and of a unit's shards, when it was last gathered
+        self._trainable: dict[fsdp.Weight, bool] = {}  # as of then
         self._unchecked, self._backwards, self._in_backward = 0, 0, False
         self.checks: list[Callable[[], None]] = []  # each refuses weights that cannot be gathered
         if self._units:
@@ -63,7 +67,7 @@ class Gathering:
             unit.forget_gathered()
             unit.watch(undo.patch, *(partial(call, unit) for call in (self._enter, self._reenter, self._leave)))
             if unit.module not in self._roots:
-                undo.push(unit.module.register_forward_hook(_own_output, prepend=True).remove)
+                unit.filter_output(undo.patch, _own_output)
         for root in self._roots:
             fsdp.start(root)
             undo.push(root.register_forward_pre_hook(partial(_hook, link, "before_forward"), prepend=True).remove)
@@ -115,6 +119,7 @@ class Gathering:
             return
         self._recover()
         for unit in self._units:
+            self._follow_freezing(unit)
             unit.reshard()
             for weight in unit.weights:
                 if (gathered := weight.gathered) is not None:
@@ -175,7 +180,7 @@ class Gathering:
             self._drop_if_stale(unit)
             if not unit.is_gathered:
                 self._prepare(f"a forward within {self._labels[unit.module]}")
-                self._gathered_from[unit] = _shard_edits(unit)
+                self._note_gathering(unit)
                 unit.gather()
             if torch.is_grad_enabled():
                 self._awaited.add(unit)
@@ -195,8 +200,19 @@ class Gathering:
                 part = state[prefix + key].detach()[tuple(slice(start, start + size) for start, size in index)]
                 state[prefix + key] = like_parameter(param, part.contiguous())
 
+    def _note_gathering(self, unit: fsdp.Unit) -> None:
+        self._gathered_from[unit] = _shard_edits(unit)
+        self._trainable.update({weight: weight.shard.requires_grad for weight in unit.weights})
+
+    def _follow_freezing(self, unit: fsdp.Unit) -> None:
+        """While it is gathered, the model shows other parameters than those that halfstep trains."""
+        for weight in unit.weights if unit.is_gathered else ():
+            if (now := weight.gathered.requires_grad) != self._trainable.get(weight, now):
+                weight.shard.requires_grad = self._trainable[weight] = now
+
     def _drop_if_stale(self, unit: fsdp.Unit) -> None:
         """A forward that no backward followed has left it gathered, and its shards may have been edited since."""
+        self._follow_freezing(unit)
         if unit.is_gathered and self._gathered_from.get(unit) not in (None, _shard_edits(unit)):
             unit.reshard()
 
@@ -213,13 +229,18 @@ class Gathering:
         if unit.module not in self._roots:
             self._call_roll(f"the forward of {self._labels[unit.module]}", always=False)
         if not unit.is_gathered:
-            self._gathered_from[unit] = _shard_edits(unit)
+            self._note_gathering(unit)
         if torch.is_grad_enabled():
             self._awaited.add(unit)
 
     def _reenter(self, unit: fsdp.Unit) -> None:
         if not unit.is_in_backward:
             self._begin_backward()
+            if torch.is_grad_enabled():
+                raise RuntimeError(
+                    "create_graph=True, as for a gradient penalty, needs weights that zero_stage=3 frees after this "
+                    "backward. Wrap this model with zero_stage=2."
+                )
             self._call_roll(f"the backward of {self._labels[unit.module]}", always=False)
 
     def _leave(self, unit: fsdp.Unit) -> None:
@@ -227,6 +248,7 @@ class Gathering:
         if unit.is_idle and unit not in self._awaited:
             return
         self._awaited.discard(unit)
+        self._follow_freezing(unit)
         terms = {}
         for weight in unit.weights:
             if (param := self._plan.trained.get(id(weight.shard))) and (gathered := weight.gathered) is not None:
@@ -279,9 +301,16 @@ def _hook(link: Link[Gathering], method: str, *args: Any) -> None:
 
 
 @outside_compiler
-def _own_output(_module: nn.Module, _inputs: Any, output: Any) -> Tensor | None:
+def _own_output(output: Any) -> Any:
     """FSDP2 gathers for a backward in a hook on the output, which an in-place operation on a view would drop."""
-    return output.clone() if type(output) is Tensor and output.requires_grad and is_view(output) else None
+    if type(output) is Tensor and output.requires_grad and is_view(output):
+        return output.clone()
+    # Backward runs the newest nodes first, so a penalty that is newer than the output would find no weights.
+    made = [t for t in leaves(output) if type(t) is Tensor and t.grad_fn is not None]
+    if not (made and torch.is_grad_enabled() and nodes_since(last := min(made, key=nodes_since))):
+        return output
+    copy = last.clone()
+    return map_leaves(Tensor, lambda t: copy if t is last else t, output)
 
 
 def _on_shards(method: Callable[..., Any], link: Link[Gathering], /, *args: Any, **kwargs: Any) -> Any:

@@ -137,6 +137,10 @@ class Unit:
             patch(self._group, method, partial(_after_calling, callback))
         patch(self._group, "wait_for_unshard", _outside_inference_mode)
 
+    def filter_output(self, patch: Callable[..., None], change: Callable[[Any], Any]) -> None:
+        """After the user's forward hooks, and before FSDP2 puts its own hook on the output."""
+        patch(self._group, "post_forward", lambda method, *args: change(method(*args)))
+
     def gather(self) -> None:
         """Outside its own forward. Give `expect_backward` what is computed from it."""
         self._group.unshard()
@@ -219,6 +223,7 @@ def recover(root: Any) -> None:
     # A unit of several modules is rightly left within its forward when only some of them are called.
     in_pass = (state._training_state.name != "IDLE" and len(state._modules) == 1 for state in context.all_states)
     if not (context.post_backward_final_callback_queued or any(in_pass)):
+        context.iter_forward_root = None  # such a unit keeps it, and the next gather would not wait for the update
         return
     for state in context.all_states:
         state._training_state = idle = type(state._training_state).IDLE

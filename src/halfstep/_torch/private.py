@@ -122,6 +122,11 @@ def hook_functions(tensor: Tensor) -> list[Callable[[Tensor], Tensor | None]]:
     return list((tensor._backward_hooks or {}).values())
 
 
+def nodes_since(tensor: Any) -> int:
+    """How many nodes autograd has recorded on this thread after the one that made this tensor."""
+    return torch.autograd._get_sequence_nr() - 1 - tensor.grad_fn._sequence_nr()
+
+
 def will_accumulate(node: Any) -> bool | None:
     """Whether the running backward accumulates into this leaf; None if `autograd.grad` wants its gradient."""
     try:

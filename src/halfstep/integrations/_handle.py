@@ -26,7 +26,9 @@ class Handle(torch.optim.Optimizer):
         return getattr(self._wrapper_with(name) or self._stock, name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if not name.startswith("_") and not hasattr(type(self), name) and (wrapper := self._wrapper_with(name)):
+        if name == "skip_norm_above":
+            self._wrapping().optimizer.skip_norm_above = value
+        elif not name.startswith("_") and not hasattr(type(self), name) and (wrapper := self._wrapper_with(name)):
             setattr(wrapper, name, value)
         else:
             super().__setattr__(name, value)
@@ -85,6 +87,11 @@ class Handle(torch.optim.Optimizer):
         ids = {id(item[1] if isinstance(item, tuple) else item) for item in listed}
         if len(wrapping.stocks) == 1 and ids <= ids_in(wrapping.modules):
             wrapping.optimizer.add_param_group(group)
+        elif wrapping.on_any_rank(any(p.grad is not None for p in parameters_of(wrapping.stocks))):
+            raise RuntimeError(
+                "add_param_group was called in the middle of an accumulation window, and the gradients so far would be "
+                "lost. Call it after step(), or discard them with zero_grad()."
+            )
         else:
             self._unwrapped(lambda: self._stock.add_param_group(group))
 

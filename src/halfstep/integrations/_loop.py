@@ -1,5 +1,6 @@
 """All the models and optimizers of somebody else's loop, and the calls that may concern several wrappers."""
 
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -33,6 +34,7 @@ class Loop:
         self.shares: dict[Wrapping, Share] = {}
         self.yet_to_step: set[torch.optim.Optimizer] = set()  # whose update another's step() has made
         self._untrained: dict[nn.Module, ExitStack] = {}
+        self._limits: dict[torch.optim.Optimizer, float | None] = {}  # the skip_norm_above of released wrappers
         self._showing_masters = False
 
     # What is wrapped
@@ -69,6 +71,13 @@ class Loop:
 
     def release(self, wrappings: Iterable[Wrapping], for_good: bool = False) -> None:
         for wrapping in list(wrappings):
+            self._limits |= dict.fromkeys(wrapping.stocks, wrapping.optimizer.skip_norm_above)
+            if not for_good and wrapping.averages and wrapping.optimizer.last_step:
+                warnings.warn(
+                    "This change wraps the model anew, so the average of ema_decay starts again from the weights. To "
+                    "keep it, put all that will train in the optimizer from the start, frozen until it is due.",
+                    stacklevel=2,
+                )
             wrapping.release(for_good)
             self.yet_to_step -= set(self.shares.pop(wrapping).stocks)
 
@@ -84,7 +93,7 @@ class Loop:
         self.release(self.shares, for_good=True)
         for hooks in self._untrained.values():
             hooks.close()
-        self.models, self.stocks, self._untrained = [], [], {}
+        self.models, self.stocks, self._untrained, self._limits = [], [], {}, {}
 
     def wrapping_of(self, stock: torch.optim.Optimizer) -> Wrapping | None:
         return next((wrapping for wrapping in self.shares if stock in wrapping.stocks), None)
@@ -103,6 +112,8 @@ class Loop:
         elif len(asked) != len(self.stocks):
             raise ValueError(f"update_scope has {len(asked)} entries for {len(self.stocks)} optimizers. Give one each.")
         options["update_scope"] = [asked[self.stocks.index(stock)] or known_scope(stock) for stock in share.stocks]
+        for stock in filter(self._limits.__contains__, share.stocks):
+            options["skip_norm_above"] = self._limits[stock]
         # A weight whose optimizer may yet come must not be rounded meanwhile.
         awaited = {
             id(p) for module in share.modules if self._open_ended for p in module.parameters() if p.requires_grad

@@ -27,6 +27,7 @@ class Wrapping:
         self.model, self.modules = model, model if isinstance(model, list) else [model]
         self.stocks: list[torch.optim.Optimizer] = stock if isinstance(stock, list) else [stock]
         self.optimizer = Optimizer(model, stock, **options)
+        self.averages = options.get("ema_decay") is not None
         self.alone = not dist.is_initialized() or dist.get_world_size() == 1
         self.host_group: Any = _new_host_group() if dist.is_initialized() else None
         self.is_sharded = any(hasattr(p, "to_local") for module in self.modules for p in module.parameters())
@@ -69,10 +70,8 @@ class Wrapping:
 
     def load_whole_state(self, state: Mapping[str, Any]) -> None:
         self.optimizer.zero_grad()
-        trained = self.optimizer.state_dict()["masters"].keys()  # a weight that has been frozen since needs no state
-        masters = {name: master for name, master in state["masters"].items() if name in trained}
         try:
-            self.optimizer.load_state_dict({**state, "masters": masters})
+            self.optimizer.load_state_dict(dict(state))
         except ValueError as error:
             raise ValueError(f"{_DOES_NOT_FIT} {error}") from None
 
@@ -108,6 +107,8 @@ class Wrapping:
     def release(self, for_good: bool = True) -> None:
         """Leave a plain fp32 model, and the stock optimizer with its state. Only `for_good` may drop that."""
         self.optimizer.zero_grad()  # training may have stopped inside a window
+        if for_good and self.averages:  # which unwrapping would drop
+            vars(self.stocks[0])["ema_state_dict"] = self.optimizer.export(ema=True)
         if lacks_room := for_good and self.on_any_rank(self._lacks_room()):
             warnings.warn(
                 "The optimizer's whole state does not fit on one device, so it is dropped now that training has "
