@@ -1,9 +1,9 @@
 """What the settings that save memory cost in held-out loss, in pretraining and in fine-tuning.
 
-    python -m benchmarks.convergence [--scale 3]
+    python -m benchmarks.convergence [--scale 3] [--jobs 8]
 
-All variants of a task start from the same weights and see the same batches, on one thread. The exit status is 1 if
-packed moments end more than 0.3% above fp32 moments in any task.
+All variants of a task start from the same weights and see the same batches, each on one thread. The exit status
+is 1 if packed moments end more than 0.3% above fp32 moments in any task.
 """
 
 import argparse
@@ -12,7 +12,9 @@ import statistics
 import sys
 import time
 from collections.abc import Callable, Iterable
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
+from multiprocessing import get_context
 from typing import Any
 
 import torch
@@ -100,16 +102,24 @@ def train(task: Task, variant: str) -> dict[str, torch.Tensor]:
     return weights()
 
 
-def run(tasks: list[Task]) -> dict[str, dict[str, float]]:
-    """Held-out losses by task and variant. The two that decide the exit status come first in every task."""
-    losses: dict[str, dict[str, float]] = {task.name: {} for task in tasks}
-    for variants in ([BASELINE, PACKED], [name for name in VARIANTS if name not in (BASELINE, PACKED)]):
-        for task in tasks:
-            for variant in variants:
-                start = time.process_time()
-                loss = losses[task.name][variant] = held_out_loss(task, train(task, variant))
-                progress(f"{task.name}; {variant}: {loss:.5f} ({time.process_time() - start:.0f} CPU seconds)")
-    return losses
+def final_loss(task: Task, variant: str) -> float:
+    start = time.process_time()
+    loss = held_out_loss(task, train(task, variant))
+    progress(f"{task.name}; {variant}: {loss:.5f} ({time.process_time() - start:.0f} CPU seconds)")
+    return loss
+
+
+def work_quietly_on_one_thread() -> None:
+    torch.set_num_threads(1)
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+
+
+def run(tasks: list[Task], jobs: int) -> dict[str, dict[str, float]]:
+    """Held-out losses by task and variant. The two variants that decide the exit status come first."""
+    with ProcessPoolExecutor(jobs, get_context("spawn"), work_quietly_on_one_thread) as pool:
+        runs = {(task.name, variant): pool.submit(final_loss, task, variant) for variant in VARIANTS for task in tasks}
+        return {task.name: {variant: runs[task.name, variant].result() for variant in VARIANTS} for task in tasks}
 
 
 def report(tasks: list[Task], losses: dict[str, dict[str, float]]) -> str:
@@ -125,15 +135,14 @@ def report(tasks: list[Task], losses: dict[str, dict[str, float]]) -> str:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--scale", type=float, default=1.0, help="multiplies the steps of every run (default: 1)")
-    scale = parser.parse_args().scale
-    if not 0 < scale < math.inf:
-        parser.error("--scale must be a positive number")
-    torch.set_num_threads(1)
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
+    parser.add_argument("--jobs", type=int, default=2, help="how many runs go on at once (default: 2)")
+    args = parser.parse_args()
+    if not (0 < args.scale < math.inf and args.jobs > 0):
+        parser.error("--scale and --jobs must be positive numbers")
+    work_quietly_on_one_thread()
 
-    tasks = [*pretraining(scale), fine_tuning(scale)]
-    losses = run(tasks)
+    tasks = [*pretraining(args.scale), fine_tuning(args.scale)]
+    losses = run(tasks, args.jobs)
     machine = describe_machine(Options("cpu", None, None, (), None))
     print(f"Held-out loss, and how far above that of {BASELINE}; {machine}\n\n{report(tasks, losses)}\n")
     failed = [name for name, after in losses.items() if not after[PACKED] / after[BASELINE] - 1 <= ALLOWED]  # or NaN

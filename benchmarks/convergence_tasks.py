@@ -1,6 +1,5 @@
 """What the convergence benchmark trains: a small GPT from scratch, and distilgpt2 from its published weights."""
 
-import ast
 import math
 import re
 import sysconfig
@@ -10,7 +9,6 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from pydoc_data.topics import topics
 
 import torch
 from torch import nn
@@ -19,10 +17,10 @@ from benchmarks import finetune
 from benchmarks.work import GPT, Case
 
 MICRO_BATCHES, TOKENS = 2, 32
-SMALL_GPT = Case("small GPT", MICRO_BATCHES, TOKENS, sequences=2, width=64, layers=2, vocabulary=4096)
-PRETRAINING_STEPS, FINE_TUNING_STEPS = 1500, 80
-HELD_OUT = 1024
-NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "turtledemo"}
+SMALL_GPT = Case("small GPT", MICRO_BATCHES, TOKENS, sequences=16, width=128, layers=2, vocabulary=4096)
+PRETRAINING_STEPS, FINE_TUNING_STEPS = 2000, 160
+HELD_OUT = 4096
+NOT_THE_LIBRARY = {"site-packages", "dist-packages", "test", "tests", "idlelib", "lib2to3", "turtledemo", "encodings"}
 
 
 @dataclass(frozen=True)
@@ -58,21 +56,18 @@ def small_gpt(seed: int) -> nn.Module:
     return model
 
 
-def docstrings() -> Iterator[str]:
+def library_sources() -> Iterator[str]:
     root = Path(sysconfig.get_path("stdlib"))
     for path in sorted(root.rglob("*.py")):
         if NOT_THE_LIBRARY.isdisjoint(path.relative_to(root).parts):
             with tokenize.open(path) as source:
-                nodes = ast.walk(ast.parse(source.read()))
-            documented = ast.Module | ast.ClassDef | ast.FunctionDef | ast.AsyncFunctionDef
-            yield from (ast.get_docstring(node) or "" for node in nodes if isinstance(node, documented))
+                yield source.read()
 
 
 def read_words() -> tuple[torch.Tensor, torch.Tensor]:
-    """Python's manual and docstrings, each paragraph once, to train on and to hold out. The rarest words share id 0."""
-    texts = [*(topics[name] for name in sorted(topics)), *docstrings()]
-    paragraphs = dict.fromkeys(" ".join(part.lower().split()) for text in texts for part in text.split("\n\n"))
-    words = re.findall(r"[a-z]+|\d+|[.,;:()]", " ".join(paragraphs))
+    """Python's standard library, each line once, to train on and to hold out. The rarest words share id 0."""
+    lines = dict.fromkeys(line.strip() for text in library_sources() for line in text.lower().splitlines())
+    words = re.findall(r"[a-z]+|\d+|[.,;:()=]", " ".join(lines))
     known = {word: i for i, (word, _) in enumerate(Counter(words).most_common(SMALL_GPT.vocabulary - 1), 1)}
     rows = torch.tensor([known.get(word, 0) for word in words]).unfold(0, TOKENS + 1, TOKENS + 1)
     rows = rows[torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))]

@@ -22,7 +22,7 @@ class Stepper:
 
     def __init__(self, loop: Loop, device: torch.device) -> None:
         self.loop, self.device = loop, device
-        self.calls = itertools.count()  # not an int, whose changes would keep `graphed` from capturing
+        self.count_call = itertools.count().__next__  # `graphed` would not capture if it saw a counter change
         self.probing = False
         self.marks: list[float] = []  # the update is reached, starts, returns and is done
 
@@ -32,7 +32,7 @@ class Stepper:
         return time.perf_counter()
 
     def step(self, batches: Batches) -> torch.Tensor:
-        next(self.calls)
+        self.count_call()
         for number, (inputs, labels) in enumerate(batches, 1):
             loss = self.loop.learn(inputs, labels, number == len(batches)).detach()
         if self.probing:
@@ -64,13 +64,13 @@ def measure(case: Case, contender: Contender, device_type: str) -> dict[str, Any
         step(next(data))
     gc.freeze()
 
-    calls_before, milliseconds = next(stepper.calls), []
+    calls_before, milliseconds = stepper.count_call(), []
     for _ in range(runs):
         start = stepper.now_idle()
         for _ in range(steps_in_a_run):
             step(next(data))
         milliseconds.append((stepper.now_idle() - start) * 1e3 / steps_in_a_run)
-    if contender.graphed and on_gpu and next(stepper.calls) > calls_before + 1:
+    if contender.graphed and on_gpu and stepper.count_call() > calls_before + 1:
         raise RuntimeError("the timed steps ran in Python, and were not replayed")
 
     # These steps are apart from the timed ones, because their waits keep the host from running ahead.

@@ -74,7 +74,7 @@ def growing_module(folder):
     for strategy in ("auto", Strategy()):
         quiet = dict.fromkeys(("logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"), False)
         options = {"accelerator": "cpu", "devices": 1, "default_root_dir": folder, "accumulate_grad_batches": 2}
-        trainer = pl.Trainer(strategy=strategy, max_epochs=3, **options, **quiet)
+        trainer = pl.Trainer(strategy=strategy, max_epochs=3, use_distributed_sampler=False, **options, **quiet)
         trainer.fit(module := copy.deepcopy(start), torch.utils.data.DataLoader(batch(0, rows=8)[1], batch_size=2))
         results.append(weights(module))
     assert_close(*results)
