@@ -15,6 +15,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from halfstep._torch import private
+from halfstep._torch.ownership import holders_of_fresh_gradients
 
 
 @pytest.fixture
@@ -395,11 +396,17 @@ def test_rehousing_copies_a_storage_only_if_another_tensor_is_on_it():
 
 def test_holders_sees_one_in_cpp_and_one_of_the_storage():
     gradient, leaf = torch.ones(2), torch.ones(2, requires_grad=True)
-    alone = private.holders(gradient)
+    alone = private.holders((gradient,))
     alias = gradient.detach()
-    aliased = private.holders(gradient)
+    aliased = private.holders((gradient,))
     del alias
-    again = private.holders(gradient)
+    again = private.holders((gradient,))
     leaf.grad = gradient
-    assigned = private.holders(gradient)
+    assigned = private.holders((gradient,))
     assert aliased != alone == again != assigned
+
+
+def test_holders_are_the_same_under_a_frame_evaluator():
+    """Dynamo and debuggers install one. A call then holds its arguments twice, which must not look like a holder."""
+    measure = holders_of_fresh_gradients.__wrapped__
+    assert torch._dynamo.run(measure)() == measure()

@@ -297,7 +297,7 @@ class Window:
             inbox.places[index].copy_(grads[0])
             inbox.placed.append(index)
             inbox.arrived[index] = None
-        elif grads[0] is None or holders(grads[0]) in self._fresh:
+        elif grads[0] is None or holders(grads) in self._fresh:
             inbox.arrived[index] = grads[0]
         else:
             return self._take_now(self._params[index], grads)
@@ -310,7 +310,7 @@ class Window:
 
     def _take_now(self, param: Param, grads: tuple[Tensor | None, ...]) -> tuple[None]:
         if not self.is_bystander():
-            may_keep = holders(grads[0]) in self._fresh and not graphs_reuse_memory()
+            may_keep = holders(grads) in self._fresh and not graphs_reuse_memory()
             self._admit(param)
             self._inboxes[param.arena].deliver()
             if grads[0] is not None and param.tensor.requires_grad:  # it may have been frozen since the forward

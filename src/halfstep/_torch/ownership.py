@@ -10,7 +10,7 @@ from .private import holders
 
 @cache
 def holders_of_fresh_gradients() -> set[object]:
-    """What `holders(grads[0])` gives in a pre-hook, if nothing but autograd refers to that gradient.
+    """What `holders(grads)` gives in a pre-hook, if nothing but autograd refers to that gradient.
 
     It is measured, as it differs between versions of torch and of Python. Call this outside any backward.
     """
@@ -18,7 +18,7 @@ def holders_of_fresh_gradients() -> set[object]:
     with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
         leaf = torch.ones(2, 2, device="cpu", requires_grad=True)
         node = get_gradient_edge(leaf).node
-        node.register_prehook(lambda grads: seen.add(holders(grads[0])))
+        node.register_prehook(lambda grads: seen.add(holders(grads)))
         (leaf * 2).sum().backward()
         (leaf.t() * 2).sum().backward()  # a view, as a linear layer's is
     return seen - {None}

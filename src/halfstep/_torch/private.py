@@ -84,11 +84,12 @@ def rehouse_aliases(tensor: Tensor) -> bool:
     return can
 
 
-def holders(tensor: Any) -> tuple[int, ...] | None:
-    """How much refers to a tensor, to its storage, and to what it is a view of: each in Python and in C++.
+def holders(grads: tuple[Any, ...]) -> tuple[int, ...] | None:
+    """How much refers to a hook's gradient, to its storage, and to what it is a view of: each in Python and in C++.
 
     None unless its values lie as they read, outside autograd, in memory that torch allocated.
     """
+    tensor = grads[0]  # an argument would count once or twice, as Python does or does not inline the call
     if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.requires_grad:
         return None
     if tensor._is_zerotensor() or tensor.is_neg() or not (storage := tensor.untyped_storage()).resizable():
