@@ -76,7 +76,7 @@ FAILURES = cases(
 
 @pytest.mark.parametrize(("world", "strict"), [(2, False), (3, True)])
 def test_the_run_goes_on_after_one_rank_ran_out_of_memory(ranks, world, strict):
-    ranks.run(world, recover, FAILURES, strict=strict)
+    ranks.run(world, recover, FAILURES, strict=strict, timeout=180)
 
 
 @pytest.mark.cuda
