@@ -8,6 +8,8 @@ import harness
 from harness import pretend_cuda, stands_for_nccl
 
 IS_NCCL = "halfstep._torch.collectives.is_nccl"
+FSDP_GATHER = "torch.distributed.fsdp._fully_shard._fsdp_param_group.foreach_all_gather"
+SEND_SHARDS = "halfstep._gradients.shards.ShardReduction._send"
 SELECT_KERNELS = "halfstep._kernels.select"
 LINEAR = "halfstep._hooks.linear"
 TORCH_KERNELS = "halfstep._kernels.torch_kernels.TorchKernels"

@@ -2,11 +2,14 @@
 
 import contextlib
 import copy
+import itertools
+from pkgutil import resolve_name
+from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from internals import nccl_branches
+from internals import FSDP_GATHER, SEND_SHARDS, nccl_branches
 from reference import Probe, assert_equal, weights
 from safetensors.torch import save_file
 from sharded_models import Block, Net, Twins, adamw, build, is_shard, loss_of
@@ -125,19 +128,66 @@ def test_ranks_that_run_different_modules_get_an_error_and_can_go_on(ranks):
 
 
 def ranks_differ_later():
-    """Units of one size are gathered without a hang, and would give each rank half of another's weights."""
+    """Units of one size would be gathered without a hang, and give each rank half of another's weights."""
     with nccl_branches():
         twins = Twins().step().step().step()
-    with pytest.raises(RuntimeError, match=r"end of a backward .* checksum"), skipping(twins.model, dist.get_rank()):
-        twins.opt.backward(loss_of(twins.model, 0))
-    with pytest.raises(RuntimeError, match="failed halfway"):
-        twins.opt.step()
+    with (
+        pytest.raises(RuntimeError, match="Rank 0 is in the forward of 'blocks"),
+        skipping(twins.model, dist.get_rank()),
+    ):
+        loss_of(twins.model, 0)
     twins.step()
 
 
 @pytest.mark.cuda
-def test_under_nccl_a_difference_is_seen_before_the_step(ranks):
+def test_under_nccl_a_difference_is_seen_before_anything_is_gathered(ranks):
     ranks.run(2, ranks_differ_later, device="cuda")
+
+
+def one_rank_runs_out():
+    def fail(*_):
+        if dist.get_rank() == 1:
+            raise torch.OutOfMemoryError("pretend")
+
+    with nccl_branches():
+        twins = Twins().step().step().step()
+    hooks = (fail, lambda *args: args[2].register_hook(fail) and None)
+    for layer, hook in itertools.product((block.down for block in twins.model.blocks), hooks):
+        with layer.register_forward_hook(hook), pytest.raises(torch.OutOfMemoryError, match="pretend"):
+            twins.opt.step(lambda: twins.opt.backward(loss_of(twins.model, 0)))
+        twins.opt.zero_grad()
+        twins.step()
+
+
+@pytest.mark.cuda
+def test_all_go_on_after_one_rank_ran_out_of_memory_in_a_closure(ranks):
+    ranks.run(2, one_rank_runs_out, device="cuda", timeout=40)
+
+
+def within_a_collective(target, everywhere):
+    """NCCL lets the others run past a collective that one rank never began. Here it is begun, so that gloo does."""
+    twins, begin = Twins().step(), resolve_name(target)
+
+    def fail(*args):
+        result = begin(*args)
+        if everywhere or dist.get_rank() == 1:
+            raise torch.OutOfMemoryError("pretend")
+        return result
+
+    with mock.patch(target, fail), pytest.raises(torch.OutOfMemoryError, match="pretend"):
+        twins.opt.step(lambda: twins.opt.backward(loss_of(twins.model, 0)))
+    twins.opt.zero_grad()
+    if everywhere:
+        twins.step()
+    for _ in range(0 if everywhere else 2):
+        with pytest.raises(RuntimeError, match=r"no longer match.*checkpoint"):
+            loss_of(twins.model, 0)
+
+
+@pytest.mark.parametrize("everywhere", [True, False])
+@pytest.mark.parametrize("target", [FSDP_GATHER, SEND_SHARDS], ids=["gather", "reduction"])
+def test_a_failure_within_a_collective_on_some_ranks_ends_the_run(ranks, target, everywhere):
+    ranks.run(2, within_a_collective, target, everywhere)
 
 
 def failing(place):

@@ -55,6 +55,7 @@ class ShardReduction:
         streamed = store.plan.nccl and store.plan.gathers
         self._wire = StreamWire(self._device, store.pool.in_flight) if streamed else PolledWire(store.pool)
         self._parcels = lru_cache(len(store.plan.params))(_parcels)
+        self.progress = 0, 0  # units sent, and parcels of the next. Ranks along tp may cut a unit differently
 
     @torch.no_grad()
     def send(self, ranks: Ranks, terms: Mapping[Param, Tensor | None], round_number: int, synced: bool) -> None:
@@ -65,6 +66,8 @@ class ShardReduction:
                     self._wire.wait_for_oldest()
                 own = [terms[param] for param in parcel.params]
                 self._send(self._store.teams[ranks], parcel, own, round_number, synced)
+                self.progress = self.progress[0], self.progress[1] + 1
+        self.progress = self.progress[0] + 1, 0
 
     @torch.no_grad()
     def drain(self) -> None:

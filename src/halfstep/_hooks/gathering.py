@@ -1,19 +1,20 @@
 """Stage 3 while it trains. FSDP2 gathers and frees the weights; this takes their gradients as backward leaves a unit.
 
-Ranks that gather different units would hang, or mix up weights of equal size. So they call the roll on the host: at
-each forward, at the end of each backward and, where that is cheap or the run is new, before each unit.
+Ranks that gather different units would hang, or mix up weights of equal size. So they call the roll on the host before
+each unit's collectives. Hosts wait only for each other there, and may still run ahead of their GPUs.
 """
 
 import warnings
-import zlib
 from collections.abc import Callable
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._gradients.agreement import Flag, Local
+from .._gradients.ledger import NEVER
 from .._gradients.shards import own_term
 from .._gradients.window import Window
 from .._plan.model import clean_name
@@ -37,7 +38,7 @@ from .._torch.private import (
 from .undo import Link, Undo
 
 HEARD_BY_ALL = "heard_by_all_ranks"  # an attribute of an error
-_NEW_RUN = 3  # backward passes
+_gathers = attrgetter("gathers")
 
 
 class Gathering:
@@ -56,7 +57,7 @@ class Gathering:
         self._edit_counts: dict[fsdp.Weight, int] = {}  # of the gathered weights
         self._gathered_from: dict[fsdp.Unit, int] = {}  # ... and of a unit's shards, when it was last gathered
         self._trainable: dict[fsdp.Weight, bool] = {}  # as of then
-        self._unchecked, self._backwards, self._in_backward = 0, 0, False
+        self._backwards, self._in_backward = 0, False
         self.checks: list[Callable[[], None]] = []  # each refuses weights that cannot be gathered
         if self._units:
             self._install(undo)
@@ -147,17 +148,20 @@ class Gathering:
         for root in self._roots:
             fsdp.recover(root)
 
-    def _call_roll(self, what: str, always: bool) -> None:
-        """Under NCCL the host runs ahead of the GPU, and waiting for every other host at every unit would stop that."""
-        if not always and self._plan.nccl and self._backwards >= _NEW_RUN:
-            self._unchecked = zlib.crc32(what.encode(), self._unchecked)
-            return
-        before, self._unchecked = f", after modules with checksum {self._unchecked}" * bool(self._unchecked), 0
+    def _call_roll(self, what: str) -> None:
+        mine = Local(number=hash((sum(map(_gathers, self._units)), self._window.shards.progress)) % NEVER)
         try:
-            self._window.catch_up(f"{what} (at zero_stage=3 every rank must run the same modules{before})", Local)
+            facts = self._window.catch_up(
+                f"{what} (at zero_stage=3 every rank must run the same modules)", lambda: mine
+            )
         except torch.OutOfMemoryError as error:  # another rank's, on its way into a step
             setattr(error, HEARD_BY_ALL, True)
             raise
+        if (facts.numbers != mine.number).any():
+            raise RuntimeError(
+                "Some ranks failed while zero_stage=3 was gathering or reducing a unit, so their collectives no "
+                "longer match the others'. Start the job again from its last checkpoint."
+            )
 
     # What the model's hooks call
 
@@ -217,7 +221,7 @@ class Gathering:
             unit.reshard()
 
     def _prepare(self, what: str) -> None:
-        self._call_roll(what, always=True)
+        self._call_roll(what)
         if self._store.weights_parked:
             self._store.require_unparked()
         for check in self.checks:
@@ -227,7 +231,7 @@ class Gathering:
 
     def _enter(self, unit: fsdp.Unit) -> None:
         if unit.module not in self._roots:
-            self._call_roll(f"the forward of {self._labels[unit.module]}", always=False)
+            self._call_roll(f"the forward of {self._labels[unit.module]}")
         if not unit.is_gathered:
             self._note_gathering(unit)
         if torch.is_grad_enabled():
@@ -241,7 +245,7 @@ class Gathering:
                     "create_graph=True, as for a gradient penalty, needs weights that zero_stage=3 frees after this "
                     "backward. Wrap this model with zero_stage=2."
                 )
-            self._call_roll(f"the backward of {self._labels[unit.module]}", always=False)
+            self._call_roll(f"the backward of {self._labels[unit.module]}")
 
     def _leave(self, unit: fsdp.Unit) -> None:
         """FSDP2 also says this of units that the backward never reached."""
@@ -256,7 +260,7 @@ class Gathering:
                 if param.tensor.requires_grad:  # it may have been frozen since the forward
                     terms[param] = None if grad is None else own_term(param, gathered, grad)
         self._begin_backward()
-        self._call_roll(f"the reduction of {len(terms)} gradients of {self._labels[unit.module]}", always=False)
+        self._call_roll(f"the reduction of {len(terms)} gradients of {self._labels[unit.module]}")
         if terms:
             self._window.take_unit(unit.ranks, terms)
 
@@ -272,11 +276,6 @@ class Gathering:
             if not finished:
                 for root in self._roots:
                     fsdp.recover(root)
-            elif self._unchecked:
-                self._call_roll("the end of a backward", always=True)
-        except RuntimeError:
-            self._window.losses.flags.add(Flag.SPOILED)
-            raise
         finally:
             self._in_backward, self._backwards = False, number + 1
             self._window.shards.drain()

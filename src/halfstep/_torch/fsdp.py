@@ -91,6 +91,7 @@ class Unit:
         self.weights = [Weight(record) for record in group.fsdp_params]
         self.param_dtype: torch.dtype | None = group.mp_policy.param_dtype
         self.reduce_dtype: torch.dtype | None = group.mp_policy.reduce_dtype
+        self.gathers = 0  # begun while it is watched
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -136,6 +137,12 @@ class Unit:
         for method, callback in zip(("pre_forward", "pre_backward", "post_backward"), callbacks):
             patch(self._group, method, partial(_after_calling, callback))
         patch(self._group, "wait_for_unshard", _outside_inference_mode)
+        patch(self._group, "unshard", self._counting)
+
+    def _counting(self, method: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+        pending = self._group._all_gather_result
+        method(*args, **kwargs)
+        self.gathers += self._group._all_gather_result is not pending
 
     def filter_output(self, patch: Callable[..., None], change: Callable[[Any], Any]) -> None:
         """After the user's forward hooks, and before FSDP2 puts its own hook on the output."""
