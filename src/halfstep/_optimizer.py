@@ -320,7 +320,8 @@ class Optimizer(torch.optim.Optimizer):
         return norms_by_name(names, reduced.used, reduced.totals.squares.cpu().numpy(), float(reduced.unscale))
 
     def sync_masters(self) -> None:
-        """Have the masters follow weights that were edited through `.data`. Call it on every rank."""
+        """Have the masters follow weights that were edited through `.data`, or unfrozen. Call it on every rank."""
+        self._follow_thawing()
         self._parts.edits.follow()
         self._parts.edits.suspect_all()
 

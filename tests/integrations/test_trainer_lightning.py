@@ -408,8 +408,7 @@ def resumes_from_flat_state():
         strategy.load_optimizer_state_dict(saved)
         assert strategy._wrapping.optimizer.loss_scale == saved["scale"] == 512
         strategy._release()
-        expected = saved["state_dict"] | ({"unused": torch.zeros(3)} if frozen else {})
-        torch.testing.assert_close(model.state_dict(), expected, rtol=0, atol=0)
+        torch.testing.assert_close(model.state_dict(), saved["state_dict"], rtol=0, atol=0)
         torch.testing.assert_close(stock.state_dict()["state"], saved["stock"]["state"], rtol=0, atol=0)
         assert stock.state_dict()["param_groups"] == saved["stock"]["param_groups"]
 

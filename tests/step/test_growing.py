@@ -229,3 +229,16 @@ def test_a_state_dict_follows_unfreezing_in_either_order():
     late[2].requires_grad_(True)
     with pytest.warns(UserWarning, match="was left out"):
         second.minimize(loss_of(late, 1, 0))
+
+
+def test_sync_masters_follows_unfreezing_where_no_forward_of_the_model_does():
+    model, plain = blocks(), blocks()
+    opt = halfstep.Optimizer(model, stock(model, torch.optim.AdamW), precision="fp32")
+    reference = stock(plain, torch.optim.AdamW)
+    for net in (model, plain):
+        net[2].requires_grad_(True)
+    opt.sync_masters()
+    for net, optimizer in ((model, opt), (plain, reference)):
+        loss_of(net.forward, 0, 0).backward()
+        optimizer.step()
+    assert_close(masters(opt, model), weights(plain))

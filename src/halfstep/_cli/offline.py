@@ -10,12 +10,14 @@ from pathlib import Path
 
 from torch import Tensor
 
-from halfstep._checkpoint.format.index import INDEX_FILE, TRAINER_FOLDER
+from halfstep._checkpoint.format.index import INDEX_FILE
 from halfstep._checkpoint.format.reader import Checkpoint
 from halfstep._cli import checkpoints, record
 from halfstep._cli.errors import RunError, UserError
 from halfstep._plan.settings import DTYPES
 from halfstep._torch.tensors import overflowed
+
+TRAINER_FOLDER = "halfstep"  # where ours lies within a checkpoint of Transformers' Trainer
 
 
 def _locate(path: Path) -> Path:

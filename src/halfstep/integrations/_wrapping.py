@@ -31,6 +31,15 @@ class Wrapping:
         self.alone = not dist.is_initialized() or dist.get_world_size() == 1
         self.host_group: Any = _new_host_group() if dist.is_initialized() else None
         self.is_sharded = any(hasattr(p, "to_local") for module in self.modules for p in module.parameters())
+        self._ever_trained = self._trained()
+
+    def _trained(self) -> set[int]:
+        return {id(p) for p in parameters_of(self.stocks) if p.requires_grad}
+
+    def follow_unfreezing(self) -> None:
+        if unfrozen := self._trained() - self._ever_trained:
+            self.optimizer.sync_masters()
+            self._ever_trained |= unfrozen
 
     @property
     def has_masters(self) -> bool:

@@ -152,7 +152,7 @@ class Strategy(DDPStrategy):
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         for wrapping in self._loop.shares if self._loop else ():
-            wrapping.optimizer._follow_thawing()  # training_step need not call the module's forward, which would
+            wrapping.follow_unfreezing()  # training_step need not call the module's forward, which would
         # Lightning saves inside SLURM's signal handler, wherever each rank happens to be.
         if self._requeue and self._wrapping and self._wrapping.on_any_rank(self._requeue.received):
             self._requeue.handle()

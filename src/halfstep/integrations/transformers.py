@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import nn
 
-from .._checkpoint.format.index import TRAINER_FOLDER
 from ._configs import recording_fp32
 from ._options import read_options
 from ._shares import ids_in, parameters_of, refuse_outsiders
@@ -31,6 +30,7 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Trainer"]
 
+_FOLDER = "halfstep"
 _UNFROZEN_FILE = "halfstep_unfrozen.json"
 _FORWARD_OPTIONS = (
     *("precision", "storage", "keep_fp32", "output_dtype", "autocast", "fuse_wgrad"),
@@ -202,7 +202,7 @@ class Trainer(transformers.Trainer):
             return super()._save_optimizer_and_scheduler(output_dir)
         if self.control.should_training_stop or self.control.should_epoch_stop:
             self._wrapping.optimizer.zero_grad()  # a callback may have cut the window short
-        self._wrapping.optimizer.save(Path(output_dir, TRAINER_FOLDER), trainable_only=True)
+        self._wrapping.optimizer.save(Path(output_dir, _FOLDER), trainable_only=True)
         if self.args.should_save and self._unfreezing:
             Path(output_dir, _UNFROZEN_FILE).unlink(missing_ok=True)
             if record := self._unfreezing.record():
@@ -213,7 +213,7 @@ class Trainer(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None:
             return
-        state, schedule = Path(checkpoint, TRAINER_FOLDER), Path(checkpoint, SCHEDULER_NAME)
+        state, schedule = Path(checkpoint, _FOLDER), Path(checkpoint, SCHEDULER_NAME)
         if not state.exists() and (Path(checkpoint, OPTIMIZER_NAME).exists() or not schedule.exists()):
             return super()._load_optimizer_and_scheduler(checkpoint)  # the stock trainer's, or save_only_model
         assert self._wrapping and self.lr_scheduler is not None

@@ -21,7 +21,6 @@ except ImportError:  # the same sums, several times slower
 
 FORMAT = 1
 INDEX_FILE = ".metadata"
-TRAINER_FOLDER = "halfstep"  # where it lies within a checkpoint of Transformers' Trainer
 MARK = b"halfstep"
 # Only files named so are ever deleted. The digits are drawn for each save, so none is ever overwritten.
 OWN_FILE = re.compile(r"halfstep-[0-9a-f]{16}(-\d+\.distcp|\.tmp)")
