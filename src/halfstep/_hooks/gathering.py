@@ -149,11 +149,11 @@ class Gathering:
             fsdp.recover(root)
 
     def _call_roll(self, what: str) -> None:
+        """Under NCCL, ranks run past a collective that one of them failed to begin. So they also compare counts."""
         mine = Local(number=hash((sum(map(_gathers, self._units)), self._window.shards.progress)) % NEVER)
+        call = f"{what} (at zero_stage=3 every rank must run the same modules)"
         try:
-            facts = self._window.catch_up(
-                f"{what} (at zero_stage=3 every rank must run the same modules)", lambda: mine
-            )
+            facts = self._window.catch_up(call, lambda: mine)
         except torch.OutOfMemoryError as error:  # another rank's, on its way into a step
             setattr(error, HEARD_BY_ALL, True)
             raise
