@@ -97,6 +97,25 @@ def test_other_weights_in_and_out_leave_no_trace_and_no_copy(ranks, world):
     ranks.run(world, in_and_out, sample, timeout=180)
 
 
+def undone_in_one_ranks_part():
+    """Only the first row's owner can see that the load was undone, and `state_dict` has it look alone."""
+
+    def validate(model, opt):
+        kept = copy.deepcopy(model.state_dict())
+        (other := model[0].weight.detach().float())[0] /= 2
+        model.load_state_dict({"0.weight": other}, strict=False)
+        by_copy(model, kept)
+        opt.state_dict()
+
+    for precision in ("bf16", "fp16"):
+        options = {"precision": precision, "zero_stage": 1}
+        assert_equal(trained(validate, **options), trained(**options))
+
+
+def test_what_one_rank_saw_undone_is_undone_on_all(ranks):
+    ranks.run(2, undone_in_one_ranks_part)
+
+
 def up_and_back(model, opt):
     dtype = next(model.parameters()).dtype
     model.float().to(dtype)

@@ -67,7 +67,7 @@ def _write_to_both(t, values):
         if route.startswith("load_state_dict"):
             t.oracle.weights[name].load(value)
         else:
-            t.oracle.weights[name].value = value.clone()
+            t.oracle.weights[name].write(value)
     return route
 
 

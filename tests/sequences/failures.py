@@ -78,7 +78,7 @@ def run_out_of_memory_on_the_way_into_a_step(t):
 def _stock_steps(t):
     """The rules whose own step() the next step runs."""
     gradients = t.oracle.gradients()
-    if not all(gradient.isfinite().all() for gradient in gradients.values()):
+    if t.oracle.reason_to_skip(gradients):
         return []
     rules = [rule for rule in t.rules if rule.name in _GROUP_UPDATES]
     return [rule.name for rule in rules if any(name in gradients for group in rule.groups for name in group["params"])]

@@ -151,6 +151,13 @@ class Oracle:
         shared = {p for group in self.groups if "clip_grad_norm" not in group for p in group["params"]}
         return _norm([gradient for name, gradient in self.gradients().items() if self.params[name] in shared])
 
+    def reason_to_skip(self, gradients):
+        if not all(gradient.isfinite().all() for gradient in gradients.values()):
+            return "nonfinite"
+        if not self.divisor():
+            return "empty"
+        return "spike" if _norm(gradients.values()) > (self.options["skip_norm_above"] or math.inf) else None
+
     def step(self):
         """Returns what `last_step` must say, or None if there is no gradient."""
         gradients, report = self.gradients(), None
@@ -158,10 +165,9 @@ class Oracle:
             for name, weight in self.weights.items():
                 weight.settle(self.params[name])
             nonfinite = {name for name, gradient in gradients.items() if not gradient.isfinite().all()}
-            spike = not nonfinite and _norm(gradients.values()) > (self.options["skip_norm_above"] or math.inf)
-            reason = "nonfinite" if nonfinite else "empty" if not self.divisor() else "spike" if spike else None
+            reason = self.reason_to_skip(gradients)
             report = Report(reason is not None, self.scale.value, nonfinite, reason)
-            if self.divisor() and not spike:
+            if self.divisor() and reason != "spike":
                 self.scale.advance(overflow=bool(nonfinite))
             if not report.skipped:
                 report.grad_norm, report.moved = _norm(gradients.values()), set(gradients)

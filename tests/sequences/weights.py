@@ -14,14 +14,19 @@ class Weight:
     def reset(self, master):
         self.value = self.rounded(master.detach())
         self.settled = master.detach().clone() if self.has_master else self.value.float()
-        self._loads, self._loaded_over_a_change = [], False
+        self._loads, self._loaded_over_a_change, self._load_was_undone = [], False, False
 
     def rounded(self, master):
         if self.has_master and self.dtype == torch.bfloat16:  # ties go away from zero
             master = ((master.view(torch.int32) + 0x8000) & ~0xFFFF).view(torch.float32)
         return master.to(self.dtype, copy=True)
 
+    def write(self, value):
+        self._load_was_undone |= bool(self._loads) and self._holds(self.settled)
+        self.value = value.clone()
+
     def load(self, values):
+        self._load_was_undone = False
         self._loaded_over_a_change = bool(self._loads) or not self._holds(self.settled)
         self._loads.append(values.detach().clone())
         self.value = self.rounded(values.detach().float())
@@ -40,7 +45,8 @@ class Weight:
         if not self._loads:
             rounds_all = self.dtype == torch.bfloat16 and not self._edit_has_stayed
             return [self.value.float() if rounds_all else self._where_unchanged(self.settled)]
-        if self._holds(last := self._loads[-1]):
+        # An edit may happen to repeat an undone load, which is forgotten only if something looked in between.
+        if self._holds(last := self._loads[-1]) and not self._load_was_undone:
             if last.dtype == torch.float32:
                 return [last]
             if not self._loaded_over_a_change:

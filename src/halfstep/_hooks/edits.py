@@ -81,7 +81,8 @@ class Edits:
         }
         differences: dict[Any, list[Difference]] = defaultdict(list)
         holders: dict[Any, dict[int, list[int]]] = defaultdict(lambda: defaultdict(list))
-        for rank, theirs in enumerate(host.gather_objects(mine)):
+        for rank, (theirs, load_undone) in enumerate(host.gather_objects((mine, self._load_undone))):
+            self._load_undone |= load_undone  # a rank that saw it alone has since dropped the evidence
             for key, (difference, checksum) in theirs.items():
                 differences[key[0]].append(difference)
                 holders[key][checksum].append(rank)
