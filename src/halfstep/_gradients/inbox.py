@@ -43,7 +43,9 @@ class Inbox:
         del arrived
         if values or placed:
             self._reduction.reopen()
+        if placed:
             self._reduction.ledger.stage(placed)
+        if values:
             outbox.take(self._losses.gated(values), self._schedule.sends, may_keep=not graphs_reuse_memory())
             values.clear()  # sending may wait
         self._schedule.arrive(indices)
