@@ -74,6 +74,7 @@ def trains(flags, out="out"):
         ("text.txt --out other.txt", "choose another --out", "text.txt"),
         ("text.txt --out other.txt/run", "choose another --out", "text.txt"),
         ("text.txt --pp 2", "lower it", "text.txt --pp 1"),
+        ("text.txt --pp 2 --layers 2 --zero-stage 3", "or leave --pp out", "text.txt --zero-stage 3"),
         ("text.txt --tp 3", "change either", "text.txt --tp 1"),
     ],
 )
@@ -129,6 +130,7 @@ def test_export_is_led_to_a_checkpoint_and_a_file(refused):
     refused(f"export {LAST} new/w.safetensors", "make it, or choose another path")
     Path("new/w.safetensors").mkdir(parents=True)
     refused(f"export {LAST} new/w.safetensors", "choose another name")
+    refused(f"export {LAST} new/v.safetensors --ema", "leave --ema out")
     assert main(["export", LAST, "new/v.safetensors"]) == 0
     assert main(["export", LAST.replace("out", "done"), "w.safetensors"]) == 0
     assert_equal(load_file("new/v.safetensors"), load_file("w.safetensors"))

@@ -1,10 +1,11 @@
 """What the integrations advise. Imports are slow, so only ranks make them."""
 
+import copy
 import os
 from unittest import mock
 
 import torch
-from following import one_group, probe, says, wrap
+from following import group_each, momentum, one_group, optimizer_each, probe, says, wrap
 from reference import assert_close, stock_step, weights
 
 GRADIENTS = {"a": 0.5, "b": -0.25}
@@ -15,6 +16,23 @@ def plainly(limit=None, rule=one_group):
     for _ in range(2):
         model(**GRADIENTS).backward()
         stock_step(stock, limit)
+    return weights(model)
+
+
+def lbfgs(model):
+    return torch.optim.LBFGS(model.parameters(), max_iter=1)
+
+
+def by_lbfgs():
+    stock = lbfgs(model := probe())
+
+    def closure():
+        stock.zero_grad()
+        (loss := model(**GRADIENTS)).backward()
+        return loss
+
+    for _ in range(2):
+        stock.step(closure)
     return weights(model)
 
 
@@ -51,6 +69,9 @@ def lightning(folder):
         ("Return one from configure_optimizers", {"rule": lambda _: None}, {}, plainly()),
         ("Give it the stock one", {"rule": wrap}, {}, plainly()),
         ("Leave it out", {"options": {"find_unused_parameters": True}}, {}, plainly()),
+        ("Use zero_stage=2", {"options": {"zero_stage": 3}, "callbacks": pl.callbacks.WeightAveraging()},
+         {"options": {"zero_stage": 2}}, plainly()),
+        ("Leave it at 1", {"rule": lbfgs, "accumulate_grad_batches": 2}, {"rule": lbfgs}, by_lbfgs()),
         ("Use '32-true'", {"precision": "64-true"}, {"precision": "32-true"}, plainly()),
     ):  # fmt: skip
         with says(advice):
@@ -93,6 +114,7 @@ def transformers(folder):
         ("TrainingArguments(max_grad_norm=)", {"options": {"max_grad_norm": 1}}, {"max_grad_norm": 0.1}, plainly(0.1)),
         ("TrainingArguments(bf16=)", {"options": {"precision": "bf16"}}, {"bf16": True}, plainly()),
         ("Keep one", {"options": {"bucket_mb": 1}, "ddp_bucket_cap_mb": 1}, {"ddp_bucket_cap_mb": 1}, plainly()),
+        ("Use save_steps", {"enable_jit_checkpoint": True}, {"save_strategy": "steps", "save_steps": 1}, plainly()),
     ):
         with says(advice):
             train(**wrong)
@@ -101,7 +123,8 @@ def transformers(folder):
 
 def accelerate(_):
     from accelerate.state import AcceleratorState
-    from accelerate.utils import AutocastKwargs
+    from accelerate.utils import AutocastKwargs, DDPCommunicationHookType
+    from accelerate.utils import DistributedDataParallelKwargs as DDP
 
     from halfstep.integrations.accelerate import Accelerator
 
@@ -120,6 +143,7 @@ def accelerate(_):
         accelerator.free_memory()
         return weights(model)
 
+    buckets = {"kwargs_handlers": [DDP(bucket_cap_mb=1)]}
     bf16, by_norm = {"mixed_precision": "bf16"}, {"clip": lambda ours, params: ours.clip_grad_norm_(params, 0.1)}
     for advice, wrong, right, want in (
         ("Use Accelerator(mixed_precision=)", {"options": {"precision": "bf16"}}, bf16, plainly()),
@@ -129,10 +153,65 @@ def accelerate(_):
         ("every model that it trains to prepare()", {"prepares": "optimizer"}, {}, plainly()),
         ("halfstep_options={'autocast': False}", bf16 | {"kwargs_handlers": [AutocastKwargs(enabled=False)]},
          bf16 | {"options": {"autocast": False}}, plainly()),
+        ("the option reduce_dtype", {"kwargs_handlers": [DDP(comm_hook=DDPCommunicationHookType.BF16)]},
+         {"options": {"reduce_dtype": torch.bfloat16}}, plainly()),
+        ("Keep one", buckets | {"options": {"bucket_mb": 1}}, buckets, plainly()),
     ):  # fmt: skip
         with says(advice):
             train(**wrong)
         assert_close(train(**right), want)
+
+
+def prepared_optimizers(folder):
+    from accelerate.state import AcceleratorState
+
+    from halfstep.integrations.accelerate import Accelerator
+
+    def prepare(model, *stocks):
+        AcceleratorState._reset_state(reset_partial_state=True)
+        return (accelerator := Accelerator(cpu=True)), *accelerator.prepare(model, *stocks)
+
+    def step(*optimizers):
+        accelerator.backward(model(**GRADIENTS))
+        for optimizer in optimizers:
+            optimizer.step()
+
+    accelerator, model, optimizer = prepare(model := probe(), one_group(model))
+    step(optimizer)
+    with says("Use accelerator.save_state(path)"):
+        copy.deepcopy(optimizer)
+    accelerator.save_state(folder)
+    accelerator, model, optimizer = prepare(model := probe(), one_group(model))
+    accelerator.load_state(folder)
+    step(optimizer)
+    assert_close(weights(model), plainly())
+
+    accelerator, model, first, second = prepare(model := probe(), *optimizer_each(model))
+    step(first, second)
+    with says("Call each one's step() after the same backward"):
+        step(first, first)
+    second.step()
+    assert_close(weights(model), plainly())
+
+    accelerator, model, optimizer = prepare(model := probe(), group_each(model))
+    step(optimizer)
+    state, values = optimizer.state_dict(), weights(model)
+    accelerator, model, optimizer = prepare(model := probe(), momentum([model.a]))
+    with says("2 parameter groups were saved", "Add them, and then load"):
+        optimizer.load_state_dict(state)
+    optimizer.add_param_group({"params": [model.b]})
+    model.load_state_dict(values)
+    optimizer.load_state_dict(state)
+    step(optimizer)
+    assert_close(weights(model), plainly())
+
+    with says("Make it an nn.Parameter"):
+        prepare(model := probe(), momentum([*model.parameters(), torch.ones(1, requires_grad=True)]))
+    loose = torch.nn.Parameter(torch.ones(1))
+    accelerator, model, optimizer = prepare(model := probe(), momentum([*model.parameters(), loose]))
+    accelerator.backward(model(**GRADIENTS) + loose.sum())
+    optimizer.step()
+    assert loose.item() == 0.75
 
 
 def inside_ddp(_):
@@ -186,6 +265,10 @@ def test_lightning_fits_as_advised(ranks, tmp_path):
 
 def test_an_accelerate_script_trains_as_advised(ranks, tmp_path):
     ranks.run(0, in_own_environment, accelerate, tmp_path, timeout=120)
+
+
+def test_prepared_optimizers_go_on_as_advised(ranks, tmp_path):
+    ranks.run(0, in_own_environment, prepared_optimizers, tmp_path, timeout=120)
 
 
 def test_a_wrapped_model_inside_ddp_is_sent_to_the_integrations(ranks, tmp_path):
