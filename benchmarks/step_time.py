@@ -98,13 +98,14 @@ def problems(runs: list[Run]) -> list[str]:
 
 def render(runs: list[Run]) -> str:
     over_floor, against_peer, work = {}, [], []
+    ours = [name for name, one in CONTENDERS.items() if one.settings is not None]
+    ours = [name for name in ours if any(name in run["seconds"] for run in runs)]
     for run in runs:
         case, seconds = run["case"], run["seconds"]
         over_floor[run["label"]] = {name: spread(ratios(run, name, "floor")) for name in seconds}
         over_floor[run["label"]]["floor"] = f"{statistics.median(seconds['floor']) * 1e3:.1f} ms"
         if peers := [name for name in seconds if CONTENDERS[name].peer]:
             fastest = min(peers, key=lambda name: statistics.median(ratios(run, name, "floor")))
-            ours = ("halfstep", "halfstep-unfused")
             speeds = [spread(ratios(run, fastest, name)) if name in seconds else "" for name in ours]
             against_peer.append([run["label"], CONTENDERS[fastest].label, *speeds])
         losses = list(run["losses"].values())[-1]
@@ -125,7 +126,7 @@ def render(runs: list[Run]) -> str:
             "Time over the floor, a bare forward and backward: the median of each round's ratio (quartiles).",
             contender_table(over_floor),
             "How many times as fast as the fastest peer:",
-            table(["", "fastest peer", "halfstep", CONTENDERS["halfstep-unfused"].label], against_peer),
+            table(["", "fastest peer", *(CONTENDERS[name].label for name in ours)], against_peer),
             "The work, and the largest relative gap between the contenders' losses:",
             table(["", "parameters", "ranks", shape, "rounds", "loss", "gap"], work),
         ]
