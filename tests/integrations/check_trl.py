@@ -39,7 +39,7 @@ def run(method, ours, folder, name, resume=None, keywords=None, **changes):
         "GRPO": {},
     }[method]
     if method == "GRPO":
-        changes |= dict(beta=0.1, num_generations=2, max_completion_length=4)
+        changes = dict(beta=0.1, num_generations=2, max_completion_length=48) | changes  # ranks stop apart
         keywords["reward_funcs"] = early_letters
     args = getattr(trl, f"{method}Config")(**settings(folder / name, **changes))
     if dist.get_rank() == 0 and not (folder / "data").exists():  # TRL's ranks share what they precompute beside it
@@ -49,17 +49,18 @@ def run(method, ours, folder, name, resume=None, keywords=None, **changes):
     return train(trainer, resume, ("loss", "grad_norm", "learning_rate", *KEYS[method]))
 
 
-def equals_stock(folder, method):
+def equals_stock(folder, method, stage):
     expected = run(method, False, folder, "stock")
     assert expected["grad_norm"].min() > 0
-    assert_same(run(method, True, folder, "ours", keywords={"halfstep_options": {"zero_stage": 2}}), expected)
+    assert_same(run(method, True, folder, "ours", keywords={"halfstep_options": {"zero_stage": stage}}), expected)
     resumed = [run(method, ours, folder, "on", folder / name / "checkpoint-2") for ours, name in enumerate(NAMES)]
     assert_same(*resumed)
 
 
+@pytest.mark.parametrize("stage", [2, 3])
 @pytest.mark.parametrize("method", KEYS)
-def test_fp32_equals_trl_also_resumed(ranks, tmp_path, method):
-    ranks.run(2, offline, equals_stock, tmp_path, method, timeout=280)
+def test_fp32_equals_trl_also_resumed(ranks, tmp_path, method, stage):
+    ranks.run(2, offline, equals_stock, tmp_path, method, stage, timeout=280)
 
 
 def tracks(folder):
@@ -79,6 +80,7 @@ def no_margin(folder, case):
     changes = {
         "reference": {},
         "precomputed": {"precompute_ref_log_probs": True},
+        "stage 3": {"keywords": {"halfstep_options": {"zero_stage": 3}}},
         "without autocast": {"keywords": {"halfstep_options": {"autocast": False}}},
         "LoRA": {"keywords": {"peft_config": peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])}},
     }[case]
@@ -91,13 +93,15 @@ def no_margin(folder, case):
         torch.testing.assert_close({key: got[key] for key in before}, dict(before), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("case", ["reference", "precomputed", "without autocast", "LoRA"])
+@pytest.mark.parametrize("case", ["reference", "precomputed", "stage 3", "without autocast", "LoRA"])
 def test_dpo_in_bf16_gives_equal_models_a_margin_of_exactly_0(ranks, tmp_path, case):
     ranks.run(2, offline, no_margin, tmp_path, case, timeout=280)
 
 
 def no_divergence(folder):
-    first, *later = run("GRPO", True, folder, "ours", bf16=True, save_strategy="no")["kl"].tolist()
+    """Completions are short: TRL trims the padding of longer ones for the policy alone, so kernels round apart."""
+    got = run("GRPO", True, folder, "ours", bf16=True, save_strategy="no", max_completion_length=4)
+    first, *later = got["kl"].tolist()
     assert first == 0 and min(later) > 0
 
 
