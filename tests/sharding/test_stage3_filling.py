@@ -89,6 +89,21 @@ def test_what_is_unfilled_at_the_first_forward_is_named(ranks, world, stage):
     ranks.run(world, left_unfilled, stage)
 
 
+def tied_by_data(stage):
+    def initialise(model):
+        for p in model.parameters():
+            nn.init.normal_(p)
+        model.blocks[1].up.weight.data = model.blocks[0].up.weight.data
+
+    with pytest.raises(ValueError, match=r"blocks.1.up.weight.*(tie weights before wrapping|Assign one Parameter)"):
+        wrap(on_meta(), zero_stage=stage, init_weights=initialise)
+
+
+@pytest.mark.parametrize(("world", "stage"), [(2, 1), (2, 3)])
+def test_init_weights_cannot_put_two_weights_on_one_memory(ranks, world, stage):
+    ranks.run(world, tied_by_data, stage)
+
+
 def from_folders(stage, path):
     plain = build("llama")
     for folder, (dtype, size) in enumerate([(torch.float64, "1GB"), (torch.bfloat16, "1KB"), (torch.float16, "1KB")]):

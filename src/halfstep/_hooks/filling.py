@@ -101,14 +101,15 @@ def initialise(model: Model, init_weights: Callable[[Any], Any], blanks: Mapping
     tensors = model.tensors(())
     split = {name: named.tensor for name, named in tensors.items() if named.is_parameter and is_dtensor(named.tensor)}
     wholes = {id(tensor): _Whole(name, tensor, blanks[name]) for name, tensor in split.items()}
+    by_storage = {id(whole.storage): whole for whole in wholes.values()}
     with ExitStack() as stack:
         stack.enter_context(fsdp.overlooking(nn.ModuleList(root for _, root in model.roots)))
         for module in model.distinct_modules():
             for key, param in list(module.named_parameters(recurse=False, remove_duplicate=False)):
                 if whole := wholes.get(id(param)):
-                    stack.callback(whole.leave, module, key)
+                    stack.callback(whole.leave, module, key, by_storage)
                     setattr(module, key, whole.stand_in)
-        with torch.no_grad(), _drawing_from(states), _OnDemand(list(wholes.values())):
+        with torch.no_grad(), _drawing_from(states), _OnDemand(by_storage):
             init_weights(model.given)
 
 
@@ -158,8 +159,9 @@ class _Whole:
         self.is_present, self._has_values = False, True
 
     @torch.no_grad()
-    def leave(self, module: nn.Module, key: str) -> None:
+    def leave(self, module: nn.Module, key: str, by_storage: Mapping[int, "_Whole"]) -> None:
         is_replaced = getattr(module, key, None) is not self.stand_in or self.stand_in.shape != self._param.shape
+        is_replaced |= by_storage.get(id(self.stand_in.untyped_storage()), self) is not self  # p.data = q.data
         setattr(module, key, self._param)
         if is_replaced:
             raise ValueError(
@@ -174,9 +176,9 @@ class _Whole:
 class _OnDemand(TorchFunctionMode):
     """Views share their base's storage, so a use of any of them is seen."""
 
-    def __init__(self, wholes: list[_Whole]) -> None:
+    def __init__(self, by_storage: Mapping[int, _Whole]) -> None:
         super().__init__()
-        self._by_storage = {id(whole.storage): whole for whole in wholes}
+        self._by_storage = by_storage
         self._present: list[_Whole] = []
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
