@@ -53,6 +53,8 @@ def call_everything(kernels, seed, lengths, ranks, draw, share):
         (kernels.update, Action.ADAM, segments, averaged, half, adam, words, draw),
         (kernels.update, Action.AVERAGE, segments, averaged, x),
         (kernels.reduce, segments, half, torch.zeros(ranks, size + seed).bfloat16(), squares, bool(seed), draw),
+        (kernels.measure, segments, half, squares),
+        (kernels.measure, segments, operand(flat.half(), slots), squares),
     ]
     for method, *args in calls[share]:
         method(*args)
@@ -103,6 +105,7 @@ def test_each_call_is_one_program_that_compiles_once_and_moves_vectors(capabilit
     for program in compiled:
         ptx = program.asm["ptx"]
         assert program.asm["cubin"] and f".target sm_{capability}" in ptx and "ld.global.v4" in ptx
+        assert not re.search(r"(ld|st)\.global\.(v2\.\w32|v\d\.\w16)", ptx)  # vectors of under 16 bytes
         assert ".ftz" not in ptx and "fma." not in ptx  # either would round unlike the specification
         assert not spills(program, tmp_path)
 
@@ -121,15 +124,16 @@ def test_the_decision_compiles_once_for_any_size_and_stays_in_fp64(monkeypatch):
 
 
 def test_every_type_is_measured_in_the_same_order(monkeypatch):
-    """The interpreter cannot show this. On a card, the order follows how a sum's terms are dealt out to threads."""
+    """The interpreter cannot show this. On a card, a sum of over two terms follows how threads hold them."""
     kernels, compiled = compile_for(90, monkeypatch)
     segments, size = random_layout(0, [64])
     for dtype in (torch.float32, torch.bfloat16, torch.float16):
         kernels.measure(segments, operand(torch.zeros(size, dtype=dtype)), torch.zeros(3, dtype=torch.float64))
 
-    def layouts(code):
-        squared = re.findall(r"arith.mulf .* : tensor<\d+xf64, (#\w+)>", code)
-        return [re.search(f"{name} = (.*)", code)[1] for name in squared]
-
-    first, *others = (layouts(program.asm["ttgir"]) for program in compiled)
-    assert len(first) == 2 and others == [first, first]  # the aligned copy and the plain one
+    assert len(compiled) == 3
+    in_pairs = ["2x2048", *(f"{2**level}x2" for level in range(10, -1, -1)), "1"]
+    for program in compiled:
+        code = program.asm["ttgir"]
+        summed = re.findall(r"}\) : \(tensor<([\dx]+)xf64", code)
+        assert summed == [*in_pairs, *in_pairs, "1024"]  # the aligned copy, the plain one, and the pieces' sums
+        assert set(re.findall(r"allow_reorder.* : tensor<([\dx]+)xf64", code)) <= {"1", "1024"}

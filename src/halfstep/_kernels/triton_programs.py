@@ -23,7 +23,7 @@ def constants(*values: int) -> list[tl.constexpr]:
     return [tl.constexpr(int(value)) for value in values]
 
 
-PIECE, UPDATE_PIECE = constants(PIECE_SIZE, UPDATE_PIECE_SIZE)
+PIECE, PIECE_BITS, UPDATE_PIECE = constants(PIECE_SIZE, PIECE_SIZE.bit_length() - 1, UPDATE_PIECE_SIZE)
 UNBOUNDED, ADAM_COLUMNS, SGD_COLUMNS = constants(compiled.UNBOUNDED, len(Adam), len(Sgd))
 SLOT, FIRST, OWNED, LENGTH, PARTS_COLUMN, FIRST_PIECE, KEY, BASE, SIZES, STRIDES, COUNT = constants(*Column)
 ACTIVE, FACTOR, L2, DECAY, REST1, BETA2, REST2, STEP_SIZE, ROOT_BIAS2, EPS, AMSGRAD = constants(*Adam)
@@ -179,6 +179,15 @@ def combine(out, a, b, length: tl.int64):
 
 
 @triton.jit
+def _sum_in_pairs(values):
+    """In one order for every type, where that of `tl.sum` follows how many neighbours a thread has loaded."""
+    values = tl.sum(tl.reshape(values, [2, PIECE // 2]), 0)  # a thread holds both of these, so they come first
+    for level in tl.static_range(2, PIECE_BITS + 1):
+        values = tl.sum(tl.reshape(values, [PIECE >> level, 2]), 1)
+    return tl.sum(values)
+
+
+@triton.jit
 def _sum_piece(grad, parts, ranks, add, column, stride, count, row, begin, draw):
     lanes = tl.arange(0, PIECE)
     mask = lanes < count
@@ -197,7 +206,7 @@ def _sum_piece(grad, parts, ranks, add, column, stride, count, row, begin, draw)
         else:
             tl.store(grad, total, mask=mask)
     wide = total.to(tl.float64)
-    return tl.sum(wide * wide)
+    return _sum_in_pairs(wide * wide)
 
 
 @triton.jit(do_not_specialize=["ranks", "stride", "add", "draw"])
@@ -212,8 +221,7 @@ def sum_pieces(
     if address == 0:
         return
     if (address // WIDTH | column | stride | count) % 8 == 0:  # all counted in elements
-        # The order of the sum follows how many neighbours a thread loads at once. To measure, that is 4 of any type.
-        aligned = tl.multiple_of(address.to(grad.dtype), 4 * WIDTH if parts is None else 16) + tl.arange(0, PIECE)
+        aligned = _pointers(grad, address, PIECE, True)
         partial = _sum_piece(
             aligned, parts, ranks, add, column // 8 * 8, stride // 8 * 8, count // 8 * 8, row, begin, draw
         )
