@@ -54,7 +54,7 @@ class Capture:
 
     def on_another_stream(self) -> bool:
         """Autograd orders two streams only when a real gradient passes from one to the other."""
-        return self._current_stream() != self._stream
+        return self._stream is not None and self._current_stream() != self._stream
 
     def _current_stream(self) -> Any:
         return torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None

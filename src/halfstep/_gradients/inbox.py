@@ -1,5 +1,7 @@
 """Gradients that autograd has handed over, until their bucket's are all there and can be taken together."""
 
+from collections import Counter
+
 import torch
 from torch import Tensor
 
@@ -23,14 +25,15 @@ class Inbox:
         # A CPU has no launches to save, and copies faster while a gradient is in its cache: straight to these.
         self.places: dict[int, Tensor] = {}
         self.placed: list[int] = []
-        self._visited: set[Outbox] = set()  # in this backward
+        self._visits: Counter[Outbox] = Counter()  # in this backward
 
     def turn_to(self, outbox: Outbox) -> None:
         self.deliver()
         self.outbox, self.due = outbox, outbox.awaited if outbox.open else len(outbox.bucket.params)
         unchanged = self._losses.gate is None and not torch.is_grad_enabled()
-        if self._on_cpu and unchanged and self._schedule.sends and outbox not in self._visited:
-            self._visited.add(outbox)
+        self._visits[outbox] += 1
+        # Backward turns back once where a layer lies in two buckets. Looking at every turn could take quadratic time.
+        if self._on_cpu and unchanged and self._schedule.sends and self._visits[outbox] <= 2:
             self.places = outbox.free_places()
 
     def deliver(self) -> None:
@@ -52,4 +55,5 @@ class Inbox:
 
     def empty(self) -> None:
         """At the end of a backward. What has not been delivered is dropped."""
-        self.outbox, self.arrived, self.places, self.placed, self._visited = None, {}, {}, [], set()
+        self.outbox, self.arrived, self.places, self.placed = None, {}, {}, []
+        self._visits.clear()

@@ -1,7 +1,6 @@
 """Where each parameter's gradient is in this step. Arrays only: no tensors, and no ranks."""
 
 from enum import IntEnum
-from typing import Any
 
 import numpy as np
 
@@ -20,11 +19,9 @@ class Held(IntEnum):
 
 IN_SEND_BUFFER = frozenset({Held.STAGED, Held.BOTH})
 IN_ACCUMULATOR = frozenset({Held.ACCUMULATED, Held.BOTH, Held.SETTLED})
-Indices = int | list[int]
-# By where a gradient was held: where it is once more has come, and whether that adds to what is there.
-_STAGED = np.array([Held.BOTH if held in IN_ACCUMULATOR else Held.STAGED for held in Held])
-_ACCUMULATED = np.array([Held.BOTH if held in IN_SEND_BUFFER else Held.ACCUMULATED for held in Held])
-_WAS_STAGED, _WAS_ACCUMULATED = (np.isin(list(Held), list(place)) for place in (IN_SEND_BUFFER, IN_ACCUMULATOR))
+# By where a gradient was held: where it is once more has come.
+_STAGED = [Held.BOTH if held in IN_ACCUMULATOR else Held.STAGED for held in Held]
+_ACCUMULATED = [Held.BOTH if held in IN_SEND_BUFFER else Held.ACCUMULATED for held in Held]
 
 
 class Ledger:
@@ -37,6 +34,8 @@ class Ledger:
         self.arrival = np.empty(len(travels), dtype=np.int32)  # its place in the order of first arrivals
         self.first_sent_in = np.empty_like(self.arrival)  # the first round that carried some that still counts
         self.dropped_in = np.empty_like(self.arrival)  # the last round whose share of it was discarded
+        # Backward touches a few entries at a time, for which memory views are several times as fast as numpy.
+        self._held, self._arrived, self._arrival = self.held.data, self.arrived.data, self.arrival.data
         self.reset()
 
     def reset(self) -> None:
@@ -52,15 +51,18 @@ class Ledger:
     def used(self) -> np.ndarray:
         return self.unsent | (self.first_sent_in != NEVER)
 
-    def stage(self, indices: Indices) -> Any:
+    def stage(self, indices: list[int]) -> list[bool]:
         """More goes into the send buffer. Returns whether each adds to what is there, rather than overwriting it."""
-        self.held[indices] = _STAGED[before := self.held[indices]]
-        return _WAS_STAGED[before].tolist()
+        return self._write(indices, IN_SEND_BUFFER, _STAGED)
 
-    def accumulate(self, indices: Indices) -> Any:
+    def accumulate(self, indices: list[int]) -> list[bool]:
         """The same for the accumulator."""
-        self.held[indices] = _ACCUMULATED[before := self.held[indices]]
-        return _WAS_ACCUMULATED[before].tolist()
+        return self._write(indices, IN_ACCUMULATOR, _ACCUMULATED)
+
+    def unstaged(self, bucket: slice) -> list[int]:
+        """Those that the open round awaits, and has nothing of in the send buffer."""
+        indices = range(bucket.start, bucket.stop)
+        return [index for index in indices if not (self._arrived[index] or self._held[index] in IN_SEND_BUFFER)]
 
     def receive(self, index: int, round_number: int, used_here: bool) -> bool:
         """At stage 3, a sum over ranks goes into the accumulator, even if it is of zeros. Returns whether it adds."""
@@ -73,19 +75,20 @@ class Ledger:
         """A round begins to wait for these."""
         self.arrived[bucket] = False
 
-    def arrive(self, indices: Indices) -> int:
+    def arrive(self, indices: list[int]) -> int:
         """Autograd has finished with these. Returns how many of them are news to the open round."""
-        these = np.atleast_1d(indices)
-        self._arrivals += 1
-        self.arrival[these] = np.minimum(self.arrival[these], self._arrivals)
-        news = len(these) - np.count_nonzero(self.arrived[these])
-        self.arrived[these] = True
-        return int(news)
+        self._arrivals, news = self._arrivals + 1, 0
+        for index in indices:
+            if self._arrival[index] == NEVER:
+                self._arrival[index] = self._arrivals
+            news += not self._arrived[index]
+            self._arrived[index] = True
+        return news
 
     def send(self, bucket: slice, round_number: int) -> None:
         """All that is held of these leaves in this round."""
         first = self.first_sent_in[bucket]
-        first[(self.held[bucket] != Held.NOWHERE) & (first == NEVER)] = round_number
+        first[self.held[bucket].astype(bool) & (first == NEVER)] = round_number
         self.held[bucket] = Held.NOWHERE
 
     def discard(self, indices: list[int], round_number: int) -> None:
@@ -102,3 +105,9 @@ class Ledger:
         self.held[stays] = Held.SETTLED
         self.first_sent_in[used & (self.first_sent_in == NEVER)] = round_number
         return empty.tolist()
+
+    def _write(self, indices: list[int], place: frozenset[Held], after: list[Held]) -> list[bool]:
+        adds = [self._held[index] in place for index in indices]
+        for index in indices:
+            self._held[index] = after[self._held[index]]
+        return adds

@@ -1,10 +1,9 @@
 """A bucket's gradients on their way out: in its send buffer, or in the accumulator."""
 
 from collections.abc import Container
-from itertools import compress, filterfalse, groupby
+from itertools import filterfalse, groupby
 from operator import attrgetter, itemgetter
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,18 +47,16 @@ class Outbox:
 
     def free_places(self) -> dict[int, Tensor]:
         """By index, in the send buffer, for the gradients that the running round awaits and has nothing of yet."""
-        held, arrived = self._ledger.held[self.bucket.indices], self._ledger.arrived[self.bucket.indices]
-        free = ~arrived & (held != Held.STAGED) & (held != Held.BOTH) & self.open
-        params = list(compress(self.bucket.params, free.tolist()))
-        indices = (np.flatnonzero(free) + self.bucket.indices.start).tolist()
-        return dict(zip(indices, self._staged(params))) if params else {}
+        params, first = self.bucket.params, self.bucket.indices.start
+        free = self._ledger.unstaged(self.bucket.indices) if self.open else []
+        return dict(zip(free, self._staged([params[index - first] for index in free]))) if free else {}
 
     def destination(self, param: Param, synced: bool, dtype: torch.dtype) -> tuple[Tensor, bool] | None:
         """Where a product can go in place of `take`, and whether it adds to what is there or overwrites it."""
         if self.open and synced and not self._ledger.arrived.item(param.index):
-            return self._staged([param])[0], self._ledger.stage(param.index)
+            return self._staged([param])[0], self._ledger.stage([param.index])[0]
         out = self.sums.destination(param, self._ledger.held.item(param.index) in IN_ACCUMULATOR, dtype)
-        return None if out is None else (out, self._ledger.accumulate(param.index))
+        return None if out is None else (out, self._ledger.accumulate([param.index])[0])
 
     def seal(self, round_number: int) -> None:
         """Fix what this round sends: all that is here. What comes later waits for another round."""

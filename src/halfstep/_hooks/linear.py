@@ -53,7 +53,8 @@ class FusedLinears:
 
     def accumulate(self, param: Param, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to a gradient."""
-        left, right = (self.window.losses.gated({param: factor})[param] for factor in (left, right))
+        if self.window.losses.gate is not None:
+            left, right = (self.window.losses.gated({param: factor})[param] for factor in (left, right))
         if left.dtype in self._emulated:
             left, right = left.float(), right.float()
         into_fp32 = left.is_cuda and left.dtype != torch.float32 and _multiplies_into_fp32(left.device, left.dtype)
@@ -134,9 +135,9 @@ def _forward(
         return ordinary(x)
     if not x.numel() or x.shape[-1:] != (weight.shape[0 if stored_in_out else 1],) or _splits_rows(x):
         return ordinary(x)
-    if torch.is_autocast_enabled(x.device.type) and x.dtype in (torch.float32, torch.bfloat16, torch.float16):
-        x = x.to(torch.get_autocast_dtype(x.device.type))
-        bias = None if bias is None else bias.to(x.dtype)
+    if torch.is_autocast_enabled(device_type := x.device.type) and x.dtype in (torch.float32, *HALVES):
+        x = _cast(x, torch.get_autocast_dtype(device_type))
+        bias = None if bias is None else _cast(bias, x.dtype)
     elif x.dtype != weight.dtype:
         return ordinary(x)
     if x.ndim == 2:
@@ -146,6 +147,10 @@ def _forward(
     return out.view(*x.shape[:-1], out.shape[-1])
 
 
+def _cast(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` is slow even when it does nothing
+
+
 def _splits_rows(x: Any) -> bool:
     return type(x) is not Tensor and any(p.is_shard() and p.dim % x.ndim != x.ndim - 1 for p in x.placements)
 
@@ -153,7 +158,7 @@ def _splits_rows(x: Any) -> bool:
 class _Linear(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, stored_in_out: bool, entry: Any) -> Tensor:
-        cast = weight.to(x.dtype)
+        cast = _cast(weight, x.dtype)
         ctx.save_for_backward(x, weight, None if cast is weight else cast)
         ctx.stored_in_out, ctx.entry = stored_in_out, entry
         return entry[0].multiply(x, cast if stored_in_out else cast.t(), bias)
@@ -164,7 +169,7 @@ class _Linear(torch.autograd.Function):
         owner, param = ctx.entry
         differentiated_again = torch.is_grad_enabled()
         if cast is None or differentiated_again:
-            cast = weight.to(x.dtype)
+            cast = _cast(weight, x.dtype)
         # needs_input_grad stays true when only the weights' gradient is asked for, as in a zero-bubble schedule.
         wants_x = ctx.needs_input_grad[0] and will_accumulate(ctx.next_functions[0][0]) is not False
         x_grad = owner.multiply(grad, cast.t() if ctx.stored_in_out else cast) if wants_x else None

@@ -52,7 +52,7 @@ class _Guarded:
         self.compiler = compiler
 
     def __getattr__(self, name: str) -> Any:
-        if name not in (*vars(Kernels), *Kernels.__annotations__):
+        if name not in vars(Kernels) and name not in Kernels.__annotations__:
             raise AttributeError(name)
         return self.current.description if name == "description" else functools.partial(self._call, name)
 

@@ -12,6 +12,7 @@ from .numba_intrinsics import (
     f32,
     from_bits,
     inline,
+    rotate32,
     u16,
 )
 from .packed import NON_FINITE, OFFSET_ZERO, V_ZERO
@@ -128,4 +129,4 @@ def stir(counter: Any) -> Any:
 def print_of_half(bits: Any, place: Any) -> Any:
     """A 16-bit weight's term in a checksum."""
     x = uint32(uint32(bits ^ place) * 0x21F0AAAD)
-    return uint32(x ^ (uint32(x << 15) | uint32(x >> 17)))
+    return uint32(x ^ rotate32(x, 15))

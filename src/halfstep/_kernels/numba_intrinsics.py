@@ -58,6 +58,18 @@ def add32(_context: Any, a: Any, b: Any) -> Any:
 
 
 @_intrinsic
+def rotate32(_context: Any, value: Any, bits: Any) -> Any:
+    """Written as two shifts, the rotation of a product becomes a second multiplication."""
+
+    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+        word = ir.IntType(32)
+        rotate = builder.module.declare_intrinsic("llvm.fshl", [word], ir.FunctionType(word, [word] * 3))
+        return builder.call(rotate, [args[0], args[0], args[1]])
+
+    return types.uint32(types.uint32, types.uint32), generate
+
+
+@_intrinsic
 def widen_loops(_context: Any) -> Any:
     """Ask LLVM for 32 lanes in the loops that follow. With 8, an AVX2 core waits for each square root in turn."""
 

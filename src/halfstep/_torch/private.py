@@ -29,6 +29,7 @@ after_this_backward = torch.autograd.Variable._execution_engine.queue_callback
 default_store = dist.distributed_c10d._get_default_store
 # Autograd hands the set of excluded keys to its threads, and no tensor has this key.
 _UNUSED_KEY = torch._C._dispatch_key_parse("TESTING_ONLY_GenericWrapper")
+_BELOW_CPU_AUTOCAST = torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse("AutocastCPU"))
 _users, _storage_users = Tensor._use_count, torch._C._storage_Use_Count  # type: ignore[attr-defined]
 copy_all, add_all = torch._foreach_copy_, torch._foreach_add_
 leaves, map_leaves = pytree.tree_leaves, pytree.tree_map_only  # of nested containers
@@ -229,8 +230,7 @@ def recheck_parameters(module: nn.Module) -> None:
 
 def past_cpu_autocast(operator: Any, keys: Any, /, *args: Any, **kwargs: Any) -> Any:
     """From a kernel for the CPU's autocast, go on as if there were none. Operators called within still autocast."""
-    below = torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse("AutocastCPU"))
-    return operator.redispatch(keys & below, *args, **kwargs)
+    return operator.redispatch(keys & _BELOW_CPU_AUTOCAST, *args, **kwargs)
 
 
 def pack_for_cudnn(weights: list[Tensor], mode: str, has_biases: bool, layers: int, bidirectional: bool) -> None:
