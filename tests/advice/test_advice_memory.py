@@ -1,0 +1,229 @@
+"""What the errors about memory advise, on a card and a host that are made to look small."""
+
+import contextlib
+import errno
+import gc
+import re
+import warnings
+from unittest import mock
+
+import harness
+import pytest
+import torch
+from following import says
+from internals import as_on_nccl
+from reference import Probe, assert_close, assert_equal, masters, stock_step, twin, weights
+
+import halfstep
+from halfstep._store.buffer import Buffer
+from halfstep._store.state import FlatState
+from halfstep._torch import pinned
+
+pytestmark = pytest.mark.cuda
+
+SHAPES = dict.fromkeys("abcd", (64, 64))
+SIZE = 4 * 64 * 64
+LR = 0.125
+
+
+class Run:
+    """A model with AdamW on the card, beside a plain one."""
+
+    def __init__(self, trained="abcd"):
+        warnings.filterwarnings("ignore", "halfstep runs its slower")
+        self.model = Probe(**SHAPES)
+        self.plain = twin(self.model)
+        self.model.to(harness.device)
+        self.stock, self.plain_stock = (
+            torch.optim.AdamW([getattr(model, name) for name in trained], lr=LR) for model in (self.model, self.plain)
+        )
+        self.freeze(set(SHAPES) - set(trained))
+
+    def freeze(self, names):
+        for model in (self.model, self.plain):
+            for name in names:
+                getattr(model, name).requires_grad_(False)
+
+    def wrap(self, **settings):
+        self.opt = halfstep.Optimizer(self.model, self.stock, precision="bf16", **settings)
+        return self
+
+    def train(self, tolerance=1e-5):
+        trained = [name for name, p in self.plain.named_parameters() if p.requires_grad]
+        for gradient in (0.5, 0.25):
+            self.opt.minimize(self.model(**dict.fromkeys(trained, gradient)))
+            self.plain(**dict.fromkeys(trained, gradient)).backward()
+            stock_step(self.plain_stock)
+        got, want = masters(self.opt, self.model), weights(self.plain)
+        assert_close([got[name] for name in trained], [want[name] for name in trained], tolerance)
+
+    def train_with(self, **settings):
+        # Packed moments keep few bits, so an update is right to a few percent.
+        self.wrap(**settings).train(LR / 10 if settings.get("moments") == "packed" else 1e-5)
+
+
+@contextlib.contextmanager
+def card_of(size):
+    """`size` is in bytes a parameter, of which the fp32 model has taken 4."""
+    gc.collect()
+    total = torch.cuda.memory_allocated() + (size - 4) * SIZE
+    with (
+        mock.patch("torch.cuda.mem_get_info", lambda _: (total - torch.cuda.memory_allocated(), total)),
+        mock.patch("torch.cuda.memory_reserved", torch.cuda.memory_allocated),
+    ):
+        yield
+
+
+def refusal(run, **settings):
+    with pytest.raises(torch.OutOfMemoryError, match="The model and the optimizer are as they were") as caught:
+        run.wrap(**settings)
+    assert_equal(weights(run.model), weights(run.plain))
+    return str(caught.value)
+
+
+def takes_what_fits(size, words, settings):
+    run = Run()
+    with card_of(size):
+        first_that_fits = re.search(r"With ([^,]*?) it needs [^,]*, which fits", refusal(run))
+        assert first_that_fits[1] == words
+        run.train_with(**settings)
+
+
+PACKED, NARROW = {"moments": "packed"}, {"grad_dtype": torch.bfloat16}
+
+
+@pytest.mark.parametrize(
+    ("world", "size", "words", "settings"),
+    [
+        (0, 9, "moments='packed'", PACKED),
+        (0, 5, "moments='packed' and offload=True", PACKED | {"offload": True}),
+        (2, 5, "moments='packed' and grad_dtype=torch.bfloat16", PACKED | NARROW),
+    ],
+)
+def test_the_settings_that_are_said_to_fit_train(ranks, world, size, words, settings):
+    ranks.run(world, as_on_nccl, takes_what_fits, size, words, settings, device="cuda")
+
+
+def freezes():
+    run = Run()
+    with card_of(6):
+        assert "or freezing weights, also help: halfstep.estimate gives the bytes" in refusal(run)
+        run.freeze("bcd")
+        assert halfstep.estimate(run.model).total <= 6 * SIZE
+        run.train_with()
+
+
+def test_frozen_weights_make_room(ranks):
+    ranks.run(0, freezes, device="cuda")
+
+
+def shards(fits):
+    run = Run()
+    with card_of(11):
+        if fits:
+            run.train_with(zero_stage=3)
+        else:
+            assert "More data-parallel ranks with zero_stage=3" in refusal(run)
+
+
+def test_more_ranks_at_stage_3_make_room(ranks):
+    ranks.run(0, shards, False, device="cuda")
+    ranks.run(2, as_on_nccl, shards, True, device="cuda")
+
+
+def host_with(size):
+    return mock.patch("halfstep._plan.room.free_host_bytes", return_value=size * SIZE)
+
+
+@contextlib.contextmanager
+def pinning_at_most(size, refuser):
+    """Whichever of the system and CUDA refuses, it does so beyond `size` bytes a parameter in all."""
+    left, runtime, pages = size * SIZE, torch.cuda.cudart(), pinned._Pages
+    register = runtime.cudaHostRegister
+
+    def is_refused(asked):
+        nonlocal left
+        left -= asked
+        return left < 0
+
+    def map_pages(file, asked, **flags):
+        if is_refused(asked):
+            raise OSError(errno.ENOMEM, "Cannot allocate memory")
+        return pages(file, asked, **flags)
+
+    def pin(address, asked, flags):
+        return 2 if is_refused(asked) else register(address, asked, flags)
+
+    target = (pinned, "_Pages", map_pages) if refuser == "system" else (runtime, "cudaHostRegister", pin)
+    with mock.patch.object(*target):
+        yield
+
+
+def offloads(refuser):
+    limit = host_with if refuser == "plan" else lambda size: pinning_at_most(size, refuser)
+    for size, settings in ((5, {"offload": True} | PACKED), (11, {"offload": True}), (0, {})):
+        run = Run()
+        with limit(5), pytest.raises(MemoryError, match=r"moments='packed' to need less.*leave offload out") as caught:
+            run.wrap(offload=True)
+        assert "free host memory" in str(caught.value).lower()
+        if refuser != "plan":  # pinning comes after the weights were cast
+            run = Run()
+        with limit(size):
+            run.train_with(**settings)
+
+
+@pytest.mark.parametrize("refuser", ["plan", "system", "cuda"])
+def test_a_host_short_of_memory_takes_packed_moments_more_memory_or_no_offload(ranks, refuser):
+    ranks.run(0, offloads, refuser, device="cuda")
+
+
+def no_room_for_state():
+    return mock.patch.object(FlatState, "__init__", side_effect=torch.OutOfMemoryError("pretend"))
+
+
+def builds_again():
+    with no_room_for_state(), says("Wrapping ran out", "moments='packed'", "build the model and the optimizer again"):
+        Run().wrap()
+    Run().train_with(**PACKED)
+
+
+def test_a_model_is_built_again_after_wrapping_ran_out(ranks):
+    ranks.run(0, builds_again, device="cuda")
+
+
+def trains_no_more():
+    run = Run(trained="ab").wrap()
+    run.train()
+    with no_room_for_state(), says("Training more ran out", "What was trained before is intact"):
+        run.opt.add_param_group({"params": [run.model.c.requires_grad_()]})
+    run.model.c.requires_grad_(False)
+    run.train()
+
+
+def test_what_was_trained_goes_on_after_training_more_ran_out(ranks):
+    ranks.run(0, trains_no_more, device="cuda")
+
+
+def parks_again():
+    run = Run().wrap()
+    run.train()
+    move, moved = Buffer.move, []
+
+    def only_one(buffer, *args):
+        if moved:
+            raise torch.OutOfMemoryError("pretend")
+        moved.append(move(buffer, *args))
+
+    for weights_too in (False, True):
+        moved.clear()
+        with contextlib.ExitStack() as full, pytest.raises(torch.OutOfMemoryError), run.opt.parked(weights=weights_too):
+            full.enter_context(mock.patch.object(Buffer, "move", only_one))
+        with says("free memory, and enter and leave it again"):
+            run.opt.step()
+        with run.opt.parked():
+            pass
+        run.train()
+
+
+def test_a_block_that_could_not_be_left_is_entered_again(ranks):
+    ranks.run(0, parks_again, device="cuda")
