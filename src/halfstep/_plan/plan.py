@@ -18,8 +18,8 @@ from .optimizers import Optimizers
 from .settings import Settings
 from .topology import Topology
 
-# Each message costs a CPU about a millisecond, and a few buckets are held as buffers. NCCL wants larger messages.
-_BUCKET_MB = {"cpu": 16.0, "cuda": 50.0}
+# Each bucket costs a CPU about two milliseconds, and a few are held as buffers. NCCL wants larger messages.
+_CPU_BUCKET_MB, _LEAN_CPU_BUCKET_MB, _GPU_BUCKET_MB = 25.0, 16.0, 50.0
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,10 +130,15 @@ class Plan:
         wire = asked or (dtype if dtype == torch.bfloat16 and sums_in_fp32 else torch.float32)
         # Exchanges whose sums are added must share a layout, though their wires may differ.
         element = 4 if self.nccl and len(sharing.summed) > 1 else wire.itemsize
-        capacity = max(1, int((self.settings.bucket_mb or _BUCKET_MB.get(self.device.type, 50.0)) * 2**20 / element))
+        capacity = max(1, int((self.settings.bucket_mb or self._default_bucket_mb()) * 2**20 / element))
         whole = sharing.sharded and self.optimizers.scopes[position] != "element" and not fused
         forms, peers = self.forms_of(member.tensor), (sharing.exchange, sharing.summed, sharing.sharded)
         return Family(forms, wire, position, *peers, whole, capacity, member.shard is not None)
+
+    def _default_bucket_mb(self) -> float:
+        if self.device.type != "cpu":
+            return _GPU_BUCKET_MB
+        return _CPU_BUCKET_MB if self.settings.grad_dtype is None else _LEAN_CPU_BUCKET_MB
 
     def forms_of(self, tensor: Tensor) -> Forms:
         settings, device, place = self.settings, self.device, self.optimizers.places[id(tensor)]

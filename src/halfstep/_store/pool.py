@@ -22,9 +22,8 @@ class Pool:
     def __init__(self, plan: Plan) -> None:
         self._size = max((_largest_parcel(arena) for arena in plan.arenas if arena.travels), default=0)
         self._device = plan.device
-        # Two parcels keep a link busy while a third is filled; more only hold memory. Whoever narrows the gradients
-        # is short of that, and would not have buffers take it back.
-        self.in_flight = 3 if plan.settings.grad_dtype is None else 2
+        # Two parcels keep a link busy. A GPU gets one to spare, unless narrow gradients show that memory is short.
+        self.in_flight = 2 if plan.device.type == "cpu" or plan.settings.grad_dtype is not None else 3
         self.empty()
 
     def empty(self) -> None:
