@@ -31,6 +31,7 @@ class Entry:
         self._store, self._homes, self._parked = store, homes, False
         self.on_parking: Callable[[], None] = lambda: None
         self.stepping = False  # and perhaps in the step's closure or hooks
+        self._in_closure = False
         self._temporary = self._averaged = 0  # how many contexts of `temporary_weights` and `ema_weights` are open
 
     @contextmanager
@@ -127,6 +128,17 @@ class Entry:
     def outside_step(self, member: str) -> None:
         if self.stepping:
             raise RuntimeError(f"{member} was called from within step(), as by its closure. Call it between steps.")
+
+    def outside_closure(self, member: str) -> None:
+        if self._in_closure:
+            raise RuntimeError(f"{member} was called by the closure of step(). Call it after step().")
+
+    def run_closure(self, closure: Callable[[], Any]) -> Any:
+        self._in_closure = True
+        try:
+            return closure()
+        finally:
+            self._in_closure = False
 
     def read_alone(self, params: Sequence[Param]) -> None:
         self.to_read()

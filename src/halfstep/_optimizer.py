@@ -253,7 +253,7 @@ class Optimizer(torch.optim.Optimizer):
     @outside_compiler
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard what has been accumulated. Either way `p.grad` becomes None: nothing is ever zeroed."""
-        self._parts.window.discard()
+        self._parts.window.holdings.discard()
 
     def graphed(self, fn: Callable[_P, _Result]) -> Callable[_P, _Result]:
         """`fn`, which takes tensors and runs whole steps, sped up: on CUDA it replays as one graph. Collective.
@@ -292,7 +292,7 @@ class Optimizer(torch.optim.Optimizer):
         p = self._parts.gathering.shard_of(p)
         param, name = plan.trained.get(id(p)), plan.name_of(p)
         # Pipeline stages ask about different parameters, so only their first question may involve the whole job.
-        if plan.topology.same_names or not self._parts.window.settled:
+        if plan.topology.same_names or not self._parts.window.holdings.settled:
             step.reduce(f"full_grad({plan.shared_name(name)})", self.param_groups)
         if param is None or step.reduced is None or not step.reduced.used[param.role.index]:
             return None
@@ -462,6 +462,7 @@ class Optimizer(torch.optim.Optimizer):
             one_of("widen_frozen", widen_frozen, (True, False))
             one_of("on_cpu", on_cpu, (True, False))
             check_unsharding(parts.plan, on_cpu)
+            parts.entry.outside_closure("unwrap")
             parts.entry.between_steps("unwrap")
             parts.homes.bring_back()  # what cannot come is handed over as it is
             parts.edits.notice()

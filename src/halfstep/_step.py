@@ -50,7 +50,7 @@ class Step:
 
     def _descend(self, closure: Callable[[], Any] | None, groups: Groups) -> Any:
         with torch.enable_grad(), self._entry.before_step():
-            loss = None if closure is None else closure()
+            loss = None if closure is None else self._entry.run_closure(closure)
         with holding_signals(), torch.no_grad():
             # The host's part ends within this call. With a fused rule it then reads nothing back from the device.
             reduced = self._total("step", groups)
@@ -83,7 +83,7 @@ class Step:
 
     def _decide(self, reduced: Reduced) -> tuple[Order, StepReport]:
         with phase("halfstep.decide"):
-            self._norms.decide(reduced, self._window.clip_factor)
+            self._norms.decide(reduced, self._window.holdings.clip_factor)
             order = Order(reduced.totals, reduced.clips, reduced.uploaded["clips"])
             return order, StepReport(self._plan.topology.trained, reduced)
 
@@ -118,11 +118,11 @@ class Step:
         return reduced
 
     def clip(self, limit: float, order: float, groups: Groups) -> Tensor:
-        reduced, window = self.reduce(f"clip_grad_norm({limit}, {order})", groups), self._window
+        reduced, held = self.reduce(f"clip_grad_norm({limit}, {order})", groups), self._window.holdings
         norm = self._norms.shared_norm(reduced, order)
         factor = clip_factor(norm, limit)
         if reduced.used.any():
-            window.clip_factor = factor if window.clip_factor is None else factor.minimum(window.clip_factor)
+            held.clip_factor = factor if held.clip_factor is None else factor.minimum(held.clip_factor)
         return norm.float()
 
     def switch_mode(self, mode: str, rules: Sequence[Rule]) -> None:
@@ -140,7 +140,7 @@ class Step:
         @contextmanager
         def evaluate() -> Iterator[tuple[Tensor, Order]]:
             with torch.enable_grad():
-                results.append(closure())
+                results.append(self._entry.run_closure(closure))
             self._window.losses.take_from_closure(results[-1])
             reduced = self._total("step", groups)
             order, report = self._decide(reduced)

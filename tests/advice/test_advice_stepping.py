@@ -297,3 +297,21 @@ def test_small_updates_survive_habitual_edits_as_advised():
     with quietly():
         assert_equal(drift(False, undone), torch.full((64,), 40 * 2.0**-12))
         assert_equal(drift(False, shift, storage="fp32"), torch.full((64,), 40 * (2.0**-6 + 2.0**-12)))
+
+
+def test_unwrap_works_after_the_step_whose_closure_it_was_refused_in():
+    pair = Pair().train(1)
+    with says("unwrap was called by the closure", "Call it after step()"):
+        pair.opt.step(pair.opt.unwrap)
+    pair.opt.step(lambda: pair.opt.backward(pair.loss()))
+    pair.check()
+    model, _ = pair.opt.unwrap()
+    assert_close(dict(model.named_parameters()), dict(pair.plain.named_parameters()))
+
+
+def test_unwrap_works_in_a_hook_after_the_step():
+    pair, unwrapped = Pair().train(1), []
+    pair.stock.register_step_post_hook(lambda *_: (pair.check(), unwrapped.extend(pair.opt.unwrap())))
+    pair.opt.backward(pair.loss())
+    pair.opt.step()
+    assert_close(dict(unwrapped[0].named_parameters()), dict(pair.plain.named_parameters()))

@@ -14,7 +14,7 @@ from .schedule import Schedule
 
 
 class Inbox:
-    """For one bucket of an arena at a time, so that little memory waits. The window's hook fills it, by index."""
+    """For one bucket of an arena at a time, so that little memory waits. The intake's hook fills it, by index."""
 
     def __init__(self, arena: Arena, reduction: Reduction, schedule: Schedule, losses: Losses) -> None:
         self._reduction, self._schedule, self._losses = reduction, schedule, losses

@@ -252,12 +252,12 @@ class Graphs:
         self._store.pool.empty()
         try:
             with torch.cuda.stream(self._stream):
-                self._window.move_to_this_stream()
+                self._window.intake.move_to_this_stream()
             yield
         finally:
             self._reports.last, self._store.counters.torn = last, None
             self._gather.forget()
-            self._window.move_to_this_stream()
+            self._window.intake.move_to_this_stream()
             self._store.pool.empty()
 
     def _obstacle(self) -> str | None:

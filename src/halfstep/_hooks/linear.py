@@ -22,7 +22,7 @@ _WORTHWHILE = 2**16
 
 class FusedLinears:
     def __init__(self, store: Store, window: Window, undo: Undo) -> None:
-        plan, self._store, self.window = store.plan, store, window
+        plan, self._store, self.intake, self._losses = store.plan, store, window.intake, window.losses
         self.trained, self.count = plan.trained, 0
         self._asked = plan.settings.fuse_wgrad
         self._passed_over: Counter[str] = Counter()
@@ -53,14 +53,14 @@ class FusedLinears:
 
     def accumulate(self, param: Param, left: Tensor, right: Tensor) -> None:
         """Add `left @ right` to a gradient."""
-        if self.window.losses.gate is not None:
-            left, right = (self.window.losses.gated({param: factor})[param] for factor in (left, right))
+        if self._losses.gate is not None:
+            left, right = (self._losses.gated({param: factor})[param] for factor in (left, right))
         if left.dtype in self._emulated:
             left, right = left.float(), right.float()
         into_fp32 = left.is_cuda and left.dtype != torch.float32 and _multiplies_into_fp32(left.device, left.dtype)
-        if (destination := self.window.destination(param, torch.float32 if into_fp32 else left.dtype)) is None:
+        if (destination := self.intake.destination(param, torch.float32 if into_fp32 else left.dtype)) is None:
             product = torch.mm(left, right, out_dtype=torch.float32) if into_fp32 else torch.mm(left, right)
-            return self.window.take_product(param, product)
+            return self.intake.take_product(param, product)
         out, add = destination
         if not out.is_contiguous():
             out, left, right = out.t(), right.t(), left.t()
@@ -176,19 +176,19 @@ class _Linear(torch.autograd.Function):
         bias_grad = grad.sum(0) if ctx.needs_input_grad[2] else None
         left, right = (x.t(), grad) if ctx.stored_in_out else (grad.t(), x)
 
-        nodes = owner.window.capture.nodes  # none, once the wrapper has let go
+        nodes = owner.intake.capture.nodes  # none, once the wrapper has let go
         # After a cast, autograd has another accumulator than the one that is hooked.
         hooked = nodes and ctx.next_functions[1][0] is nodes[param.index]
         accumulates = will_accumulate(nodes[param.index]) if hooked else None
         watched = differentiated_again or tensor_hooks(param.tensor) or under_transform()
-        elsewhere = owner.window.capture.on_another_stream()
+        elsewhere = owner.intake.capture.on_another_stream()
         if accumulates is False:
             weight_grad = None
         elif accumulates is None or watched or elsewhere or not _is_local(left, right, param.tensor):
             weight_grad = owner.multiply(left, right)
         else:
             weight_grad = None
-            if param.tensor.requires_grad and not owner.window.is_bystander():  # it may have been frozen since
+            if param.tensor.requires_grad and not owner.intake.is_bystander():  # it may have been frozen since
                 owner.accumulate(param, arrived_part(left), arrived_part(right))
         return x_grad, weight_grad, bias_grad, None, None
 

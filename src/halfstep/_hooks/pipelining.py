@@ -137,7 +137,7 @@ class _Run:
 
     def backward_weight(self, stock: Any, stage: Any, chunk: int, last_backward: bool = False) -> None:
         """The other half. It adds to `p.grad` past autograd's hooks, so it must find no placeholder there."""
-        with self._accumulating(stage, chunk, last_backward), self.window.taking_assigned():
+        with self._accumulating(stage, chunk, last_backward), self.window.intake.taking_assigned():
             stock(chunk, last_backward=last_backward)
         self._graphs.pop((stage.stage_index, chunk), None)
 
