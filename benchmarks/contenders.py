@@ -4,6 +4,7 @@ A step takes this rank's micro-batches and returns their mean loss, without wait
 """
 
 import contextlib
+import importlib
 import importlib.util
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -150,9 +151,10 @@ def deepspeed_zero(model: nn.Module, case: Case, device: torch.device, *, stage:
     return partial(accumulate, micro_step=micro_step)
 
 
-def halfstep_step(model: nn.Module, case: Case, device: torch.device, **settings: Any) -> Step:
-    import halfstep
-
+def halfstep_step(
+    model: nn.Module, case: Case, device: torch.device, package: str = "halfstep", **settings: Any
+) -> Step:
+    halfstep = importlib.import_module(package)
     stock = torch.optim.AdamW(model.parameters(), **ADAMW)
     if next(model.parameters()).is_meta:
         settings |= {"init_weights": reset_parameters}

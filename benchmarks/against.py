@@ -1,0 +1,92 @@
+"""Whether a change made the step slower: the working tree's halfstep against that of a commit.
+
+python -m benchmarks.against HEAD --case 1x128 --precision bf16
+
+Two runs of the benchmark differ by more than most changes do. So both versions step in turn in the same processes,
+and each trains several copies of the model, as one copy can be lucky in where its memory lies.
+"""
+
+import argparse
+import copy
+import io
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import warnings
+import zipfile
+from pathlib import Path
+
+import torch
+
+from benchmarks import ranks
+from benchmarks.contenders import halfstep_step
+from benchmarks.options import Options
+from benchmarks.report import describe_machine
+from benchmarks.step_time import WARM_UP_STEPS
+from benchmarks.work import CASES, DTYPES, Case, make_model
+
+EARLIER, NOW = "earlier_halfstep", "halfstep"  # packages
+
+
+def extract(commit: str, folder: str) -> None:
+    """The training step imports its own modules relatively, so it runs under any name."""
+    command = ["git", "archive", "--format=zip", f"--prefix={EARLIER}/", f"{commit}:src/halfstep"]
+    archive = subprocess.run(command, cwd=Path(__file__).parents[1], stdout=subprocess.PIPE, check=True).stdout
+    zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
+
+
+def race(rank: ranks.Rank, case: Case, folder: str, copies: int, rounds: int) -> list[float]:
+    """For each pair of steps, how many times as fast the working tree's was."""
+    sys.path.insert(0, folder)
+    # Both versions register the same kernels for the CPU's autocast, and the later one's serve both.
+    warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+    model = make_model(case, rank.device)
+    entrants = [(package, number) for number in range(copies) for package in (EARLIER, NOW)]
+    steps = {entrant: halfstep_step(copy.deepcopy(model), case, rank.device, entrant[0]) for entrant in entrants}
+    speeds = []
+    for number in range(WARM_UP_STEPS + rounds):
+        if number == WARM_UP_STEPS:
+            ranks.freeze_objects()
+        batches, shuffler = rank.batches(case, number), random.Random(number)
+        for pair in range(copies):
+            order = shuffler.sample((EARLIER, NOW), 2)
+            seconds = {package: rank.timed(steps[package, pair], batches)[1] for package in order}
+            speeds.append(seconds[EARLIER] / seconds[NOW])
+    return speeds[WARM_UP_STEPS * copies :]
+
+
+def summarise(speeds: list[float]) -> str:
+    """The geometric mean, and its 95% confidence interval by the bootstrap."""
+    draws = random.Random(0)
+    means = [statistics.geometric_mean(draws.choices(speeds, k=len(speeds))) for _ in range(2000)]
+    low, *_, high = statistics.quantiles(means, n=40)
+    return f"{statistics.geometric_mean(speeds):.3f} ({low:.3f}-{high:.3f})"
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.against", description=__doc__.splitlines()[0])
+    parser.add_argument("commit")
+    parser.add_argument("--case", nargs="+", choices=CASES, help="default: 1x128")
+    parser.add_argument("--precision", nargs="+", choices=DTYPES, help="default: bf16")
+    parser.add_argument("--copies", type=int, default=4, help="of the model, for each version (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=50, help="timed steps of each copy (default: %(default)s)")
+    args = parser.parse_args()
+    if min(args.copies, args.rounds) < 1:
+        parser.error("--copies and --rounds must be at least 1")
+    options = Options("cuda" if torch.cuda.is_available() else "cpu", args.case, args.precision, [], args.rounds)
+    ranks.prepare(options)
+    with tempfile.TemporaryDirectory() as folder:
+        try:
+            extract(args.commit, folder)
+        except subprocess.CalledProcessError:
+            parser.error(f"git finds no src/halfstep at {args.commit!r}; name a commit of this clone")
+        print(f"{describe_machine(options)}.\nTimes as fast as {args.commit} (95% confidence interval):")
+        for case in options.cases():
+            speeds = ranks.launch(options, race, case, folder, args.copies, args.rounds)
+            print(f"{case.label}, {len(speeds)} pairs: {summarise(speeds)}", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,36 @@
+"""The comparison with a commit: its statistics, and that it really runs that commit's code."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[2]
+pytestmark = pytest.mark.skipif(not (ROOT / ".git").exists(), reason="it needs the repository's history")
+
+
+def python(*args):
+    return subprocess.run([sys.executable, *args], cwd=ROOT, capture_output=True, text=True, timeout=300)
+
+
+def test_it_times_pairs_of_steps_on_two_ranks():
+    done = python("-m", "benchmarks.against", "HEAD", "--case", "small-tensors", "--copies", "1", "--rounds", "2")
+    assert done.returncode == 0, done.stderr
+    assert "bf16 small-tensors, 2 pairs: " in done.stdout
+
+
+def test_the_commit_trains_without_any_module_of_the_working_tree(tmp_path):
+    script = f"""
+import sys, torch
+from benchmarks import against, contenders, work
+against.extract("HEAD", {str(tmp_path)!r})
+sys.path.insert(0, {str(tmp_path)!r})
+sys.modules.update((name, None) for name in list(sys.modules) if name.partition(".")[0] == "halfstep")
+case, cpu = work.stack_case("tiny", tensors=6, width=8, tokens=4), torch.device("cpu")
+step = contenders.halfstep_step(work.make_model(case, cpu), case, cpu, against.EARLIER)
+first, second = (step(work.make_batches(case, cpu, 0, 0)).item() for _ in range(2))
+print(second < first, against.summarise([2.0, 0.5] * 50).split()[0])
+"""
+    done = python("-c", script)
+    assert done.stdout.split() == ["True", "1.000"], done.stderr
