@@ -25,6 +25,7 @@ from ._hooks.guard import STATE_IS_ELSEWHERE, NoState
 from ._hooks.likeness import cast_like
 from ._hooks.preparing import prepare
 from ._hooks.sharding import check_unsharding, unshard
+from ._plan.room import taking_over
 from ._plan.settings import DTYPE_NAMES, LossScale, one_of, read_limit
 from ._plan.survey import TAKEN
 from ._report import StepReport, norms_by_name
@@ -109,7 +110,8 @@ class Optimizer(torch.optim.Optimizer):
         teams = Teams()
         try:
             plan, were_meta = prepare(arguments, teams)
-            parts = Parts(plan, teams, were_meta)
+            with taking_over():
+                parts = Parts(plan, teams, were_meta)
         except Exception:
             teams.close()
             raise

@@ -24,18 +24,20 @@ pytestmark = pytest.mark.cuda
 SHAPES = dict.fromkeys("abcd", (64, 64))
 SIZE = 4 * 64 * 64
 LR = 0.125
+BUILD_AGAIN = "build the model and the optimizer again"
 
 
 class Run:
     """A model with AdamW on the card, beside a plain one."""
 
-    def __init__(self, trained="abcd"):
+    def __init__(self, trained="abcd", **options):
         warnings.filterwarnings("ignore", "halfstep runs its slower")
         self.model = Probe(**SHAPES)
         self.plain = twin(self.model)
         self.model.to(harness.device)
         self.stock, self.plain_stock = (
-            torch.optim.AdamW([getattr(model, name) for name in trained], lr=LR) for model in (self.model, self.plain)
+            torch.optim.AdamW([getattr(model, name) for name in trained], lr=LR, **options)
+            for model in (self.model, self.plain)
         )
         self.freeze(set(SHAPES) - set(trained))
 
@@ -163,10 +165,11 @@ def offloads(refuser):
     limit = host_with if refuser == "plan" else lambda size: pinning_at_most(size, refuser)
     for size, settings in ((5, {"offload": True} | PACKED), (11, {"offload": True}), (0, {})):
         run = Run()
-        with limit(5), pytest.raises(MemoryError, match=r"moments='packed' to need less.*leave offload out") as caught:
+        with limit(5), pytest.raises(MemoryError, match=r"leave offload out.*moments='packed' needs less") as caught:
             run.wrap(offload=True)
         assert "free host memory" in str(caught.value).lower()
-        if refuser != "plan":  # pinning comes after the weights were cast
+        assert (BUILD_AGAIN in str(caught.value)) == (refuser != "plan")  # pinning comes after the weights were cast
+        if refuser != "plan":
             run = Run()
         with limit(size):
             run.train_with(**settings)
@@ -177,12 +180,51 @@ def test_a_host_short_of_memory_takes_packed_moments_more_memory_or_no_offload(r
     ranks.run(0, offloads, refuser, device="cuda")
 
 
+def cannot_pack():
+    run = Run(amsgrad=True)
+    with card_of(5):
+        message = refusal(run)
+        assert re.search(r"With offload=True it needs [^,]*, which fits", message) and "packed" not in message
+        run.train_with(offload=True)
+    for limit in (lambda: host_with(0), lambda: pinning_at_most(0, "cuda")):
+        for options, settings in (({"amsgrad": True}, {}), ({}, PACKED)):
+            with limit(), pytest.raises(MemoryError, match="leave offload out") as caught:
+                Run(**options).wrap(offload=True, **settings)
+            assert "packed" not in str(caught.value)
+
+
+def test_packed_moments_are_advised_only_where_they_help(ranks):
+    ranks.run(0, cannot_pack, device="cuda")
+
+
+def runs_out_once_sharded():
+    with mock.patch("halfstep._plan.room.device_room", side_effect=[1e9, 0]), says(BUILD_AGAIN) as caught:
+        Run().wrap(zero_stage=3)
+    assert "as they were" not in str(caught.value)
+    Run().train_with(zero_stage=3)
+
+
+def test_a_model_that_was_sharded_before_room_ran_out_is_built_again(ranks):
+    ranks.run(2, as_on_nccl, runs_out_once_sharded, device="cuda")
+
+
+def fails_late():
+    for error in (torch.OutOfMemoryError, KeyboardInterrupt):
+        with mock.patch("halfstep._assembly.load_kernels", side_effect=error), pytest.raises(error, match=BUILD_AGAIN):
+            Run().wrap()
+    Run().train_with()
+
+
+def test_any_failure_after_the_weights_were_cast_says_so(ranks):
+    ranks.run(0, fails_late, device="cuda")
+
+
 def no_room_for_state():
     return mock.patch.object(FlatState, "__init__", side_effect=torch.OutOfMemoryError("pretend"))
 
 
 def builds_again():
-    with no_room_for_state(), says("Wrapping ran out", "moments='packed'", "build the model and the optimizer again"):
+    with no_room_for_state(), says("Wrapping ran out", "moments='packed'", BUILD_AGAIN):
         Run().wrap()
     Run().train_with(**PACKED)
 

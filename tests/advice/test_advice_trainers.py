@@ -72,7 +72,7 @@ def lightning(folder):
         ("Use zero_stage=2", {"options": {"zero_stage": 3}, "callbacks": pl.callbacks.WeightAveraging()},
          {"options": {"zero_stage": 2}}, plainly()),
         ("Leave it at 1", {"rule": lbfgs, "accumulate_grad_batches": 2}, {"rule": lbfgs}, by_lbfgs()),
-        ("Use '32-true'", {"precision": "64-true"}, {"precision": "32-true"}, plainly()),
+        ("use precision='32-true'", {"precision": "64-true"}, {"precision": "32-true"}, plainly()),
     ):  # fmt: skip
         with says(advice):
             fit(**wrong)

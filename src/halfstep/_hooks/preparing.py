@@ -26,6 +26,6 @@ def prepare(arguments: dict[str, Any], teams: Teams) -> tuple[Plan, set[str]]:
     if (init_weights := arguments["init_weights"]) is not None:
         states = teams.host.gather_objects(filling.random_states(device))[first]
         together(teams.host, lambda: filling.initialise(model, init_weights, blanks, states))
-    plan = make_plan(arguments | {"shard_units": None, "init_weights": None}, teams)
+    plan = make_plan(arguments | {"shard_units": None, "init_weights": None}, teams, after_draft=True)
     plan.precision.given_dtypes.update({id(named.tensor): blanks[name].given for name, named in plan.tensors.items()})
     return plan, {name for name, blank in blanks.items() if blank.is_meta}

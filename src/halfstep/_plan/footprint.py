@@ -10,6 +10,7 @@ import torch
 
 from .._torch.private import local_part
 from .arena import Arena, Form
+from .moments import can_pack
 from .optimizers import fused_state_keys
 from .plan import Plan
 
@@ -100,6 +101,8 @@ def out_of_room(plan: Plan, room: float | None) -> str:
     settings, changed, lines = copy.copy(plan.settings), [], []
     needed = smallest = footprint(plan, accumulating=False).total
     for name, value in _SAVINGS:
+        if name == "moments" and not can_pack(plan.optimizers):
+            continue
         setattr(settings, name, value)
         leaner = footprint(replace(plan, settings=copy.copy(settings)), accumulating=False)
         if leaner.total < smallest:
@@ -118,6 +121,14 @@ def out_of_room(plan: Plan, room: float | None) -> str:
             "halfstep.estimate gives the bytes of any settings.",
         ]
     )
+
+
+def pinning_less(plan: Plan) -> str:
+    """A sentence to append, if packed moments are allowed and would take less of the host's memory."""
+    settings: Any = copy.copy(plan.settings)
+    settings.moments = "packed"
+    packed, now = (footprint(one, accumulating=False).host for one in (replace(plan, settings=settings), plan))
+    return " Wrapping with moments='packed' needs less." if packed < now and can_pack(plan.optimizers) else ""
 
 
 def _size(size: float) -> str:

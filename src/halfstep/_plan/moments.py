@@ -26,6 +26,14 @@ def check_moments(optimizers: Optimizers, default: str) -> None:
                 _refuse_amsgrad(group)
 
 
+def can_pack(optimizers: Optimizers) -> bool:
+    try:
+        check_moments(optimizers, "packed")
+    except ValueError:
+        return False
+    return True
+
+
 class PackedGroups:
     def __init__(self, plan: Plan) -> None:
         self._default = plan.settings.moments

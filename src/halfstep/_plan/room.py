@@ -1,4 +1,7 @@
-"""Refusing a plan that the device or the host has no room for, while the model is still as it was."""
+"""Refusing a plan that the device or the host has no room for, before its buffers are allocated."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 
@@ -6,11 +9,14 @@ from .._torch.collectives import Team, together
 from .._torch.pinned import free_host_bytes
 from .._torch.private import leaves, local_part
 from .._torch.tensors import bytes_in
-from .footprint import footprint, out_of_room
+from .footprint import footprint, out_of_room, pinning_less
 from .plan import Plan
 
+BUILD_AGAIN = "The weights may have been cast or sharded by now, so build the model and the optimizer again."
 
-def check_room(plan: Plan, host: Team) -> None:
+
+def check_room(plan: Plan, host: Team, is_untouched: bool) -> None:
+    outcome = "The model and the optimizer are as they were." if is_untouched else BUILD_AGAIN
     needs = footprint(plan, accumulating=False)
     pinned = sum(
         size for name, size in zip(plan.hosts, host.gather_objects(needs.host)) if name == plan.hosts[plan.rank]
@@ -20,14 +26,25 @@ def check_room(plan: Plan, host: Team) -> None:
         if pinned and pinned > (free := free_host_bytes()):
             raise MemoryError(
                 f"offload=True needs {pinned / 2**30:,.2f} GiB of pinned memory for the ranks on this host, which has "
-                f"{free / 2**30:,.2f} GiB available. Use moments='packed' to need less, free host memory, or leave "
-                "offload out."
+                f"{free / 2**30:,.2f} GiB available. Free host memory, or leave offload out.{pinning_less(plan)} "
+                + outcome
             )
         # Gradients are left out: not every parameter need get one.
         if (room := device_room(plan)) is not None and needs.total - needs.on_device["gradients"] > room:
-            raise torch.OutOfMemoryError(f"{out_of_room(plan, room)} The model and the optimizer are as they were.")
+            raise torch.OutOfMemoryError(f"{out_of_room(plan, room)} {outcome}")
 
     together(host, check)
+
+
+@contextmanager
+def taking_over() -> Iterator[None]:
+    """Around the part of construction that rounds the weights: wrapping them again would lose their masters unseen."""
+    try:
+        yield
+    except BaseException as error:
+        if BUILD_AGAIN not in str(error):
+            error.add_note(BUILD_AGAIN)
+        raise
 
 
 def device_room(plan: Plan) -> float | None:

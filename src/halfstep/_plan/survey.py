@@ -41,7 +41,7 @@ class _Description(NamedTuple):
     seed: int
 
 
-def make_plan(arguments: dict[str, Any], teams: Teams, earlier: Plan | None = None) -> Plan:
+def make_plan(arguments: dict[str, Any], teams: Teams, earlier: Plan | None = None, after_draft: bool = False) -> Plan:
     """Whatever one rank refuses, every rank refuses."""
     survey = _Survey()
     everyone: list[_Description] = together(teams.host, lambda: survey.look(arguments, teams, earlier))
@@ -59,7 +59,7 @@ def make_plan(arguments: dict[str, Any], teams: Teams, earlier: Plan | None = No
     if earlier:
         return plan
     _check_copies(together(teams.host, lambda: _checksums(plan)))
-    check_room(plan, teams.host)
+    check_room(plan, teams.host, is_untouched=not after_draft)
     if not plan.is_draft:
         _warn(plan)
         warn_about_unknown(optimizers)

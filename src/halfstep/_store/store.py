@@ -9,10 +9,10 @@ from torch import Tensor
 
 from .. import _kernels
 from .._plan.arena import Arena, Param
-from .._plan.footprint import Estimate, footprint, out_of_room
+from .._plan.footprint import Estimate, footprint, out_of_room, pinning_less
 from .._plan.layout import fill_buckets
 from .._plan.plan import Plan
-from .._plan.room import device_room
+from .._plan.room import BUILD_AGAIN, device_room
 from .._torch.boxes import Box, Boxed
 from .._torch.collectives import Ranks, Teams, together
 from .._torch.private import leaves, local_part, point_at
@@ -155,6 +155,9 @@ class Store:
         """Whatever shrinks goes first, so that construction never holds more than training does."""
         plan, room = self.plan, device_room(self.plan)
         fresh, arenas = set(new), plan.arenas[len(plan.earlier) :]
+        what, advice = (
+            ("Training more", "What was trained before is intact.") if plan.earlier else ("Wrapping", BUILD_AGAIN)
+        )
         try:
             for name, named in plan.tensors.items():
                 if named.is_parameter and (name in fresh or named.shard):
@@ -175,13 +178,11 @@ class Store:
                     self.sums[arena] = self.shared_sums[arena] = SharedSums(
                         arena, self.kernels, self.teams, self.counters
                     )
+        except MemoryError as error:
+            raise MemoryError(f"{error}{pinning_less(plan)} {advice}") from error
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
                 raise
-            advice = "Some weights have been cast by now, so build the model and the optimizer again."
-            what, advice = (
-                ("Training more", "What was trained before is intact.") if plan.earlier else ("Wrapping", advice)
-            )
             raise torch.OutOfMemoryError(f"{what} ran out of memory. {out_of_room(plan, room)} {advice}") from error
 
     def _take_state(self, arena: Arena) -> None:

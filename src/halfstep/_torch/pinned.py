@@ -46,8 +46,7 @@ def pinned_zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
 
 def _cannot_pin(size: int, why: object) -> MemoryError:
     return MemoryError(
-        f"The host could not pin {size:,} more bytes for offload=True ({why}). Free host memory, use "
-        "moments='packed' to need less, or leave offload out."
+        f"The host could not pin {size:,} more bytes for offload=True ({why}). Free host memory, or leave offload out."
     )
 
 

@@ -48,8 +48,9 @@ def plugin_options(plugin: Any, known: tuple[type, ...]) -> dict[str, Any]:
     """Those that stand for one of Lightning's precision plugins, in its Trainer or in Fabric."""
     if type(plugin) not in known:
         raise ValueError(
-            f"halfstep cannot honour precision={plugin.precision!r} ({type(plugin).__name__}). Use '32-true', "
-            "'bf16-mixed' or '16-mixed'; for 16-bit weights alone, add Strategy(storage='stochastic')."
+            f"halfstep cannot honour precision={plugin.precision!r} through {type(plugin).__module__}."
+            f"{type(plugin).__name__}. Pass no plugin, and use precision='32-true', 'bf16-mixed' or '16-mixed'; for "
+            "16-bit weights alone, add Strategy(storage='stochastic')."
         )
     precision = {"32-true": "fp32", "bf16-mixed": "bf16", "16-mixed": "fp16"}[plugin.precision]
     if (scaler := getattr(plugin, "scaler", None)) is not None and (state := scaler.state_dict()):
