@@ -3,7 +3,8 @@
 python -m benchmarks.against HEAD --case 1x128 --precision bf16
 
 Two runs of the benchmark differ by more than most changes do. So both versions step in turn in the same processes,
-and each trains several copies of the model, as one copy can be lucky in where its memory lies.
+and each trains several copies of the model, as one copy can be lucky in where its memory lies. torch keeps
+one set of kernels for the CPU's autocast, which serves both versions, so a change to those does not show.
 """
 
 import argparse
@@ -16,6 +17,7 @@ import sys
 import tempfile
 import warnings
 import zipfile
+from itertools import chain
 from pathlib import Path
 
 import torch
@@ -37,10 +39,9 @@ def extract(commit: str, folder: str) -> None:
     zipfile.ZipFile(io.BytesIO(archive)).extractall(folder)
 
 
-def race(rank: ranks.Rank, case: Case, folder: str, copies: int, rounds: int) -> list[float]:
-    """For each pair of steps, how many times as fast the working tree's was."""
+def race(rank: ranks.Rank, case: Case, folder: str, copies: int, rounds: int) -> list[list[float]]:
+    """By copy, for each pair of steps, how many times as fast the working tree's was."""
     sys.path.insert(0, folder)
-    # Both versions register the same kernels for the CPU's autocast, and the later one's serve both.
     warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
     model = make_model(case, rank.device)
     entrants = [(package, number) for number in range(copies) for package in (EARLIER, NOW)]
@@ -54,15 +55,21 @@ def race(rank: ranks.Rank, case: Case, folder: str, copies: int, rounds: int) ->
             order = shuffler.sample((EARLIER, NOW), 2)
             seconds = {package: rank.timed(steps[package, pair], batches)[1] for package in order}
             speeds.append(seconds[EARLIER] / seconds[NOW])
-    return speeds[WARM_UP_STEPS * copies :]
+    return [speeds[pair::copies][WARM_UP_STEPS:] for pair in range(copies)]
 
 
-def summarise(speeds: list[float]) -> str:
-    """The geometric mean, and its 95% confidence interval by the bootstrap."""
-    draws = random.Random(0)
-    means = [statistics.geometric_mean(draws.choices(speeds, k=len(speeds))) for _ in range(2000)]
+def summarise(speeds: list[list[float]]) -> str:
+    """The geometric mean, and its 95% confidence interval by a bootstrap over copies, then over their steps."""
+    draws, mean = random.Random(0), statistics.geometric_mean(chain(*speeds))
+    if len(speeds) < 4 or len(speeds[0]) < 4:
+        return f"{mean:.3f} (an interval needs 4 copies and 4 rounds)"
+
+    def redrawn(values: list) -> list:
+        return draws.choices(values, k=len(values))
+
+    means = [statistics.geometric_mean(chain(*map(redrawn, redrawn(speeds)))) for _ in range(2000)]
     low, *_, high = statistics.quantiles(means, n=40)
-    return f"{statistics.geometric_mean(speeds):.3f} ({low:.3f}-{high:.3f})"
+    return f"{mean:.3f} ({low:.3f}-{high:.3f})"
 
 
 def main() -> None:
@@ -70,8 +77,8 @@ def main() -> None:
     parser.add_argument("commit")
     parser.add_argument("--case", nargs="+", choices=CASES, help="default: 1x128")
     parser.add_argument("--precision", nargs="+", choices=DTYPES, help="default: bf16")
-    parser.add_argument("--copies", type=int, default=4, help="of the model, for each version (default: %(default)s)")
-    parser.add_argument("--rounds", type=int, default=50, help="timed steps of each copy (default: %(default)s)")
+    parser.add_argument("--copies", type=int, default=6, help="of the model, for each version (default: %(default)s)")
+    parser.add_argument("--rounds", type=int, default=40, help="timed steps of each copy (default: %(default)s)")
     args = parser.parse_args()
     if min(args.copies, args.rounds) < 1:
         parser.error("--copies and --rounds must be at least 1")
@@ -85,7 +92,7 @@ def main() -> None:
         print(f"{describe_machine(options)}.\nTimes as fast as {args.commit} (95% confidence interval):")
         for case in options.cases():
             speeds = ranks.launch(options, race, case, folder, args.copies, args.rounds)
-            print(f"{case.label}, {len(speeds)} pairs: {summarise(speeds)}", flush=True)
+            print(f"{case.label}, {sum(map(len, speeds))} pairs: {summarise(speeds)}", flush=True)
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ def python(*args):
 def test_it_times_pairs_of_steps_on_two_ranks():
     done = python("-m", "benchmarks.against", "HEAD", "--case", "small-tensors", "--copies", "1", "--rounds", "2")
     assert done.returncode == 0, done.stderr
-    assert "bf16 small-tensors, 2 pairs: " in done.stdout
+    assert "bf16 small-tensors, 2 pairs: " in done.stdout and "an interval needs 4 copies" in done.stdout
 
 
 def test_the_commit_trains_without_any_module_of_the_working_tree(tmp_path):
@@ -30,7 +30,8 @@ sys.modules.update((name, None) for name in list(sys.modules) if name.partition(
 case, cpu = work.stack_case("tiny", tensors=6, width=8, tokens=4), torch.device("cpu")
 step = contenders.halfstep_step(work.make_model(case, cpu), case, cpu, against.EARLIER)
 first, second = (step(work.make_batches(case, cpu, 0, 0)).item() for _ in range(2))
-print(second < first, against.summarise([2.0, 0.5] * 50).split()[0])
+print(second < first, against.summarise([[2.0] * 99, [0.5] * 99] * 2))
 """
     done = python("-c", script)
-    assert done.stdout.split() == ["True", "1.000"], done.stderr
+    # All four copies are drawn alike one time in 16, so however many steps agree, the interval reaches both ends.
+    assert done.stdout.split() == ["True", "1.000", "(0.500-2.000)"], done.stderr
