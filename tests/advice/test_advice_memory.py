@@ -219,6 +219,17 @@ def test_any_failure_after_the_weights_were_cast_says_so(ranks):
     ranks.run(0, fails_late, device="cuda")
 
 
+def test_a_model_whose_init_weights_failed_is_built_again():
+    def wrap(init_weights):
+        model = torch.nn.Linear(2, 2, bias=False, device="meta")
+        stock = torch.optim.AdamW(model.parameters())
+        return halfstep.Optimizer(model, stock, precision="bf16", init_weights=init_weights).full_param(model.weight)
+
+    with pytest.raises(torch.OutOfMemoryError, match=BUILD_AGAIN):
+        wrap(mock.Mock(side_effect=torch.OutOfMemoryError))
+    assert wrap(lambda model: torch.nn.init.ones_(model.weight)).tolist() == [[1, 1], [1, 1]]
+
+
 def no_room_for_state():
     return mock.patch.object(FlatState, "__init__", side_effect=torch.OutOfMemoryError("pretend"))
 

@@ -12,7 +12,9 @@ from .._torch.tensors import bytes_in
 from .footprint import footprint, out_of_room, pinning_less
 from .plan import Plan
 
-BUILD_AGAIN = "The weights may have been cast or sharded by now, so build the model and the optimizer again."
+BUILD_AGAIN = (
+    "Weights and state may have been changed by now, so build the model and the optimizer again, from the start."
+)
 
 
 def check_room(plan: Plan, host: Team, is_untouched: bool) -> None:
@@ -38,7 +40,7 @@ def check_room(plan: Plan, host: Team, is_untouched: bool) -> None:
 
 @contextmanager
 def taking_over() -> Iterator[None]:
-    """Around the part of construction that rounds the weights: wrapping them again would lose their masters unseen."""
+    """Around what fills, shards or rounds the weights: a second attempt would take what is left for the real values."""
     try:
         yield
     except BaseException as error:

@@ -179,7 +179,7 @@ class Store:
                         arena, self.kernels, self.teams, self.counters
                     )
         except MemoryError as error:
-            raise MemoryError(f"{error}{pinning_less(plan)} {advice}") from error
+            raise MemoryError(f"{what} ran out of host memory. {error}{pinning_less(plan)} {advice}") from error
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
                 raise
