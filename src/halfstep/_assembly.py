@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
+from . import _inspect
 from ._entry import Entry
 from ._gradients.window import Window
 from ._graphs.graphs import Graphs
@@ -95,6 +96,15 @@ class Parts:
         for schedule, weight_fn in self._schedules.items():
             parts.attach(schedule, weight_fn)
         return parts
+
+    def summary(self) -> str:
+        notes = [f"update: {rule.description}" for rule in self.updater.rules]
+        notes.append(f"fuse_wgrad: {self.linears.describe()}")
+        if self.plan.gathers:
+            notes.append(f"units: {self.gathering.describe()}")
+        if self.plan.settings.overlap_gather:
+            notes.append(f"overlap_gather: {f'off, because {why}' if (why := self.overlap.why_off) else 'on'}")
+        return "\n".join([*_inspect.summary(self.store), *notes, *self.graphs.describe()])
 
     def warn_about_lost_state(self) -> None:
         if lost := sorted(self.store.left_out.intersection(param.role.name for param in self.plan.params)):

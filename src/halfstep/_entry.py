@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from ._checkpoint.plain import Export
 from ._gradients.agreement import Facts, Local, Row
 from ._gradients.window import Window
 from ._hooks.edits import Edits
@@ -13,6 +14,7 @@ from ._hooks.gathering import HEARD_BY_ALL
 from ._hooks.guard import Guard
 from ._hooks.homes import Homes
 from ._hooks.parking import parking
+from ._hooks.sharding import check_unsharding
 from ._hooks.temporary import keeping_weights
 from ._plan.arena import Param
 from ._plan.settings import group_limit, one_of
@@ -96,6 +98,25 @@ class Entry:
         for group in self._plan.optimizers.groups:
             group_limit(group)
         self._guard.check(groups)
+
+    def to_export(self, options: Export, run_hooks: Callable[[], Any]) -> None:
+        options.check()
+        if options.optimizer_state:
+            self.outside_average()
+            run_hooks()
+        self.to_read()
+        if options.ema:
+            self._store.require_average()
+
+    def to_unwrap(self, keep_state: bool, widen_frozen: bool, on_cpu: bool) -> None:
+        one_of("keep_state", keep_state, (True, False))
+        one_of("widen_frozen", widen_frozen, (True, False))
+        one_of("on_cpu", on_cpu, (True, False))
+        check_unsharding(self._plan, on_cpu)
+        self.outside_closure("unwrap")
+        self.between_steps("unwrap")
+        self._homes.bring_back()  # what cannot come is handed over as it is
+        self._edits.notice()
 
     def outside_temporary(self, member: str) -> None:
         if self._temporary:

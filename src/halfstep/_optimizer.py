@@ -24,7 +24,7 @@ from ._hooks.autocast import autocast_of
 from ._hooks.guard import STATE_IS_ELSEWHERE, NoState
 from ._hooks.likeness import cast_like
 from ._hooks.preparing import prepare
-from ._hooks.sharding import check_unsharding, unshard
+from ._hooks.sharding import unshard
 from ._plan.room import taking_over
 from ._plan.settings import DTYPE_NAMES, LossScale, one_of, read_limit
 from ._plan.survey import TAKEN
@@ -353,14 +353,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def summary(self) -> str:
         """Bytes on this rank by kind, bytes sent per step, and which kernels run and why."""
-        parts = self._parts
-        notes = [f"update: {rule.description}" for rule in parts.updater.rules]
-        notes.append(f"fuse_wgrad: {parts.linears.describe()}")
-        if parts.plan.gathers:
-            notes.append(f"units: {parts.gathering.describe()}")
-        if parts.plan.settings.overlap_gather:
-            notes.append(f"overlap_gather: {f'off, because {why}' if (why := parts.overlap.why_off) else 'on'}")
-        return "\n".join([*_inspect.summary(parts.store), *notes, *parts.graphs.describe()])
+        return self._parts.summary()
 
     def save(
         self, path: str | PathLike[str], *, extra: Any = None, trainable_only: bool = False, wait: bool = True
@@ -441,12 +434,8 @@ class Optimizer(torch.optim.Optimizer):
         options = plain.Export(dtype, trainable_only, rank0_only, clean_names, optimizer_state, ema)
         if optimizer_state is True:
             self._follow_thawing()
-        checks = [options.check, self._parts.entry.to_read]
-        checks += [self._parts.store.require_average] * (ema is True)
-        if optimizer_state is True:
-            checks.insert(1, partial(run_state_dict_hooks, self, "state_dict_pre"))
-            checks.insert(1, self._parts.entry.outside_average)
-        self._parts.entry.meet(repr(options).replace("Export", "export"), *checks)
+        entry, run_hooks = self._parts.entry, partial(run_state_dict_hooks, self, "state_dict_pre")
+        entry.meet(repr(options).replace("Export", "export"), partial(entry.to_export, options, run_hooks))
         store, keeps = self._parts.store, self._parts.plan.rank == 0 or not rank0_only
         whole = plain.export_state(store, keeps) if optimizer_state else plain.export_weights(store, options, keeps)
         return run_state_dict_hooks(self, "state_dict_post", whole) if optimizer_state and whole else whole
@@ -458,17 +447,7 @@ class Optimizer(torch.optim.Optimizer):
         With `on_cpu=True`, trained weights and state are put together on the CPU. Frozen weights stay put.
         """
         parts = self._parts
-
-        def check() -> None:
-            one_of("keep_state", keep_state, (True, False))
-            one_of("widen_frozen", widen_frozen, (True, False))
-            one_of("on_cpu", on_cpu, (True, False))
-            check_unsharding(parts.plan, on_cpu)
-            parts.entry.outside_closure("unwrap")
-            parts.entry.between_steps("unwrap")
-            parts.homes.bring_back()  # what cannot come is handed over as it is
-            parts.edits.notice()
-
+        check = partial(parts.entry.to_unwrap, keep_state, widen_frozen, on_cpu)
         parts.entry.meet(f"unwrap(keep_state={keep_state}, widen_frozen={widen_frozen}, on_cpu={on_cpu})", check)
         taken = plain.Plain(parts.store, keep_state, on_cpu)  # running out of memory here loses nothing
         parts.store.teams.close()
