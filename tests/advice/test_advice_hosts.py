@@ -1,6 +1,8 @@
 """Advice about hosts: their disks, cards and memory. Each rank plays a host of its own."""
 
 import contextlib
+import errno
+import functools
 import io
 import json
 import os
@@ -74,21 +76,26 @@ def losses(flags, out):
     return [json.loads(line)["loss"] for line in Path(out, "metrics.jsonl").read_text().splitlines()]
 
 
+def under_torchrun(per_host, **more):
+    rank = dist.get_rank()
+    place = {"RANK": rank, "WORLD_SIZE": 2, "LOCAL_RANK": rank % per_host, "LOCAL_WORLD_SIZE": per_host}
+    return mock.patch.dict(os.environ, {name: str(value) for name, value in place.items()}, **more)
+
+
 def trains_on_hosts(folder):
     rank = dist.get_rank()
-    torchrun = {"RANK": str(rank), "WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
-    with own_disk(folder), mock.patch.dict(os.environ, torchrun, CUDA_VISIBLE_DEVICES=""):
+    with own_disk(folder), under_torchrun(1, CUDA_VISIBLE_DEVICES=""):
         Path("text.txt").write_text(TEXT[rank:])
         refused("text.txt", "give each a copy of the same files")
         shutil.copy(folder / "text.txt", "text.txt")
         refused(f"text.txt --seed {rank}", "run the same command on each")
         refused("text.txt --nproc 2", "leave out --nproc")
         refused("text.txt --save-every 1 --out out", "choose a directory that all mount")
-        got = losses("text.txt --save-every 1", "../shared")
+        got = losses("text.txt --save-every 1", "../mounted")
         if rank == 0:
-            shutil.rmtree("../shared/checkpoints/step-000002")
+            shutil.rmtree("../mounted/checkpoints/step-000002")
         dist.barrier()
-        assert losses("text.txt --resume", "../shared") == got
+        assert losses("text.txt --resume", "../mounted") == got
         return got
 
 
@@ -116,10 +123,8 @@ def one_card():
 
 
 def lacks_a_card(folder):
-    rank = str(dist.get_rank())
-    torchrun = {"RANK": rank, "WORLD_SIZE": "2", "LOCAL_RANK": rank, "LOCAL_WORLD_SIZE": "2"}
-    with one_card(), mock.patch.dict(os.environ, torchrun), contextlib.chdir(folder):
-        if rank == "0":
+    with one_card(), under_torchrun(2), contextlib.chdir(folder):
+        if dist.get_rank() == 0:
             refused("text.txt", "or set CUDA_VISIBLE_DEVICES= to train on the CPU")
         else:
             with says('Start one rank per GPU, or set CUDA_VISIBLE_DEVICES=""'):
@@ -177,3 +182,64 @@ def test_a_smaller_model_fits_the_host(ranks, tmp_path):
 )
 def test_a_run_that_ran_out_of_memory_starts_again_smaller(ranks, tmp_path, error, wrong, advice):
     ranks.run(0, shrinks_after_running_out, tmp_path, error, wrong, advice)
+
+
+def packs_after_running_out(folder):
+    construct = halfstep.Optimizer.__init__
+
+    @functools.wraps(construct)  # estimate reads its signature
+    def cramped(opt, model, stock, **options):
+        if halfstep.estimate(model, **options).total >= halfstep.estimate(model, precision="fp32").total:
+            raise torch.OutOfMemoryError
+        construct(opt, model, stock, **options)
+
+    want = trains_alone(folder)
+    with contextlib.chdir(folder), mock.patch.object(halfstep.Optimizer, "__init__", cramped):
+        refused("text.txt --out out", "try --moments packed")
+        assert losses("text.txt --moments packed --overwrite", "out") == pytest.approx(want, rel=1e-5)
+
+
+def test_a_run_that_ran_out_of_memory_starts_again_packed(ranks, tmp_path):
+    ranks.run(0, packs_after_running_out, tmp_path)
+
+
+def leaves_a_full_disk(folder):
+    full, roomy, open_path = folder / "full", folder / "roomy", Path.open
+
+    def no_room(path, *args, **kwargs):
+        if full in path.parents:
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        return open_path(path, *args, **kwargs)
+
+    @contextlib.contextmanager
+    def tmpdir(disk):
+        disk.mkdir()
+        with mock.patch.dict(os.environ, TMPDIR=str(disk)), mock.patch("tempfile.tempdir", None):  # read only once
+            yield
+
+    want = trains_alone(folder)
+    with contextlib.chdir(folder), mock.patch.object(Path, "open", no_room):
+        with tmpdir(full):
+            refused("text.txt --out out", "set TMPDIR to a disk with room")
+        with tmpdir(roomy):
+            assert losses("text.txt", "out") == want
+
+
+def test_the_text_is_copied_to_a_disk_with_room(ranks, tmp_path):
+    ranks.run(0, leaves_a_full_disk, tmp_path)
+
+
+def lacks_ranks(folder):
+    with contextlib.chdir(folder):
+        refused("text.txt --layers 2 --pp 2 --out out", "under torchrun --nproc-per-node")
+        return losses("text.txt --layers 2", "alone")
+
+
+def has_a_rank_a_stage(folder):
+    with contextlib.chdir(folder), under_torchrun(2, CUDA_VISIBLE_DEVICES=""):
+        return losses("text.txt --layers 2 --pp 2", "out")
+
+
+def test_a_pipeline_trains_once_it_has_its_ranks(ranks, tmp_path):
+    (want,) = ranks.run(0, lacks_ranks, tmp_path)
+    assert ranks.run(2, has_a_rank_a_stage, tmp_path) == [pytest.approx(want, rel=1e-5)] * 2
