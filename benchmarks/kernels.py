@@ -105,7 +105,6 @@ def cases(device: torch.device) -> dict[str, tuple[int, Work]]:
     grads, totals, state = operand(grad), operand(total), [operand(mean), operand(square)]
     split = Weights(operand(bf16), operand(torch.zeros_like(grad, dtype=torch.int16)))
     plain, backed = Weights(operand(grad.clone())), Weights(operand(fp16), operand(grad.clone()))
-    printed = split._replace(prints=torch.zeros(TENSORS, dtype=torch.int32, device=device))
     halves, sums, momentum = operand(parts[1]), operand(grad.bfloat16()), [operand(grad.bfloat16())]
     packed = [operand(pack_moments(mean, square))]
 
@@ -124,17 +123,14 @@ def cases(device: torch.device) -> dict[str, tuple[int, Work]]:
         "measure, bf16": (2, lambda: k.measure(rows, halves, squares)),
         "adam, fp32": (28, adam_on(plain)),
         "adam, bf16 with masters": (28, adam_on(split)),
-        "adam, bf16 with checksums": (28, adam_on(printed)),
         "adam, fp16 with masters": (30, adam_on(backed)),
         "adam, bf16 stochastic": (24, adam_on(Weights(operand(bf16), draw=1))),
         "adam, fp16 stochastic": (24, adam_on(Weights(operand(fp16), draw=1))),
         UNPACKED: (26, adam_on(split, halves)),
         PACKED: (14, adam_on(split, halves, packed)),
-        "adam, packed, with checksums": (14, adam_on(printed, halves, packed)),
         "adam, packed, stochastic": (10, adam_on(Weights(operand(bf16), draw=1), halves, packed)),
         "sgd, bf16 momentum": (14, lambda: k.update(Action.SGD, rows, split, halves, sgd, momentum, draw=1)),
         "sgd, bf16 with masters": (20, lambda: k.update(Action.SGD, rows, split, grads, sgd, state[:1])),
-        "checksum, bf16": (2, lambda: k.update(Action.CHECKSUM, rows, printed, printed.values)),
         "read_masters, bf16": (8, lambda: k.update(Action.READ, rows, split, totals)),
         "write_masters, bf16": (8, lambda: k.update(Action.WRITE, rows, split, grads)),
     }

@@ -130,14 +130,8 @@ def random_decision(seed, options, device="cpu"):
     totals = Totals(*(doubles([NAN] * size) for size in sizes))
     rows = [[*some(2, 0, 0.9, 0.999), *some(options - 4, 0, 0.01), *some(2, 0, 1)] for _ in range(3)]
     table = torch.zeros(count, len(Adam if options == 8 else Sgd), device=device)
-    steps, prints = doubles(some(count, 0, 1, 5000)), torch.ones(count, dtype=torch.int32, device=device)
-    return (
-        totals,
-        given,
-        mine,
-        scaler,
-        Slots(table, steps, prints, clips[:-1], integers(some(count, 0, 1, 2)), doubles(rows)),
-    )
+    slots = Slots(table, doubles(some(count, 0, 1, 5000)), clips[:-1], integers(some(count, 0, 1, 2)), doubles(rows))
+    return totals, given, mine, scaler, slots
 
 
 def take_decision(kernels, totals, given, mine, scaler, slots):

@@ -220,25 +220,19 @@ def test_reduce_into_bf16(check, dtype, ranks):
             check("reduce", segments, grad, make(ranks, size, dtype=dtype), squares, add, 2**32 - 1 + seed)
 
 
-@pytest.mark.parametrize(
-    ("storage", "dtype", "printing"),
-    [("bf16-split", FLOATS[1], False), ("bf16-split", FLOATS[1], True), ("bf16-stochastic", FLOATS[0], False)],
-    ids=str,
-)
-def test_packed_adam(check, storage, dtype, printing):
+@pytest.mark.parametrize(("storage", "dtype"), [("bf16-split", FLOATS[1]), ("bf16-stochastic", FLOATS[0])], ids=str)
+def test_packed_adam(check, storage, dtype):
     for seed in SEEDS:
         segments, size = random_layout(seed)
         table, weights = random_coefficients(Adam, (Adam.L2, Adam.EPS), segments), random_weights(storage, size)
-        weights = weights._replace(prints=random_prints(segments) if printing else None)
         words, grad = any_bits(size, dtype=torch.int16), awkward(size, dtype=dtype)
         check("update", Action.ADAM, segments, weights, operand(grad), table, [operand(words)], seed)
 
 
-@pytest.mark.parametrize("printing", [False, True])
 @pytest.mark.parametrize("rare", [None, INF, NAN, 1e7, "weight"])
-def test_packed_adam_on_long_runs_of_ordinary_values(check, printing, rare):
+def test_packed_adam_on_long_runs_of_ordinary_values(check, rare):
     """Numba takes those in explicit vectors, and must leave them at the first rare value."""
-    if INTERPRETING and (printing or rare):
+    if INTERPRETING and rare:
         pytest.skip("Triton treats all values alike")
     torch.manual_seed(0)
     size, strided = 4200 if INTERPRETING else 70_001, Numbering(3, 2**32 - 99, (1, 1, 9, 333), (3000, 0, 1, 9))
@@ -247,8 +241,7 @@ def test_packed_adam_on_long_runs_of_ordinary_values(check, printing, rare):
     weight[::7], grad[::5], grad[::10] = 0, 0, -0.0
     if rare is not None:
         (weight if rare == "weight" else grad)[[500, 4000]] = NAN if rare == "weight" else rare
-    prints = random_prints(segments) if printing else None
-    weights = Weights(operand(weight.bfloat16()), operand(any_bits(size, dtype=torch.int16)), prints=prints)
+    weights = Weights(operand(weight.bfloat16()), operand(any_bits(size, dtype=torch.int16)))
     words, table = any_bits(size, dtype=torch.int16), torch.rand(2, len(Adam)) * 0.9 + 0.01
     table[1, Adam.REST2] *= 1e-4  # so that the ratio can overflow
     check("update", Action.ADAM, segments, weights, operand(grad.bfloat16()), table, [operand(words)], 9)
@@ -271,31 +264,6 @@ def test_rounding_a_sum_or_state_needs_a_draw(back_end):
     with pytest.raises(ValueError, match="needs a `draw`"):
         back_end.kernels.update(Action.SGD, segments, Weights(whole), whole, ones[None], [half])
     assert (half.tensors[0] == 1).all() and (whole.tensors[0] == 1).all()
-
-
-def random_prints(segments):
-    return any_bits(len(segments.rows) + 2, dtype=torch.int32)
-
-
-@pytest.mark.parametrize("dtype", FLOATS, ids=str)
-def test_checksum(check, dtype):
-    layout, size = random_layout(2, FEW_LENGTHS)
-    segments = Segments([row._replace(owned=size) for row in layout.rows])  # weights are not in owned space
-    weight, left_out = awkward(size, dtype=dtype), next(row.slot for row in layout.rows if row.length == 33)
-    values = Operand(dtype, [None if slot == left_out else weight for slot in range(len(layout.rows) + 2)])
-    check("update", Action.CHECKSUM, segments, Weights(values, prints=random_prints(segments)), values)
-
-
-@pytest.mark.parametrize(("action", "columns", "states"), [(Action.ADAM, Adam, 2), (Action.SGD, Sgd, 1)])
-def test_an_update_adds_the_checksum_of_what_it_writes(check, action, columns, states):
-    segments, size = random_layout(4, FEW_LENGTHS)
-    weights = random_weights("bf16-split", size)._replace(prints=random_prints(segments))
-    table, state = random_coefficients(columns, (), segments), [operand(torch.rand(size)) for _ in range(states)]
-    expected = weights.prints.clone()
-    check("update", action, segments, weights, operand(awkward(size)), table, state)
-    active = Segments([row for row in segments.rows if table[row.slot, columns.ACTIVE]])
-    SPEC.update(Action.CHECKSUM, active, Weights(weights.values, prints=expected), weights.values)
-    assert torch.equal(weights.prints, expected)
 
 
 def test_a_segment_of_very_many_pieces_is_summed_whole(check):

@@ -29,10 +29,8 @@ def test_each_back_end_decides_as_the_specification_does(back_end):
         right_totals, right_scaler, right = take_decision(SPEC, *random_decision(seed, options))
         close = {"atol": 0, "equal_nan": True, "check_device": False}
         torch.testing.assert_close(totals, right_totals, rtol=2**-40, **close)  # sums of 300 terms, in any order
-        exact = (scaler, slots.steps, slots.prints, slots.coefficients[:, 0])
-        torch.testing.assert_close(
-            exact, (right_scaler, right.steps, right.prints, right.coefficients[:, 0]), rtol=0, **close
-        )
+        exact = (scaler, slots.steps, slots.coefficients[:, 0])
+        torch.testing.assert_close(exact, (right_scaler, right.steps, right.coefficients[:, 0]), rtol=0, **close)
         active = right.coefficients[:, 0] != 0
         torch.testing.assert_close(slots.coefficients.cpu()[active], right.coefficients[active], rtol=2**-23, **close)
         reasons.add(int(right_totals.outcome[Outcome.SKIPPED]))

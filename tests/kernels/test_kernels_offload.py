@@ -76,7 +76,7 @@ def only_pinned_memory_is_reached():
         kernels.update(Action.WRITE, SEGMENTS, Weights(both(x.tensors[0].half()), pinned), pinned)
     assert launch.call_count == 2
     for call in launch.call_args_list:  # the host's own addresses, in a table on the device
-        tables = [arg.view(torch.int64).tolist() for arg in call.args[10:16] if arg.is_cuda]
+        tables = [arg.view(torch.int64).tolist() for arg in call.args[9:15] if arg.is_cuda]
         assert len(tables) == 6 and [pinned.tensors[0].data_ptr()] * 2 in tables
 
 

@@ -69,7 +69,7 @@ def test_a_failure_to_launch_applies_the_call_once(select):
 
 
 SGD, SQUARES = torch.ones(1, len(Sgd)), torch.zeros(1, dtype=torch.float64)
-ADAM, PRINTS = torch.ones(1, len(Adam)), torch.zeros(1, dtype=torch.int32)
+ADAM = torch.ones(1, len(Adam))
 ONES, NOTHING = operand(torch.ones(4)), Operand(torch.float32, [None])
 # For each mistake, the message, and a call that is given four zeros as a tensor and as an operand.
 MISTAKES = {
@@ -103,9 +103,6 @@ MISTAKES = {
         "8 columns",
         lambda k, x, o: k.update(Action.SGD, FOUR, Weights(o), o, torch.ones(1, len(Adam)), []),
     ),
-    "no-prints": ("needs `weights.prints`", lambda k, x, o: k.update(Action.CHECKSUM, FOUR, Weights(o), o)),
-    "short-prints": ("at least 1", lambda k, x, o: k.update(Action.CHECKSUM, FOUR, Weights(o, prints=PRINTS[:0]), o)),
-    "fp32-prints": ("only of bf16", lambda k, x, o: k.update(Action.SGD, FOUR, Weights(o, prints=PRINTS), ONES, SGD)),
     "operand-with-gaps": ("gaps", lambda k, x, o: operand(x[::2])),
     "expanded-operand": ("overlaps", lambda k, x, o: operand(x.expand(2, 4))),
     "operand-of-two-types": ("float16", lambda k, x, o: Operand(x.dtype, [x, x.half()])),
@@ -161,13 +158,11 @@ def test_results_do_not_depend_on_the_number_of_threads(monkeypatch):
             table,
             [operand(mean), operand(square)],
         )
-        values, prints = operand(weight), torch.zeros(8, dtype=torch.int32)
-        kernels.update(Action.CHECKSUM, segments, Weights(values, prints=prints), values)
-        return grad, mean, square, squares, weight, prints
+        return grad, mean, square, squares, weight
 
     monkeypatch.setattr(numba_kernels, "_run_ranges", counted)
     alone, *together = (run(numba_kernels.NumbaKernels(), threads) for threads in (1, 2, 3))
-    assert shares == [2] * 4 + [3] * 4
+    assert shares == [2] * 3 + [3] * 3
     assert all(torch.equal(a, b) for results in together for a, b in zip(alone, results))
     assert_same(alone[0], run(SPEC, 1)[0])
 

@@ -1,6 +1,5 @@
 """The torch kernels against stock optimizers, float64 and the laws of rounding."""
 
-import itertools
 import math
 
 import pytest
@@ -180,31 +179,3 @@ def test_updates_too_small_for_the_weights_add_up(dtype, spacing):
     moves, variance = (stochastic.double() - 1) / spacing, steps * chance * (1 - chance)
     assert abs(moves.mean() - steps * chance) < 5 * math.sqrt(variance / count)
     assert abs(moves.var() - variance) < 5 * variance * math.sqrt(2 / count)
-
-
-def checksum(weight, cuts=()):
-    values, prints, bounds = operand(weight), torch.zeros(1, dtype=torch.int32), [0, *cuts, len(weight)]
-    for begin, end in itertools.pairwise(bounds):
-        SPEC.update(
-            Action.CHECKSUM, Segments([Segment(0, begin, 0, end - begin)]), Weights(values, prints=prints), values
-        )
-    return prints.item()
-
-
-@pytest.mark.parametrize("dtype", [torch.float32, *HALVES], ids=str)
-def test_a_checksum_ignores_cuts_and_notices_edits_that_would_cancel_in_a_sum(dtype):
-    torch.manual_seed(0)
-    weight = torch.randn(1024).to(dtype)
-    assert checksum(weight, cuts=(1, 500)) == checksum(weight)
-    edited = [weight, -weight, weight * 2, weight.flip(0), weight.roll(1), weight * 0, weight.abs() * 0]
-    for i in range(1, 200):
-        swapped, flipped, nudged = (weight.clone() for _ in range(3))
-        if weight[0] != weight[i]:
-            swapped[[0, i]] = weight[[i, 0]]
-            edited.append(swapped)
-        flipped[: 2 * i] *= -1
-        bits = nudged.view(torch.int32 if dtype == torch.float32 else torch.int16)
-        bits[0] += 1
-        bits[i] -= 1
-        edited += [flipped, nudged]
-    assert len(set(map(checksum, edited))) == len(edited)

@@ -31,8 +31,8 @@ def call_everything(kernels, seed, lengths, ranks, draw, share):
     flat, squares = torch.zeros(size), torch.zeros(slots, dtype=torch.float64)
     adam, sgd = (torch.zeros(slots, len(columns)) for columns in (Adam, Sgd))
     x, split, odd = operand(flat, slots), random_weights("bf16-split", size, slots), flat[: lengths[0]]
-    printed = split._replace(prints=torch.zeros(slots, dtype=torch.int32))
-    averaged = printed._replace(average=x, rest=squares[0])
+    backed = random_weights("fp16-backed", size, slots)
+    averaged = split._replace(average=x, rest=squares[0])
     half, words = operand(flat.bfloat16(), slots), [operand(flat.short(), slots)]
     calls = [
         (kernels.combine, odd.bfloat16(), odd, odd.half()),
@@ -41,13 +41,13 @@ def call_everything(kernels, seed, lengths, ranks, draw, share):
         (kernels.measure, segments, x, squares),
         (kernels.update, Action.ADAM, segments, split, x, adam, [x, x, x]),
         (kernels.update, Action.ADAM, segments, Weights(x), x, adam, [x, x]),
-        (kernels.update, Action.SGD, segments, random_weights("fp16-backed", size, slots), x, sgd, [x]),
+        (kernels.update, Action.SGD, segments, backed, x, sgd, [x]),
         (kernels.update, Action.SGD, segments, Weights(operand(flat.bfloat16(), slots), draw=draw), x, sgd, []),
         (kernels.update, Action.WRITE, segments, Weights(operand(flat.half(), slots), draw=draw), x),
         (kernels.update, Action.READ, segments, split, x),
-        (kernels.update, Action.CHECKSUM, segments, printed, printed.values),
-        (kernels.update, Action.ADAM, segments, printed, half, adam, [x, x]),
-        (kernels.update, Action.ADAM, segments, printed, half, adam, words, draw),
+        (kernels.update, Action.READ, segments, backed, backed.extra),
+        (kernels.update, Action.ADAM, segments, split, half, adam, [x, x]),
+        (kernels.update, Action.ADAM, segments, split, half, adam, words, draw),
         (kernels.update, Action.ADAM, segments, Weights(half, draw=draw), half, adam, words, draw),
         (kernels.update, Action.SGD, segments, split, operand(flat.half(), slots), sgd, [half], draw),
         (kernels.update, Action.ADAM, segments, averaged, half, adam, words, draw),
@@ -78,7 +78,6 @@ def compile_for(capability, monkeypatch):
         triton_programs.combine,
         triton_programs.sum_pieces,
         triton_programs.update,
-        triton_programs.checksum,
         *(triton_decision.tally, triton_decision.decide, triton_decision.coefficients),
     ):
 

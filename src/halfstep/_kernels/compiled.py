@@ -73,7 +73,6 @@ class Update(NamedTuple):
     draw: Draw  # 32 bits, for the weights
     state_draw: Draw
     coefficients: Tensor | None
-    prints: Tensor | None
     rest: Tensor | None  # None unless there is an average to move
     # Weights, extra, the lead (the gradient, or the masters to read or write), three states and the average.
     # The lead stands in for any that is absent, so that a kernel can look up all seven.
@@ -216,9 +215,6 @@ class CompiledKernels(Kernels):
     @abstractmethod
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None: ...
 
-    @abstractmethod
-    def _run_checksum(self, segments: Segments, weights: Operand, prints: Tensor) -> None: ...
-
     def combine(self, out: Tensor, a: Tensor, b: Tensor | None = None) -> None:
         device, length = self.required_device or out.device, out.numel()
         _check("out", out, FORMATS, a.numel(), device)
@@ -259,15 +255,7 @@ class CompiledKernels(Kernels):
         if not owned.slot_count or lead.device is None:
             return
         values, extra, moves_masters = weights.values, weights.extra, action in WITH_FP32_LEAD
-        device, prints = self.required_device or values.device or lead.device, None if moves_masters else weights.prints
-        if prints is not None:
-            _check("weights.prints", prints, (torch.int32,), owned.slot_count, device)
-        if action == Action.CHECKSUM:
-            if prints is None or lead is not values:
-                raise ValueError("CHECKSUM needs `weights.prints`, and `weights.values` as its lead")
-            _reach(segments, "first").check("weights.values", values, FORMATS, lead, device)
-            self._run_checksum(segments, values, prints)
-            return
+        device = self.required_device or values.device or lead.device
         if len(state) not in _STATES[action]:
             raise ValueError(f"the number of {action.name}'s states must be in {[*_STATES[action]]}, not {len(state)}")
         owned.check("lead", lead, _FP32 if moves_masters else FORMATS, lead, device, offloadable=moves_masters)
@@ -290,8 +278,6 @@ class CompiledKernels(Kernels):
         operands = [values, extra or lead, lead, *state, *[lead] * (3 - len(state)), average or lead]
         draws = low_bits(weights.draw), checked_draw(draw, state[0]) if state else 0
         update = Update(
-            action, _format(weights), len(state), *draws, table, prints, weights.rest if average else None, operands
+            action, _format(weights), len(state), *draws, table, weights.rest if average else None, operands
         )
-        if prints is not None and update.format != Format.BF16_SPLIT:
-            raise ValueError(f"{action.name} takes checksums only of bf16 weights with an int16 extra")
         self._run_update(segments, update, device)

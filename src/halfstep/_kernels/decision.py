@@ -90,7 +90,6 @@ class Slots(NamedTuple):
 
     coefficients: Any  # fp32, in the columns of `Adam` or `Sgd`. They are written
     steps: Any  # counted here
-    prints: Any  # int32 or None. Cleared where the update will take a new checksum
     clips: Any
     groups: Any  # int64: the row of `options`
     options: Any  # in the order of ADAM_OPTIONS or SGD_OPTIONS
@@ -166,5 +165,3 @@ def coefficients(xp: Any, totals: Totals, slots: Slots) -> None:
         own = [decay, lr, momentum, 1 - dampening, steps == 0, nesterov]
         steps += active & (momentum != 0)
     slots.coefficients[:] = xp.stack([active, factor * (1 - 2 * maximize), *own], 1)
-    if slots.prints is not None:
-        slots.prints[:] = slots.prints * ~active

@@ -125,17 +125,12 @@ class Weights(NamedTuple):
 
     A negative `extra` beside a bf16 weight of zero counts as 0: an edit must not turn into NaN.
 
-    ADAM and SGD (on bf16 with int16 only) add to `prints[slot]` the checksum of the weights that they write, and
-    CHECKSUM that of the weights that are there. It is a sum, modulo 2**32, of a hash of each weight's bits and its
-    position in the parameter's memory, so it is the same however the work is cut. READ and WRITE ignore `prints`.
-
     With an `average`, ADAM and SGD move it by `rest * (master - average)`, in fp32, for the masters that they write.
     """
 
     values: Operand
     extra: Operand | None = None
     draw: Draw | None = None  # the step that stochastic rounding draws for; None rounds to nearest
-    prints: Tensor | None = None  # int32, by slot
     average: Operand | None = None  # fp32
     rest: Tensor | None = None  # one fp64
 
@@ -189,8 +184,7 @@ class Action(IntEnum):
     WRITE = 1  # sets it from `lead`, which may be `weights.extra` itself
     ADAM = 2  # the state is m, v and optionally u, or one operand of int16: see packed.py
     SGD = 3  # the state is b, in fp32 or bf16, or nothing
-    CHECKSUM = 4  # only reads the weights, whose own operand is `lead`
-    AVERAGE = 5  # moves the average, which is `lead`, unless `rest` is 0
+    AVERAGE = 4  # moves the average, which is `lead`, unless `rest` is 0
 
 
 State = Sequence[Operand]

@@ -6,15 +6,7 @@ import numpy as np
 from numpy import float32, float64, int16, int32, int64, uint32
 
 from .compiled import Column, Format
-from .numba_intrinsics import (
-    add_in_any_order,
-    bits_of,
-    f32,
-    from_bits,
-    inline,
-    rotate32,
-    u16,
-)
+from .numba_intrinsics import add_in_any_order, bits_of, f32, from_bits, inline, u16
 from .packed import NON_FINITE, OFFSET_ZERO, V_ZERO
 
 # Numba widens integer arithmetic to 64 bits; the casts to uint32 below keep vector lanes narrow.
@@ -123,10 +115,3 @@ def stream_of(row: Any, salted_draw: int) -> Any:
 def stir(counter: Any) -> Any:
     """The noise for sums and state."""
     return uint32(uint32(counter ^ (counter >> 16)) * 0x735A2D97)
-
-
-@inline
-def print_of_half(bits: Any, place: Any) -> Any:
-    """A 16-bit weight's term in a checksum."""
-    x = uint32(uint32(bits ^ place) * 0x21F0AAAD)
-    return uint32(x ^ rotate32(x, 15))

@@ -37,34 +37,11 @@ def add_in_any_order(_context: Any, total: Any, term: Any) -> Any:
 
 
 @_intrinsic
-def add_atomically(_context: Any, address: Any, term: Any) -> Any:
-    """Threads share a slot's checksum. Integers add up alike in any order."""
-
-    def generate(context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        builder.atomic_rmw("add", builder.inttoptr(args[0], ir.IntType(32).as_pointer()), args[1], "monotonic")
-        return context.get_dummy_value()
-
-    return types.none(types.int64, types.uint32), generate
-
-
-@_intrinsic
 def add32(_context: Any, a: Any, b: Any) -> Any:
     """Numba would widen the sum to 64 bits, which LLVM cannot undo for a value that a loop carries along."""
 
     def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
         return builder.add(*args)
-
-    return types.uint32(types.uint32, types.uint32), generate
-
-
-@_intrinsic
-def rotate32(_context: Any, value: Any, bits: Any) -> Any:
-    """Written as two shifts, the rotation of a product becomes a second multiplication."""
-
-    def generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
-        word = ir.IntType(32)
-        rotate = builder.module.declare_intrinsic("llvm.fshl", [word], ir.FunctionType(word, [word] * 3))
-        return builder.call(rotate, [args[0], args[0], args[1]])
 
     return types.uint32(types.uint32, types.uint32), generate
 

@@ -157,18 +157,11 @@ class NumbaKernels(CompiledKernels):
 
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None:
         lead, state = update.operands[2:4]
-        narrow, printing = update.states == 1 and state.dtype != torch.float32, update.prints is not None
-        averaging = update.rest is not None
-        variant = (update.action, update.format, FORMATS[lead.dtype], update.states, narrow, printing, averaging)
+        narrow, averaging = update.states == 1 and state.dtype != torch.float32, update.rest is not None
+        variant = (update.action, update.format, FORMATS[lead.dtype], update.states, narrow, averaging)
         loop, draws = _compile(numba_loops.update, *variant), (update.draw, update.state_draw)
         operands = tuple(map(_table_address, update.operands))
-        _plan(segments).run(
-            loop, draws, _address(update.coefficients), _address(update.prints), _address(update.rest), operands
-        )
-
-    def _run_checksum(self, segments: Segments, weights: Operand, prints: Tensor) -> None:
-        loop = _compile(numba_loops.checksum, weights.dtype.itemsize)
-        _plan(segments).run(loop, _table_address(weights), prints.data_ptr())
+        _plan(segments).run(loop, draws, _address(update.coefficients), _address(update.rest), operands)
 
     def tally(self, totals: decision.Totals, given: Tensor, mine: decision.Tally) -> None:
         _in_numpy(decision.tally, totals, given, mine)

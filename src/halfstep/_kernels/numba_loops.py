@@ -12,18 +12,8 @@ from numpy import float32, int16, int32, int64, uint32
 
 from .compiled import Column, Format
 from .interface import INDEX_DIMS, PLACE_STEP, Action, Adam, Noise, Sgd
-from .numba_formats import add_square, load, pack, print_of_half, scramble, stir, store, stream_of, unpack
-from .numba_intrinsics import (
-    add32,
-    add_atomically,
-    f32,
-    f64,
-    i32,
-    i64,
-    inline,
-    u16,
-    widen_loops,
-)
+from .numba_formats import add_square, load, pack, scramble, stir, store, stream_of, unpack
+from .numba_intrinsics import add32, f32, f64, i32, i64, inline, u16, widen_loops
 from .numba_vectors import packed_adam
 
 PIECE_SIZE = 1 << 15  # its fp32 gradient stays in cache while `reduce` makes several passes
@@ -166,27 +156,7 @@ def add_partials() -> Loop:
     return loop
 
 
-def checksum(width: int) -> Loop:
-    def loop(first: int, last: int, table: int, piece_rows: int, weights: int, prints: int) -> None:
-        widen_loops()
-        for piece in range(first, last):
-            row, begin, end = _locate(table, piece_rows, piece)
-            slot, position = row[Column.SLOT.value], row[Column.FIRST.value]
-            start = _address(weights, slot, width * position)
-            if start == 0:
-                continue
-            total, place = uint32(0), uint32((position + begin) * PLACE_STEP)
-            for i in range(begin, end):
-                term = scramble(uint32(i32(start)[i] ^ place)) if width == 4 else print_of_half(u16(start)[i], place)
-                total, place = add32(total, term), add32(place, PLACE_STEP)
-            add_atomically(prints + 4 * slot, total)
-
-    return loop
-
-
-def update(
-    action: int, format: int, lead_format: int, states: int, narrow: bool, printing: bool, averaging: bool
-) -> Loop:
+def update(action: int, format: int, lead_format: int, states: int, narrow: bool, averaging: bool) -> Loop:
     """A `narrow` state has 16 bits: Adam's packed moments, or SGD's momentum in bf16."""
     is_adam, is_sgd, is_read = action == Action.ADAM, action == Action.SGD, action == Action.READ
     only_averages = action == Action.AVERAGE
@@ -200,7 +170,7 @@ def update(
 
     def loop(
         first: int, last: int, table: int, piece_rows: int,
-        draws: _Draws, coefficients: int, prints: int, share: int, tables: _Tables,
+        draws: _Draws, coefficients: int, share: int, tables: _Tables,
     ) -> None:  # fmt: skip
         weights, extra, lead, state0, state1, state2, averages = tables
         pull = float32(f64(share)[0]) if averaging else float32(0)
@@ -238,18 +208,15 @@ def update(
 
             stream = stream_of(row, draws[0] + Noise.WEIGHTS.value)
             state_stream = stream_of(row, draws[1] + Noise.STATE.value)
-            total, position = uint32(0), row[Column.FIRST.value]
             while begin < end:
                 stop, noise, state_noise = end, uint32(0), uint32(0)
                 if stochastic or narrow:
-                    index, run = _linear_run(row, position + begin)
+                    index, run = _linear_run(row, row[Column.FIRST.value] + begin)
                     stop, stride = min(end, begin + run), row[Column.STRIDES.value]
                     counter, step = uint32(index * PLACE_STEP + state_stream), uint32(stride * PLACE_STEP)
                 if in_vectors:
-                    addresses, place = (weight, rest, start, moment), uint32((position + begin) * PLACE_STEP)
-                    done, part = packed_adam(printing, begin, stop, addresses, c, counter, step, place)
-                    begin, counter, total = done, uint32(counter + (done - begin) * step), add32(total, part)
-                place = uint32((position + begin) * PLACE_STEP)
+                    done = packed_adam(begin, stop, (weight, rest, start, moment), c, counter, step)
+                    begin, counter = done, uint32(counter + (done - begin) * step)
                 for i in range(begin, stop):
                     w = load(format, weight, rest, i)
                     if is_read:
@@ -290,10 +257,6 @@ def update(
                         noise = scramble(uint32(scramble(uint32(index ^ stream)) + stream + (index >> 32)))
                         index += stride
                     store(format, weight, rest, i, w, noise)
-                    if printing:
-                        total, place = add32(total, print_of_half(u16(weight)[i], place)), add32(place, PLACE_STEP)
                 begin = stop
-            if printing:
-                add_atomically(prints + 4 * slot, total)
 
     return loop

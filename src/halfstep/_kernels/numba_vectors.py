@@ -12,7 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .interface import PLACE_STEP, Adam
+from .interface import Adam
 from .packed import OFFSET_ZERO, V_ZERO
 
 LANES = 32
@@ -22,7 +22,7 @@ _HALVES, _WORDS, _FLOATS = ir.VectorType(_I16, LANES), *(ir.VectorType(t, LANES 
 # Which elements go to each of two vectors of 32 bits. In this order, one instruction widens them on x86 and Arm.
 _SIDES = [[i for i in range(LANES) if i // 4 % 2 == side] for side in range(2)]
 _HIGH, _LOW = 1, 0
-_intrinsic: Any = intrinsic(prefer_literal=True)
+_intrinsic: Any = intrinsic
 
 
 def _operator(on_integers: str, on_floats: str = "") -> Callable[["_Vector", Any], "_Vector"]:
@@ -59,9 +59,9 @@ class _Vector:
     def view(self, kind: Any) -> "_Vector":
         return self.holding(self.builder.bitcast(self.value, kind))
 
-    def call(self, name: str, *others: Any, returns: Any = None) -> "_Vector":
+    def call(self, name: str, *others: Any) -> "_Vector":
         kind, args = self.value.type, [self.value, *map(self.matching, others)]
-        signature = ir.FunctionType(returns or kind, [kind] * len(args))
+        signature = ir.FunctionType(kind, [kind] * len(args))
         full_name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
         return self.holding(
             self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, full_name), args)
@@ -123,16 +123,13 @@ def _prefetch(builder: Any, address: Any) -> None:
     builder.call(function, [pointer, _I32(0), _I32(3), _I32(1)])  # to read, into every cache, data
 
 
-def _generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-    _, begin, stop, addresses, coefficients, counter, step, place = args
-    printing = signature.args[0].literal_value
+def _generate(_context: Any, builder: Any, _signature: Any, args: Any) -> Any:
+    begin, stop, addresses, coefficients, counter, step = args
     c = [builder.load(builder.gep(coefficients, [_I32(int(column))])) for column in Adam]
     for column in (Adam.STEP_SIZE, Adam.EPS):
         c[column] = builder.fmul(c[column], c[Adam.ROOT_BIAS2])
-    sides = [_Vector(builder, _WORDS(side)) for side in _SIDES]
-    first_counters, first_places = [s * step + counter for s in sides], [s * PLACE_STEP + place for s in sides]
-    starts = (begin, _WORDS(None), *(vector.value for vector in first_counters + first_places))
-    at, total, *carried = (cgutils.alloca_once_value(builder, value) for value in starts)
+    first_counters = [(_Vector(builder, _WORDS(side)) * step + counter).value for side in _SIDES]
+    at, *carried = (cgutils.alloca_once_value(builder, value) for value in (begin, *first_counters))
     test, compute, store, end = (builder.append_basic_block() for _ in range(4))
     builder.branch(test)
 
@@ -148,33 +145,26 @@ def _generate(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         pointers.append(builder.inttoptr(address, _HALVES.as_pointer()))
     high, low, grad, word = (_Vector(builder, builder.load(pointer, align=2)) for pointer in pointers)
     counts = [_Vector(builder, builder.load(variable)) for variable in carried]
-    high, low, word, rare = _update(c, high, low, grad, word, counts[:2])
+    high, low, word, rare = _update(c, high, low, grad, word, counts)
     builder.cbranch(cgutils.is_not_null(builder, rare.view(_I32).value), end, store)
 
     builder.position_at_end(store)
     for vector, pointer in ((high, pointers[0]), (low, pointers[1]), (word, pointers[3])):
         builder.store(vector.value, pointer, align=2)
-    for side in range(2 * printing):
-        x = (_join(high & 0, side, high).view(_WORDS) ^ counts[2 + side]) * 0x21F0AAAD
-        builder.store(((x ^ x.call("fshl", x, 15)) + _Vector(builder, builder.load(total))).value, total)
-    for variable, count, rise in zip(carried, counts, (step, step, _I32(PLACE_STEP), _I32(PLACE_STEP))):
-        builder.store((count + builder.mul(rise, _I32(LANES))).value, variable)
+    for variable, count in zip(carried, counts):
+        builder.store((count + builder.mul(step, _I32(LANES))).value, variable)
     builder.store(builder.add(i, _I64(LANES)), at)
     ir.IRBuilder.branch(builder, test)  # without the hint of `_widen_loops`, which LLVM would complain of
 
     builder.position_at_end(end)
-    checksum = _Vector(builder, builder.load(total)).call("vector.reduce.add", returns=_I32).value
-    return context.make_tuple(builder, signature.return_type, [builder.load(at), checksum])
+    return builder.load(at)
 
 
 @_intrinsic
-def packed_adam(
-    _context: Any, printing: Any, begin: Any, stop: Any, addresses: Any, c: Any, counter: Any, step: Any, place: Any
-) -> Any:
-    """Returns the first element that it did not update and, if `printing`, the checksum of those that it did.
+def packed_adam(_context: Any, begin: Any, stop: Any, addresses: Any, c: Any, counter: Any, step: Any) -> Any:
+    """Returns the first element that it did not update.
 
     `addresses` are of the weights, extras, gradients and words. `counter` is the noise's at `begin`, and rises by
-    `step` an element, as `place` is the checksum's and rises by `PLACE_STEP`.
+    `step` an element.
     """
-    result = types.Tuple((types.int64, types.uint32))
-    return result(printing, types.int64, types.int64, addresses, c, *[types.uint32] * 3), _generate
+    return types.int64(types.int64, types.int64, addresses, c, types.uint32, types.uint32), _generate

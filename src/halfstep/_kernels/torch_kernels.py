@@ -58,16 +58,6 @@ def random_bits(row: Segment, draw: Draw, device: torch.device, noise: Noise = N
     return ((counter ^ (counter >> 16)) * 0x735A2D97) & _LOW32
 
 
-def checksum(weights: Tensor, first: int) -> Tensor:
-    """The int32 checksum of a flat run of weights that starts at position `first` of its parameter."""
-    place = (torch.arange(first, first + len(weights), device=weights.device) & _LOW32) * PLACE_STEP
-    if weights.itemsize == 4:
-        return scramble((weights.view(torch.int32) ^ place) & _LOW32).sum().to(torch.int32)
-    # One product spreads 16 bits well enough, and an update has no time for two.
-    x = ((((weights.view(torch.int16).long() & 0xFFFF) ^ place) & _LOW32) * 0x21F0AAAD) & _LOW32
-    return ((x ^ (x << 15) ^ (x >> 17)) & _LOW32).sum().to(torch.int32)
-
-
 def round_stochastically(values: Tensor, dtype: torch.dtype, noise: Tensor) -> Tensor:
     """Add random bits below the last kept bit, then truncate: up with probability equal to the remainder."""
     bits = values.view(torch.int32)
@@ -124,11 +114,6 @@ def _fetched(runs: Sequence[Tensor], device: torch.device, written: bool = True)
     for run, copy in zip(runs, copies):
         if written and copy is not run:
             run.copy_(copy, non_blocking=True)
-
-
-def _add_checksum(prints: Tensor | None, row: Segment, weight: Tensor, active: Tensor | bool = True) -> None:
-    if prints is not None:
-        prints[row.slot].add_(checksum(weight, row.first) * active)
 
 
 def _assign(target: Tensor, values: Tensor, condition: Tensor | None) -> None:
@@ -213,9 +198,6 @@ class TorchKernels(Kernels):
         for row in _rows(segments, lead):
             weight = _run(weights.values, row, row.first)
             device = weight.device
-            if action == Action.CHECKSUM:
-                _add_checksum(weights.prints, row, weight)
-                continue
             lead.check_place("lead", device, offloadable=moves_masters)
             for operand in (*extras, *state):
                 operand.check_place("a master or state", device, offloadable=True)
@@ -231,7 +213,6 @@ class TorchKernels(Kernels):
                     c = table[row.slot].unbind()
                     master = _step(action, c, _load(weight, *rest), values.float(), row, state, draw)
                     _store(master, row, weights.draw, c[Adam.ACTIVE] != 0, weight, *rest)
-                    _add_checksum(weights.prints, row, weight, c[Adam.ACTIVE] != 0)
                     if weights.average:
                         _move_average(_run(weights.average, row), master, weights.rest * (c[Adam.ACTIVE] != 0))
 

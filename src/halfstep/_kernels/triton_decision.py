@@ -147,7 +147,7 @@ def _bias(beta, steps):
 
 
 @triton.jit(do_not_specialize=["count"])
-def coefficients(outcome, factors, table, steps, prints, clips, groups, values, count: tl.int64, WIDTH: tl.constexpr):
+def coefficients(outcome, factors, table, steps, clips, groups, values, count: tl.int64, WIDTH: tl.constexpr):
     slot = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     inside = slot < count
     clip = tl.load(clips + slot, mask=inside, other=UNUSED)
@@ -180,5 +180,3 @@ def coefficients(outcome, factors, table, steps, prints, clips, groups, values, 
         tl.store(out + UNDAMPED, 1 - tl.load(row + 2), mask=active)
         tl.store(out + FIRST_STEP, tl.where(taken == 0, 1.0, 0.0), mask=active)
         tl.store(out + NESTEROV, tl.load(row + 4), mask=active)
-    if prints is not None:
-        tl.store(prints + slot, 0, mask=active)

@@ -56,7 +56,7 @@ def _number(draw: Draw) -> int:
 
 
 def _launch(program: Any, pieces: int, device: torch.device, *args: Any) -> None:
-    warps = 8 if program in (triton_programs.combine, triton_programs.sum_pieces, triton_programs.checksum) else 4
+    warps = 8 if program in (triton_programs.combine, triton_programs.sum_pieces) else 4
     try:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):  # -1: in the interpreter
             # No fused multiply-add: a program's two copies must round alike, or layout would matter.
@@ -84,13 +84,8 @@ class TritonKernels(CompiledKernels):
         tables = [_table(operand, device) for operand in update.operands]
         variant = (int(update.action), int(update.format), update.states)
         draws = (_number(update.draw), _number(update.state_draw))
-        args = (plan.table, plan.piece_rows, *draws, update.coefficients, update.prints, update.rest, *tables, *variant)
+        args = (plan.table, plan.piece_rows, *draws, update.coefficients, update.rest, *tables, *variant)
         _launch(triton_programs.update, len(plan.piece_rows), device, *args)
-
-    def _run_checksum(self, segments: Segments, weights: Operand, prints: Tensor) -> None:
-        plan = _plan(segments, PIECE_SIZE, prints.device)
-        args = (plan.table, plan.piece_rows, _table(weights, prints.device), prints)
-        _launch(triton_programs.checksum, len(plan.piece_rows), prints.device, *args)
 
     def tally(self, totals: Totals, given: Tensor, mine: Tally) -> None:
         counts = map(len, (totals.losses, totals.squares, mine.losses, mine.weights))

@@ -28,7 +28,7 @@ UNBOUNDED, ADAM_COLUMNS, SGD_COLUMNS = constants(compiled.UNBOUNDED, len(Adam), 
 SLOT, FIRST, OWNED, LENGTH, PARTS_COLUMN, FIRST_PIECE, KEY, BASE, SIZES, STRIDES, COUNT = constants(*Column)
 ACTIVE, FACTOR, L2, DECAY, REST1, BETA2, REST2, STEP_SIZE, ROOT_BIAS2, EPS, AMSGRAD = constants(*Adam)
 LR, MOMENTUM, UNDAMPED, FIRST_STEP, NESTEROV = constants(*list(Sgd)[Sgd.LR :])  # the rest are as Adam's
-READ, WRITE, ADAM, SGD, _, AVERAGE = constants(*Action)
+READ, WRITE, ADAM, SGD, AVERAGE = constants(*Action)
 BF16_SPLIT, FP16_BACKED, BF16_STOCHASTIC, FP16_STOCHASTIC = constants(
     Format.BF16_SPLIT, Format.FP16_BACKED, Format.BF16_STOCHASTIC, Format.FP16_STOCHASTIC
 )
@@ -246,32 +246,6 @@ def sum_pieces(
 
 
 @triton.jit
-def _add_checksum(prints, row, begin, bits, mask, SIZE: tl.constexpr):
-    position = (tl.load(row + FIRST) + begin).to(tl.uint32) + tl.arange(0, SIZE).to(tl.uint32)
-    x = bits.to(tl.uint32) ^ (position * PLACE_STEP)
-    if bits.dtype == tl.uint32:
-        x = _scramble(x)
-    else:
-        x *= 0x21F0AAAD
-        x ^= (x << 15) | (x >> 17)
-    terms = x.to(tl.int32, bitcast=True)
-    tl.atomic_add(prints + tl.load(row + SLOT), tl.sum(tl.where(mask, terms, 0)), sem="relaxed")
-
-
-@triton.jit
-def checksum(table, piece_rows, weights, prints):
-    row, begin, count = _locate(table, piece_rows, PIECE)
-    address = _address(weights, tl.load(row + SLOT), tl.load(row + FIRST) + begin)
-    aligned = (address % 16 == 0) & (count % 8 == 0)
-    for ALIGNED in tl.static_range(2):
-        if (address != 0) & (aligned.to(tl.int32) == ALIGNED):
-            mask = tl.arange(0, PIECE) < (count // 8 * 8 if ALIGNED else count)
-            values = tl.load(_pointers(weights, address, PIECE, ALIGNED), mask=mask)
-            bits = values.to(tl.uint32 if values.dtype == tl.float32 else tl.uint16, bitcast=True)
-            _add_checksum(prints, row, begin, bits, mask, PIECE)
-
-
-@triton.jit
 def _adam(c, w, grad, mean, square, peak, mask, noise, STATES: tl.constexpr):
     g = _load(grad, mask) * tl.load(c + FACTOR) + tl.load(c + L2) * w
     decay, step_size = tl.load(c + DECAY), tl.load(c + STEP_SIZE)
@@ -344,7 +318,7 @@ def _store_master(weight, extra, mask, master, row, index, draw, FORMAT: tl.cons
 
 @triton.jit(do_not_specialize=["draw", "state_draw"])
 def update(
-    table, piece_rows, draw: tl.int64, state_draw: tl.int64, coefficients, prints, pull,
+    table, piece_rows, draw: tl.int64, state_draw: tl.int64, coefficients, pull,
     weights, extra, lead, state0, state1, state2, averages,
     ACTION: tl.constexpr, FORMAT: tl.constexpr, STATES: tl.constexpr,
 ):  # fmt: skip
@@ -392,6 +366,4 @@ def update(
                 tl.store(values, master, mask=mask)
             elif ACTION != AVERAGE:
                 _store_master(weight, rest, mask, master, row, index, draw, FORMAT)
-            if prints is not None:
-                _add_checksum(prints, row, begin, ((_bits(master) + 0x8000) >> 16).to(tl.uint16), mask, UPDATE_PIECE)
             return  # or the addresses would hold registers throughout, for the other copy
