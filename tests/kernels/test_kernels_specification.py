@@ -104,16 +104,10 @@ def test_split_masters_round_trip_beside_the_nearest_weight():
     masters = torch.empty_like(values)
     SPEC.update(Action.WRITE, whole(len(values)), weights, operand(values))
     SPEC.update(Action.READ, whole(len(values)), weights, operand(masters))
-    assert_same(masters, values)
+    weight = weights.values.tensors[0].float()
+    assert_same(masters, torch.where((weight == 0) | weight.isinf(), weight, values))
     tie = (values.view(torch.int32) & 0xFFFF) == 0x8000
     assert_same(weights.values.tensors[0], torch.where(tie, values.nextafter(values * INF), values).bfloat16())
-
-
-def test_a_weight_edited_to_zero_reads_as_zero():
-    weights = Weights(operand(torch.tensor([0.0, -0.0]).bfloat16()), operand(torch.tensor([-1, -32768]).short()))
-    masters = torch.ones(2)
-    SPEC.update(Action.READ, whole(2), weights, operand(masters))
-    assert masters.tolist() == [0, 0]
 
 
 @pytest.mark.parametrize("dtype", HALVES, ids=str)

@@ -123,9 +123,13 @@ class Weights(NamedTuple):
     | fp16       | fp32    | `extra`                            | to nearest, ties to even           |
     | bf16, fp16 | None    | the weight                         | stochastically, or to nearest even |
 
-    A negative `extra` beside a bf16 weight of zero counts as 0: an edit must not turn into NaN.
+    The weight is the truth: whatever reads a master takes the weight as it is now, so an edit needs no tracking.
+
+    - bf16: `extra` counts for nothing where the weight is zero, infinite or NaN.
+    - fp16: `extra` counts only while it rounds to the weight, compared by value. Otherwise the weight is the master.
 
     With an `average`, ADAM and SGD move it by `rest * (master - average)`, in fp32, for the masters that they write.
+    An average that equals its master stays, even if both are infinite.
     """
 
     values: Operand
@@ -142,6 +146,7 @@ class Adam(IntEnum):
     u = v, or with AMSGRAD the running maximum of v
     w = w * DECAY - STEP_SIZE * m / (sqrt(u) / ROOT_BIAS2 + EPS)
 
+    Where L2 is 0 its term is 0, even for a `w` that is not finite, such as a masked bias.
     With packed moments ROOT_BIAS2 multiplies STEP_SIZE and EPS instead, which saves a division and differs in rounding.
     """
 
@@ -165,6 +170,8 @@ class Sgd(IntEnum):
     where MOMENTUM is not 0:  b = g if FIRST else b * MOMENTUM + g * UNDAMPED
                               g = g + MOMENTUM * b if NESTEROV else b
     w -= LR * g
+
+    Where L2 is 0 its term is 0, as in `Adam`.
     """
 
     ACTIVE = 0
@@ -180,8 +187,8 @@ class Sgd(IntEnum):
 class Action(IntEnum):
     """What the update kernel does with each master."""
 
-    READ = 0  # writes it to `lead`
-    WRITE = 1  # sets it from `lead`, which may be `weights.extra` itself
+    READ = 0  # writes it to `lead`, which may be `weights.extra` itself
+    WRITE = 1  # sets it from `lead`, which may be that too
     ADAM = 2  # the state is m, v and optionally u, or one operand of int16: see packed.py
     SGD = 3  # the state is b, in fp32 or bf16, or nothing
     AVERAGE = 4  # moves the average, which is `lead`, unless `rest` is 0

@@ -46,16 +46,18 @@ def _encode_fp16(value: Any, stochastic: bool, noise: Any) -> Any:
 def load(format: int, flat: int, extra: int, i: int) -> Any:
     if format == Format.FP32:
         return f32(flat)[i]
-    if format == Format.FP16_BACKED:
-        return f32(extra)[i]
     weight = u16(flat)[i]
+    if format == Format.FP16_BACKED:
+        master, widened = f32(extra)[i], _decode_fp16(weight)
+        rounded = _encode_fp16(master, False, uint32(0))
+        return master if (rounded == weight) | (uint32((rounded | weight) & 0x7FFF) == 0) else widened  # 0 equals -0
     if format == Format.FP16 or format == Format.FP16_STOCHASTIC:
         return _decode_fp16(weight)
     low = int32(0)
     if format == Format.BF16_SPLIT:
         low = int32(int16(u16(extra)[i]))
-        if weight & 0x7FFF == 0:
-            low = max(low, int32(0))
+        if uint32((weight & 0x7FFF) - 1) >= uint32(0x7F7F):  # zero, which wraps, or not finite
+            low = int32(0)
     return from_bits((int64(weight) << 16) + low)
 
 
@@ -92,6 +94,19 @@ def pack(m: Any, v: Any, noise: Any) -> Any:
     size = uint32(uint32(bits_of(abs(m) + from_bits(offset)) - offset + uint32(noise & 0xFFFFF)) >> 20)
     word = uint32(((bits_of(m) >> 16) & 0x8000) | (min(code, uint32(511)) << 6) | min(size, uint32(63)))
     return word if (v < float32(np.inf)) & (abs(m) < float32(np.inf)) else uint32(NON_FINITE)
+
+
+@inline
+def l2_term(l2: Any, w: Any) -> Any:
+    """Where `l2` is 0 only the sign of `w` is used, since 0 * inf is NaN."""
+    return l2 * from_bits(bits_of(w) & (uint32(0xFFFFFFFF) if l2 != 0 else uint32(0x80000000)))
+
+
+@inline
+def moved(average: Any, master: Any, pull: Any) -> Any:
+    """The selects keep inf - inf and 0 * inf from making a NaN."""
+    gap = master - average if master != average else float32(0)
+    return average + gap * pull if pull != 0 else average
 
 
 @inline

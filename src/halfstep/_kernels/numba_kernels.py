@@ -156,9 +156,10 @@ class NumbaKernels(CompiledKernels):
         finish(0, len(plan.starts), *tables, partials.ctypes.data, squares.data_ptr())
 
     def _run_update(self, segments: Segments, update: Update, device: torch.device) -> None:
-        lead, state = update.operands[2:4]
+        extra, lead, state = update.operands[1:4]
         narrow, averaging = update.states == 1 and state.dtype != torch.float32, update.rest is not None
-        variant = (update.action, update.format, FORMATS[lead.dtype], update.states, narrow, averaging)
+        in_place = update.format == Format.FP16_BACKED and lead is extra
+        variant = (update.action, update.format, FORMATS[lead.dtype], update.states, narrow, averaging, in_place)
         loop, draws = _compile(numba_loops.update, *variant), (update.draw, update.state_draw)
         operands = tuple(map(_table_address, update.operands))
         _plan(segments).run(loop, draws, _address(update.coefficients), _address(update.rest), operands)

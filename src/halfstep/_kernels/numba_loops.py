@@ -12,7 +12,7 @@ from numpy import float32, int16, int32, int64, uint32
 
 from .compiled import Column, Format
 from .interface import INDEX_DIMS, PLACE_STEP, Action, Adam, Noise, Sgd
-from .numba_formats import add_square, load, pack, scramble, stir, store, stream_of, unpack
+from .numba_formats import add_square, l2_term, load, moved, pack, scramble, stir, store, stream_of, unpack
 from .numba_intrinsics import add32, f32, f64, i32, i64, inline, u16, widen_loops
 from .numba_vectors import packed_adam
 
@@ -156,8 +156,10 @@ def add_partials() -> Loop:
     return loop
 
 
-def update(action: int, format: int, lead_format: int, states: int, narrow: bool, averaging: bool) -> Loop:
-    """A `narrow` state has 16 bits: Adam's packed moments, or SGD's momentum in bf16."""
+def update(
+    action: int, format: int, lead_format: int, states: int, narrow: bool, averaging: bool, in_place: bool
+) -> Loop:
+    """A `narrow` state has 16 bits: packed moments, or bf16 momentum. `in_place`: the lead is the extra."""
     is_adam, is_sgd, is_read = action == Action.ADAM, action == Action.SGD, action == Action.READ
     only_averages = action == Action.AVERAGE
     columns = len(Adam if is_adam else Sgd)
@@ -186,6 +188,8 @@ def update(action: int, format: int, lead_format: int, states: int, narrow: bool
             weight = _address(weights, slot, weight_width * row[Column.FIRST.value])
             rest, moment = _address(extra, slot, extra_width * owned), _address(state0, slot, state_width * owned)
             average = f32(_address(averages, slot, 4 * owned))
+            if in_place:  # as in `combine`
+                rest = start
 
             # Coefficients are read up front: inside the loop, any store might seem to change them.
             if is_adam or is_sgd:  # SGD's first three columns are Adam's
@@ -223,13 +227,13 @@ def update(action: int, format: int, lead_format: int, states: int, narrow: bool
                         f32(start)[i] = w
                         continue
                     if only_averages:
-                        average[i] += (w - average[i]) * pull
+                        average[i] = moved(average[i], w, pull)
                         continue
                     value = load(lead_format, start, 0, i)
                     if narrow:
                         state_noise, counter = stir(counter), add32(counter, step)
                     if is_adam:
-                        g = value * factor + l2 * w
+                        g = value * factor + l2_term(l2, w)
                         m, v = unpack(int32(int16(u16(moment)[i]))) if narrow else (mean[i], square[i])
                         m += (g - m) * rest1
                         v = v * beta2 + g * g * rest2
@@ -242,7 +246,7 @@ def update(action: int, format: int, lead_format: int, states: int, narrow: bool
                             peak[i] = v
                         w = w * decay - step_size * m / (np.sqrt(v) / root_bias2 + eps)
                     elif is_sgd:
-                        g = value * factor + l2 * w
+                        g = value * factor + l2_term(l2, w)
                         if moving:
                             b = load(buffer_format, moment, 0, i) * momentum + g * undamped
                             b = g if fresh else b
@@ -252,7 +256,7 @@ def update(action: int, format: int, lead_format: int, states: int, narrow: bool
                     else:
                         w = value
                     if averaging:
-                        average[i] += (w - average[i]) * pull
+                        average[i] = moved(average[i], w, pull)
                     if stochastic:
                         noise = scramble(uint32(scramble(uint32(index ^ stream)) + stream + (index >> 32)))
                         index += stride

@@ -70,8 +70,8 @@ class _Vector:
     def compare(self, relation: str, other: Any) -> "_Vector":
         return self.holding(self.builder.icmp_unsigned(relation, self.value, self.matching(other)))
 
-    def where(self, condition: "_Vector", other: "_Vector") -> "_Vector":
-        return self.holding(self.builder.select(condition.value, self.value, other.value))
+    def where(self, condition: "_Vector", other: Any) -> "_Vector":
+        return self.holding(self.builder.select(condition.value, self.value, self.matching(other)))
 
     def shuffle(self, other: Any, order: list[int]) -> "_Vector":
         return self.holding(
@@ -91,7 +91,7 @@ def _halves(sides: list[_Vector], half: int) -> _Vector:
 
 def _update(c: Any, high: _Vector, low: _Vector, grad: _Vector, word: _Vector, counters: list[_Vector]) -> Any:
     """The new weights, extras and words, and which lanes hold a value that this code gets wrong."""
-    low = low.call("smax", 0).where((high & 0x7FFF).compare("==", 0), low)
+    low = low.where(((high & 0x7FFF) - 1).compare("<", 0x7F7F), 0)  # neither zero, which wraps, nor inf or NaN
     high += low.signed_shift(15)
     offset = (word.signed_shift(2) & 0x9F80) + (OFFSET_ZERO >> 16)  # with m's sign
     shifted_m, old_v = offset + ((word & 63) << 4), ((word & 0x7FC0) >> 1) + (V_ZERO >> 16)
@@ -112,7 +112,8 @@ def _update(c: Any, high: _Vector, low: _Vector, grad: _Vector, word: _Vector, c
     size = ((_halves(sizes, _HIGH) - offset) >> 4).call("umin", 63)
     word = (_halves(means, _HIGH) & 0x8000) | ((code << 1) & 0x7FC0) | size
     high, low = _halves(masters, _HIGH), _halves(masters, _LOW)
-    rare = code.compare(">", 0x3FFF) | (high & 0x7F80).compare("==", 0x7F80)  # an m that is not finite makes w so
+    # An m or an old w that is not finite makes the new w so.
+    rare = code.compare(">", 0x3FFF) | (high & 0x7F80).compare("==", 0x7F80)
     return high - low.signed_shift(15), low, word, rare
 
 

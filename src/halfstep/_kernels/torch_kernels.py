@@ -80,7 +80,7 @@ def _round_to_bf16(values: Tensor, noise: Tensor) -> Tensor:
 
 
 def split_master(values: Tensor) -> tuple[Tensor, Tensor]:
-    """The bf16 weight and the int16 remainder that `join_master` turns back into `values`."""
+    """The bf16 weight and the int16 remainder that `join_master` joins, exactly unless the weight is 0 or inf."""
     # Rounding an arbitrary NaN's bits could carry into the sign, or leave an infinity.
     bits = values.view(torch.int32).masked_fill(values.isnan(), 0x7FC00000)
     high = (bits + 0x8000) >> 16
@@ -88,8 +88,10 @@ def split_master(values: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def join_master(weight: Tensor, extra: Tensor) -> Tensor:
-    high, low = weight.view(torch.int16).int(), extra.int()
-    low = low.masked_fill(((high & 0x7FFF) == 0) & (low < 0), 0)
+    """Beside a weight that is zero or not finite the remainder is dropped: it could make a NaN, or undo an edit."""
+    high = weight.view(torch.int16).int()
+    magnitude = high & 0x7FFF
+    low = extra.int().masked_fill((magnitude == 0) | (magnitude >= 0x7F80), 0)
     return ((high << 16) + low).view(torch.float32)
 
 
@@ -123,7 +125,9 @@ def _assign(target: Tensor, values: Tensor, condition: Tensor | None) -> None:
 def _load(weight: Tensor, extra: Tensor | None = None) -> Tensor:
     if extra is None:
         return weight.float()
-    return join_master(weight, extra) if extra.dtype == torch.int16 else extra
+    if extra.dtype == torch.int16:
+        return join_master(weight, extra)
+    return torch.where(extra.to(weight.dtype) == weight, extra, weight.float())
 
 
 def _store(
@@ -228,14 +232,16 @@ class TorchKernels(Kernels):
 
 def _move_average(stored: Tensor, master: Tensor, rest: Any) -> None:
     with _fetched([stored], master.device) as (average,):
-        _assign(average, average + (master - average) * rest.float(), rest != 0)
+        gap = (master - average).masked_fill(master == average, 0)  # inf - inf is NaN
+        _assign(average, average + gap * rest.float(), rest != 0)
 
 
 def _step(
     action: Action, c: Sequence[Tensor], w: Tensor, grad: Tensor, row: Segment, state: State, draw: Draw | None
 ) -> Tensor:
     """Updates the state, and returns the new masters. The first three coefficients are the same for both rules."""
-    g, active = grad * c[Adam.FACTOR] + c[Adam.L2] * w, c[Adam.ACTIVE] != 0
+    penalised = torch.where(c[Adam.L2] != 0, w, torch.zeros_like(w).copysign(w))  # 0 * inf is NaN
+    g, active = grad * c[Adam.FACTOR] + c[Adam.L2] * penalised, c[Adam.ACTIVE] != 0
     formula, changing = (_adam, active) if action == Action.ADAM else (_sgd, active & (c[Sgd.MOMENTUM] != 0))
     if state and state[0].dtype == torch.int16:
         c, root = list(c), c[Adam.ROOT_BIAS2]

@@ -246,8 +246,16 @@ def sum_pieces(
 
 
 @triton.jit
+def _gradient(c, w, grad, mask):
+    """Where L2 is 0 only the sign of `w` is used, since 0 * inf is NaN."""
+    l2 = tl.load(c + L2)
+    penalised = _float(w.to(tl.int32, bitcast=True) & tl.where(l2 != 0, -1, -0x80000000))
+    return _load(grad, mask) * tl.load(c + FACTOR) + l2 * penalised
+
+
+@triton.jit
 def _adam(c, w, grad, mean, square, peak, mask, noise, STATES: tl.constexpr):
-    g = _load(grad, mask) * tl.load(c + FACTOR) + tl.load(c + L2) * w
+    g = _gradient(c, w, grad, mask)
     decay, step_size = tl.load(c + DECAY), tl.load(c + STEP_SIZE)
     root_bias2, eps = tl.load(c + ROOT_BIAS2), tl.load(c + EPS)
     if STATES == 1:
@@ -273,7 +281,7 @@ def _adam(c, w, grad, mean, square, peak, mask, noise, STATES: tl.constexpr):
 
 @triton.jit
 def _sgd(c, w, grad, buffer, mask, noise, STATES: tl.constexpr):
-    g = _load(grad, mask) * tl.load(c + FACTOR) + tl.load(c + L2) * w
+    g = _gradient(c, w, grad, mask)
     if STATES == 1:
         momentum = tl.load(c + MOMENTUM)
         moving = _only_if(momentum != 0, mask)
@@ -290,11 +298,12 @@ def _sgd(c, w, grad, buffer, mask, noise, STATES: tl.constexpr):
 @triton.jit
 def _load_master(weight, extra, mask, FORMAT: tl.constexpr):
     if FORMAT == FP16_BACKED:
-        master = tl.load(extra, mask=mask)
+        stored, widened = tl.load(extra, mask=mask), _load(weight, mask)
+        master = tl.where(stored.to(tl.float16).to(tl.float32) == widened, stored, widened)
     elif FORMAT == BF16_SPLIT:
         high = tl.load(weight, mask=mask).to(tl.int16, bitcast=True).to(tl.int32)
         low = tl.load(extra, mask=mask).to(tl.int32)
-        low = tl.where((high & 0x7FFF) == 0, tl.maximum(low, 0), low)
+        low = tl.where(((high & 0x7FFF) == 0) | ((high & 0x7FFF) >= 0x7F80), 0, low)
         master = ((high << 16) + low).to(tl.float32, bitcast=True)
     else:
         master = _load(weight, mask)
@@ -360,8 +369,9 @@ def update(
                 master = _sgd(coefficients, master, values, moment, mask, noise, STATES)
             if pull is not None:
                 average = _pointers(averages, at_average, UPDATE_PIECE, ALIGNED)
-                before = tl.load(average, mask=mask)
-                tl.store(average, before + (master - before) * tl.load(pull).to(tl.float32), mask=mask)
+                before, share = tl.load(average, mask=mask), tl.load(pull).to(tl.float32)
+                gap = tl.where(master == before, 0.0, master - before)  # inf - inf is NaN, as is 0 * inf below
+                tl.store(average, tl.where(share != 0, before + gap * share, before), mask=mask)
             if ACTION == READ:
                 tl.store(values, master, mask=mask)
             elif ACTION != AVERAGE:
