@@ -1,9 +1,11 @@
 """What the kernels' tests share: seeded layouts, awkward values, and the comparison of results."""
 
+import contextlib
 import functools
 import os
 import random
 
+import pytest
 import torch
 
 from halfstep._kernels.decision import UNUSED, Given, Outcome, Slots, Tally, Totals
@@ -22,11 +24,14 @@ STORAGES = {  # the weights' type, the extra's, and the draw
     "bf16-stochastic": (torch.bfloat16, None, 2**32 - 1),
     "fp16-stochastic": (torch.float16, None, 0),
 }
-# Triton chooses its interpreter on import, so test_kernels_triton.py runs test_kernels.py in another process.
+# Triton chooses its interpreter on import, so test_kernels_triton.py runs its tests in another process.
 INTERPRETING = os.environ.get("TRITON_INTERPRET") == "1"
 # The interpreter is slow, so it gets less; each back end still gets a segment of several pieces.
 LENGTHS = [0, 1, 7, 8, 33, 64, 255, 1000, 1024, 1032, 4099 if INTERPRETING else 70_001]
 SLOTS = len(LENGTHS) + 2
+ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton-cuda", "torch-cuda")]
+BACK_ENDS = ["interpreter"] if INTERPRETING else ["numba", *ON_GPU]
+ALL_BACK_ENDS = BACK_ENDS if INTERPRETING else [*BACK_ENDS, "torch-cpu"]  # with the specification itself
 
 
 def assert_same(actual, expected):
@@ -36,6 +41,67 @@ def assert_same(actual, expected):
         return
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
     assert torch.equal(actual.signbit() | actual.isnan(), expected.signbit() | expected.isnan())
+
+
+@contextlib.contextmanager
+def no_waiting():
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+class Checker:
+    """Runs a call on a back end and on the specification, and compares every tensor, gaps included."""
+
+    def __init__(self, kernels, device):
+        self.kernels, self.device = kernels, device
+
+    def __call__(self, method, *args, exactly=None):
+        """In the 16-bit tensor `exactly`, even NaNs must have the same bits."""
+        copies = {}
+
+        def move(arg):
+            if id(arg) not in copies:  # what is given twice stays one object
+                copies[id(arg)] = (arg, copy(arg))
+            return copies[id(arg)][1]
+
+        def copy(arg):
+            if isinstance(arg, Weights):
+                return Weights(*map(move, arg))
+            if isinstance(arg, Operand):
+                return Operand(arg.dtype, list(map(move, arg.tensors)))
+            if isinstance(arg, list):
+                return list(map(move, arg))
+            return arg.to(self.device, copy=True) if isinstance(arg, torch.Tensor) else arg
+
+        moved = list(map(move, args))
+        with no_waiting() if self.device == "cuda" else contextlib.nullcontext():
+            getattr(self.kernels, method)(*moved)
+        getattr(SPEC, method)(*args)
+        for expected, actual in copies.values():
+            if isinstance(expected, torch.Tensor):
+                assert_same(actual.detach().cpu(), expected.detach())
+        if exactly is not None:
+            assert torch.equal(copies[id(exactly)][1].cpu().view(torch.int16), exactly.view(torch.int16))
+
+
+def make_checker(request, monkeypatch):
+    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(1)  # on tensors this small, more threads only spin
+    # The CPU's vector library may miss the nearest square root by a bit; through float64 it cannot.
+    monkeypatch.setattr(torch.Tensor, "sqrt", lambda x: torch.sqrt(x.double()).to(x.dtype))
+    if request.param == "numba":
+        from halfstep._kernels.numba_kernels import NumbaKernels
+
+        return Checker(NumbaKernels(), "cpu")
+    if request.param.startswith("torch"):
+        return Checker(SPEC, request.param.removeprefix("torch-"))
+    pytest.importorskip("triton")
+    from halfstep._kernels.triton_kernels import TritonKernels
+
+    return Checker(TritonKernels(), "cpu" if request.param == "interpreter" else "cuda")
 
 
 def any_bits(*shape, dtype=torch.float32):
@@ -85,9 +151,13 @@ def one_row(columns, **values):
 
 def random_weights(storage, size, slots=SLOTS):
     dtype, extra, draw = STORAGES[storage]
-    if extra is not None:
-        extra = operand(any_bits(size, dtype=extra) if extra == torch.int16 else awkward(size), slots)
-    return Weights(operand(awkward(size, dtype=dtype), slots), extra, draw)
+    weight = awkward(size, dtype=dtype)
+    if extra == torch.int16:
+        extra = operand(any_bits(size, dtype=extra), slots)
+    elif extra is not None:  # most masters must round to their weights, or they would not count
+        masters = awkward(size)
+        weight, extra = torch.where(torch.rand(size) < 0.25, weight, masters.to(dtype)), operand(masters, slots)
+    return Weights(operand(weight, slots), extra, draw)
 
 
 def random_decision(seed, options, device="cpu"):

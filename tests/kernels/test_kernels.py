@@ -1,6 +1,5 @@
 """Each compiled back end against the specification, on seeded layouts and awkward values."""
 
-import contextlib
 import functools
 import itertools
 import random
@@ -8,6 +7,8 @@ import random
 import pytest
 import torch
 from kernel_cases import (
+    ALL_BACK_ENDS,
+    BACK_ENDS,
     INF,
     INTERPRETING,
     LENGTHS,
@@ -17,6 +18,7 @@ from kernel_cases import (
     any_bits,
     assert_same,
     awkward,
+    make_checker,
     operand,
     random_layout,
     random_weights,
@@ -25,73 +27,10 @@ from kernel_cases import (
 from halfstep._kernels.interface import Action, Adam, Numbering, Operand, Segment, Segments, Sgd, Weights
 from halfstep._kernels.torch_kernels import random_bits, round_stochastically
 
-ON_GPU = [pytest.param(name, marks=pytest.mark.gpu) for name in ("triton-cuda", "torch-cuda")]
-BACK_ENDS = ["interpreter"] if INTERPRETING else ["numba", *ON_GPU]
 FEW_LENGTHS = [0, 7, 33, 64, 1032, 4099] if INTERPRETING else LENGTHS  # where no switches need covering
 SEEDS = range(1 if INTERPRETING else 4)
 
 FLOATS = (torch.float32, torch.bfloat16, torch.float16)
-
-
-@contextlib.contextmanager
-def no_waiting():
-    torch.cuda.set_sync_debug_mode("error")
-    try:
-        yield
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-
-
-class Checker:
-    """Runs a call on a back end and on the specification, and compares every tensor, gaps included."""
-
-    def __init__(self, kernels, device):
-        self.kernels, self.device = kernels, device
-
-    def __call__(self, method, *args, exactly=None):
-        """In the 16-bit tensor `exactly`, even NaNs must have the same bits."""
-        copies = {}
-
-        def move(arg):
-            if id(arg) not in copies:  # what is given twice stays one object
-                copies[id(arg)] = (arg, copy(arg))
-            return copies[id(arg)][1]
-
-        def copy(arg):
-            if isinstance(arg, Weights):
-                return Weights(*map(move, arg))
-            if isinstance(arg, Operand):
-                return Operand(arg.dtype, list(map(move, arg.tensors)))
-            if isinstance(arg, list):
-                return list(map(move, arg))
-            return arg.to(self.device, copy=True) if isinstance(arg, torch.Tensor) else arg
-
-        moved = list(map(move, args))
-        with no_waiting() if self.device == "cuda" else contextlib.nullcontext():
-            getattr(self.kernels, method)(*moved)
-        getattr(SPEC, method)(*args)
-        for expected, actual in copies.values():
-            if isinstance(expected, torch.Tensor):
-                assert_same(actual.detach().cpu(), expected.detach())
-        if exactly is not None:
-            assert torch.equal(copies[id(exactly)][1].cpu().view(torch.int16), exactly.view(torch.int16))
-
-
-def make_checker(request, monkeypatch):
-    request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
-    torch.set_num_threads(1)  # on tensors this small, more threads only spin
-    # The CPU's vector library may miss the nearest square root by a bit; through float64 it cannot.
-    monkeypatch.setattr(torch.Tensor, "sqrt", lambda x: torch.sqrt(x.double()).to(x.dtype))
-    if request.param == "numba":
-        from halfstep._kernels.numba_kernels import NumbaKernels
-
-        return Checker(NumbaKernels(), "cpu")
-    if request.param.startswith("torch"):
-        return Checker(SPEC, request.param.removeprefix("torch-"))
-    pytest.importorskip("triton")
-    from halfstep._kernels.triton_kernels import TritonKernels
-
-    return Checker(TritonKernels(), "cpu" if request.param == "interpreter" else "cuda")
 
 
 @pytest.fixture(params=BACK_ENDS)
@@ -99,7 +38,7 @@ def check(request, monkeypatch):
     return make_checker(request, monkeypatch)
 
 
-@pytest.fixture(params=BACK_ENDS if INTERPRETING else [*BACK_ENDS, "torch-cpu"])
+@pytest.fixture(params=ALL_BACK_ENDS)
 def back_end(request, monkeypatch):
     """As `check`, with the specification itself among the back ends."""
     return make_checker(request, monkeypatch)
@@ -189,6 +128,8 @@ def test_masters_are_read_and_written(check, storage):
     check("update", Action.READ, segments, weights, operand(awkward(size)))
     check("update", Action.WRITE, segments, weights, operand(awkward(size)))
     if storage == "fp16-backed":
+        weights.extra.tensors[0][::3] = awkward(size)[::3]
+        check("update", Action.READ, segments, weights, weights.extra)
         weights.extra.tensors[0].copy_(awkward(size))
         check("update", Action.WRITE, segments, weights, weights.extra)
 

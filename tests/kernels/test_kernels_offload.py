@@ -59,6 +59,21 @@ def test_offload_changes_no_bit_and_never_waits(ranks):
     ranks.run(0, offload_changes_no_bit, device="cuda")
 
 
+def pinned_masters_are_refreshed_in_place():
+    stored = torch.full((64,), 1 + 2**-12)
+    weight = torch.tensor([1.0, 3.0] * 32, dtype=torch.float16).to(harness.device)
+    for kernels in [TorchKernels()] + ([] if pretend_cuda.installed() else [triton_kernels()]):
+        extra = both(stored.clone().pin_memory())
+        with no_device_waits():
+            kernels.update(Action.READ, SEGMENTS, Weights(both(weight), extra), extra)
+        torch.cuda.synchronize()
+        assert extra.tensors[0].tolist() == [1 + 2**-12, 3] * 32
+
+
+def test_pinned_masters_are_refreshed_in_place(ranks):
+    ranks.run(0, pinned_masters_are_refreshed_in_place, device="cuda")
+
+
 def only_pinned_memory_is_reached():
     kernels, ones = triton_kernels(), torch.ones(64)
     x, table = both(ones.to(harness.device)), torch.ones(2, len(Sgd), device=harness.device)

@@ -17,7 +17,8 @@ triton = pytest.importorskip("triton")
 
 
 def test_the_interpreter_agrees_with_the_specification():
-    tests = [Path(__file__).with_name(name) for name in ("test_kernels.py", "test_kernels_decision.py")]
+    names = ("test_kernels.py", "test_kernels_decision.py", "test_kernels_masters.py")
+    tests = [Path(__file__).with_name(name) for name in names]
     command = [sys.executable, "-m", "pytest", "-qx", "--tb=short", "-p", "no:cacheprovider", *map(str, tests)]
     env = os.environ | {"TRITON_INTERPRET": "1"}
     result = subprocess.run(command, env=env, capture_output=True, text=True, timeout=280)
