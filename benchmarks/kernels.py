@@ -65,8 +65,9 @@ def adamw_coefficients(device: torch.device) -> torch.Tensor:
 def against_torch(device: torch.device) -> None:
     """Both clip an fp32 gradient, update fp32 masters with AdamW, and leave new bf16 weights."""
     masters = [torch.randn(TENSOR_SIZE, device=device, requires_grad=True) for _ in range(TENSORS)]
-    for master in masters:
-        master.grad = torch.randn_like(master)
+    grads = [torch.randn_like(master) for master in masters]
+    for master, values in zip(masters, grads):
+        master.grad = values
     halves = [master.detach().bfloat16() for master in masters]
     stock = torch.optim.AdamW(masters, LR, (BETA1, BETA2), EPS, WEIGHT_DECAY, fused=True)
 
@@ -77,7 +78,7 @@ def against_torch(device: torch.device) -> None:
         torch._foreach_copy_(halves, masters)
 
     kernels, segments, table = _kernels.select(device), make_segments(), adamw_coefficients(device)
-    flat = torch.cat([master.grad for master in masters])
+    flat = torch.cat(grads)
     weights = Weights(operand(torch.cat(halves)), operand(torch.zeros_like(flat, dtype=torch.int16)))
     grad, state = operand(flat), [operand(torch.zeros_like(flat)) for _ in range(2)]
     squares = torch.zeros(TENSORS, dtype=torch.float64, device=device)
