@@ -3,6 +3,9 @@
 Numbers and tensors on the host stay as they were at the capture, and a capture changes no value that was there before.
 It refuses what CUDA refuses: waits, queries, and streams that have not joined it or not come back. A replay refuses
 memory that has been freed. Graphs that share a pool spoil each other's outputs, as they may on a card.
+
+Torch waits for the device when it sets up a capture's random state: 2.13 in `capture_begin`, 2.14 at the first use of
+the generator, and 2.11 never. `behave_as` chooses, and `fail_to_begin` makes `capture_begin` fail halfway.
 """
 
 import contextlib
@@ -22,7 +25,9 @@ _native = None
 _graphs = weakref.WeakSet()
 _pools = itertools.count(1)
 _own_generator = []  # the card's state, while it is kept apart from the CPU's
-_broken = []  # as in torch, a capture that could not end leaves the generator and the allocator in capture mode
+_broken = []  # a capture that could not begin or end leaves the allocator in capture mode, and 2.11's generator too
+_DEFAULT_VERSION = _version = "2.13"
+_failures = []  # what goes wrong in the next captures
 
 
 def install(native):
@@ -36,7 +41,46 @@ def install(native):
         get_sync_debug_mode=lambda: now.sync_mode,
         set_sync_debug_mode=functools.partial(setattr, now, "sync_mode"),
     )
-    torch._C._cuda_endAllocateToPool = lambda device, pool: _broken.remove(pool)
+    torch._C._cuda_endAllocateToPool = _stop_allocating
+
+
+def _stop_allocating(device, pool):
+    if pool not in _broken:
+        raise DeviceFault("endAllocatePool: not currently recording to mempool_id")
+    _broken.remove(pool)
+
+
+def behave_as(version):
+    """For the rest of the job, capture as this version of torch does."""
+    global _version
+    assert version in ("2.11", "2.13", "2.14")
+    _version = version
+
+
+def fail_to_begin(*causes):
+    """One for each of the next captures: CUDA refuses the "stream", or the random state finds no "memory"."""
+    assert set(causes) <= {"stream", "memory"}
+    _failures[:] = causes
+
+
+def _fails_for(cause):
+    return _failures[:1] == [cause] and _failures.pop(0)
+
+
+def touch_generator():
+    """Whatever draws from the card's generator, reads its state or sets it."""
+    if now.stream.is_capturing():
+        now.capture.set_up_random_state()
+
+
+def get_rng_state(device=None):
+    touch_generator()
+    return torch.get_rng_state()
+
+
+def set_rng_state(state, device=None):
+    touch_generator()
+    torch.set_rng_state(state)
 
 
 def use_own_generator():
@@ -49,6 +93,8 @@ def generator(draws):
     """Around an operator of the card."""
     if draws and "generator" in _broken and not now.capture:
         raise DeviceFault("Offset increment outside graph capture encountered unexpectedly")
+    if draws:
+        touch_generator()
     if not (draws and (_own_generator or now.capture)):
         yield
         return
@@ -123,6 +169,7 @@ class _Operation:
 class Graph:
     def __init__(self):
         self._operations, self._kept, self.groups, self._pool = None, {}, set(), None
+        self._ends_pool_on_reset = False
         weakref.finalize(self, _let_go, self._kept)
         _graphs.add(self)
 
@@ -131,9 +178,28 @@ class Graph:
             raise DeviceFault("a capture needs a stream of its own, and no other capture")
         if any(entry != "generator" for entry in _broken):
             raise DeviceFault("the allocator is still capturing")
-        self._operations, self._undo, self._pool = [], [], pool or torch.cuda.graph_pool_handle()
+        self._pool = pool or torch.cuda.graph_pool_handle()
+        if _fails_for("stream"):
+            self._break()
+            self._ends_pool_on_reset = _version == "2.14"
+            raise DeviceFault("CUDA error: the stream cannot begin a capture")
+        self._operations, self._undo, self._has_random_state = [], [], _version == "2.11"
         self.streams, self.unawaited, self._spoiled = {now.stream}, 0, None
         self._began, now.capture = next(now.ticks), self
+        if _version == "2.13":
+            self.set_up_random_state()
+
+    def set_up_random_state(self):
+        """It waits for a stream outside the capture, which CUDA allows. A failure leaves the thread capturing."""
+        if self._has_random_state:
+            return
+        if _fails_for("memory"):
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        streams.refuse_wait_in_debug_mode()
+        self._has_random_state = True
+
+    def _break(self):
+        _broken.extend(["generator", self._pool] if _version == "2.11" else [self._pool])
 
     def spoil(self, why):
         self._spoiled = why
@@ -148,6 +214,7 @@ class Graph:
         return self._operations[-1]
 
     def capture_end(self):
+        assert now.capture is self, "capture_end() without a capture upsets the allocator's count of them"
         now.capture = None
         for owner, start, before in reversed(self._undo):
             if not owner.expired():
@@ -157,7 +224,7 @@ class Graph:
         streams.synchronize()  # none of it was queued
         if why := self._spoiled or ((away or self.unawaited) and "a stream or a collective has not come back"):
             self._operations = None
-            _broken.extend(["generator", self._pool])
+            self._break()
             raise DeviceFault(f"the capture failed: {why}")
         _broken.clear()
 
@@ -175,6 +242,9 @@ class Graph:
         return self._pool
 
     def reset(self):
+        if self._ends_pool_on_reset:
+            _stop_allocating(0, self._pool)
+            self._ends_pool_on_reset = False
         self._operations, self.groups = None, set()
 
     def _forget_values(self):
@@ -194,6 +264,8 @@ def reset():
         _native.let_go(_unreachable.pop())
     _own_generator.clear()
     _broken.clear()
+    _failures.clear()
+    behave_as(_DEFAULT_VERSION)
 
 
 @contextlib.contextmanager

@@ -142,10 +142,14 @@ def block_host(what, clock=None):
     _host_learns(now.stream.clock if clock is None else clock)
 
 
-def refuse_wait_in_capture(what):
-    if now.capture and now.sync_mode in ("error", 2):
+def refuse_wait_in_debug_mode():
+    if now.sync_mode in ("error", 2):
         raise RuntimeError("called a synchronizing CUDA operation")
+
+
+def refuse_wait_in_capture(what):
     if now.capture:
+        refuse_wait_in_debug_mode()
         raise now.capture.spoil(f"{what} waits for the device during a capture")
 
 

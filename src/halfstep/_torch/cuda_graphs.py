@@ -20,48 +20,63 @@ def capture(run: Callable[[], None], stream: Any, pool: Any) -> Any:
     gc.collect()
     torch.cuda.empty_cache()  # the graph cannot use what eager calls left in the cache, nor free it while capturing
     with torch.cuda.stream(stream), _capture_settings():
-        # Other threads, such as NCCL's watchdog and a DataLoader's, may go on calling CUDA.
-        graph.capture_begin(pool=pool, capture_error_mode="thread_local")
         try:
-            try:
+            # Other threads, such as NCCL's watchdog and a DataLoader's, may go on calling CUDA.
+            graph.capture_begin(pool=pool, capture_error_mode="thread_local")
+            # Torch 2.14 sets up the capture's random state at its first use, and waits for the device to do so.
+            torch.cuda.get_rng_state(stream.device)
+            # A wait then raises in torch, before CUDA hears of it and spoils the capture. That holds for every thread.
+            with _sync_mode("error"):
                 run()
-            except BaseException:
-                with suppress(RuntimeError), warnings.catch_warnings(action="ignore"):  # the first error says more
-                    _end(graph, stream, pool)
-                raise
-            _end(graph, stream, pool)
+            graph.capture_end()
         except BaseException:
-            graph.reset()  # the error's traceback may keep it, and with it memory and NCCL's work
+            with warnings.catch_warnings(action="ignore"):  # that a graph is empty
+                _abandon(graph, stream, pool)
+                _reset_generator(stream)
             raise
     return graph
 
 
-def _end(graph: Any, stream: Any, pool: Any) -> None:
-    try:
-        graph.capture_end()
-    except RuntimeError:
-        # Torch has left its allocator and its random generator in capture mode. A sound capture resets the latter.
+def _abandon(graph: Any, stream: Any, pool: Any) -> None:
+    """Undo a capture that got however far. Errors are dropped, as the one that led here says more."""
+    if torch.cuda.is_current_stream_capturing():  # also after a `capture_begin` that failed halfway
         with suppress(RuntimeError):
-            stop_allocating_to_pool(stream.device.index, pool)
-        with warnings.catch_warnings(action="ignore"):
-            empty = torch.cuda.CUDAGraph()
-            empty.capture_begin(capture_error_mode="thread_local")
-            empty.capture_end()
-        raise
+            graph.capture_end()
+    with suppress(RuntimeError):
+        graph.reset()  # the error's traceback may keep it, and with it memory and NCCL's work
+    with suppress(RuntimeError):  # last, as a `reset` that does this itself fails if it is done already
+        stop_allocating_to_pool(stream.device.index, pool)
+
+
+def _reset_generator(stream: Any) -> None:
+    """Before torch 2.13, a failed capture leaves the random generator in capture mode until a sound one ends."""
+    empty, pool = torch.cuda.CUDAGraph(), torch.cuda.graph_pool_handle()
+    try:
+        with suppress(RuntimeError):
+            empty.capture_begin(pool=pool, capture_error_mode="thread_local")
+    finally:
+        _abandon(empty, stream, pool)
 
 
 @contextmanager
 def _capture_settings() -> Iterator[None]:
     with ExitStack() as stack:
-        # A wait for the device then raises in torch, before CUDA hears of it and spoils the capture.
-        # That holds for every thread, for these moments.
-        stack.callback(_set_sync_mode, torch.cuda.get_sync_debug_mode())
-        _set_sync_mode("error")
+        stack.enter_context(_sync_mode("default"))  # torch 2.13 waits in `capture_begin`, whatever the program forbids
         stack.enter_context(torch.compiler.set_stance("fail_on_recompile"))  # tuning a kernel waits for the device
         if gc.isenabled():  # it might destroy another graph, which is not allowed during a capture
             stack.callback(gc.enable)
             gc.disable()
         yield
+
+
+@contextmanager
+def _sync_mode(mode: str) -> Iterator[None]:
+    outer = torch.cuda.get_sync_debug_mode()
+    try:
+        _set_sync_mode(mode)
+        yield
+    finally:
+        _set_sync_mode(outer)
 
 
 def _set_sync_mode(mode: int | str) -> None:
