@@ -59,7 +59,7 @@ def test_attention_is_the_stock_one_and_needs_no_mask_under_capture(ranks):
 
 # With a large eps the update is proportional to the gradient, so a wrong or missing clip shows in the loss.
 SENSITIVE = {"lr": 2.0, "eps": 1.0, "weight_decay": 0.0}
-LIMIT = 0.1
+LIMIT = 0.25  # a fifth more or less moves the last loss by over 0.03, and 16-bit kernels move it by about 0.001
 
 
 def reference_loss(case, limit):
@@ -91,8 +91,9 @@ def train_like_the_reference(names):
         if pretend_cuda.installed():
             using_kernels(torch_kernels()).start()
         expected = reference_loss(case, LIMIT)
-        # Nearer to the right limit than to one that is a fifth off. bf16's rounding moves the loss far less.
+        # Nearer to the right limit than to one that is a fifth off.
         tolerance = min(abs(reference_loss(case, LIMIT * off) - expected) for off in (0.8, 1.2)) / 2
+        assert tolerance > 0.01, "the limit moves this loss too little to tell it from one device's rounding"
         for name in names:
             figures = measure(case, CONTENDERS[name], harness.device.type)
             assert figures["losses"][1] == pytest.approx(expected, abs=tolerance), name
