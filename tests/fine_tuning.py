@@ -115,7 +115,9 @@ def fine_tune(name, precision, path, pretrained=None, lr=0.1, steps=3):
         for p in model.parameters():
             p.data = p.data if p.requires_grad else p.data.bfloat16()
     inner, stock = (torch.optim.SGD(m.parameters(), lr=lr) for m in (model, plain))
-    opt = halfstep.Optimizer(model, inner, precision=precision, max_grad_norm=1.0, loss_scale=scale, fuse_wgrad=True)
+    opt = halfstep.Optimizer(
+        model, inner, precision=precision, storage="master", max_grad_norm=1.0, loss_scale=scale, fuse_wgrad=True
+    )
     tolerance = 1e-4 if precision == "fp32" else 8 * ROUNDOFF[precision]
     for step in range(steps):
         batches = [batch(name, tokens, step, source) for source in (0, 1)]

@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from harness import pretend_cuda, pretend_graphs
 from internals import nccl_branches, torch_kernels, using_kernels
 from reference import assert_equal, batch, masters, two_groups
-from small import rank_and_world
+from small import NARROW, rank_and_world
 from torch import nn
 
 import halfstep
@@ -37,7 +37,7 @@ def build(rule=torch.optim.AdamW, precision="bf16", lr=0.01, **options):
         if pretend_cuda.installed():
             patches.enter_context(nccl_branches())
             patches.enter_context(using_kernels(torch_kernels()))
-        return model, halfstep.Optimizer(model, stock, precision=precision, max_grad_norm=1.0, **options)
+        return model, halfstep.Optimizer(model, stock, precision=precision, max_grad_norm=1.0, **NARROW | options)
 
 
 def data(step, rows=4):

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from internals import nccl_branches
 from reference import DTYPES, ROUNDOFF, stock_step, two_groups
+from small import NARROW
 from torch import nn
 from torch.distributed import pipelining
 from torch.distributed.device_mesh import init_device_mesh
@@ -233,7 +234,7 @@ class Run:
             torch.optim.SGD(groups(self.parts), lr=0.5, momentum=0.5),
             precision=precision,
             mesh=self.mesh,
-            **options,
+            **NARROW | options,
         )
         self.schedule = None
         if "pp" in sizes:

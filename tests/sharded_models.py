@@ -8,7 +8,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from reference import assert_close, stock_step, weights
-from small import rank_and_world
+from small import NARROW, rank_and_world
 from torch import nn
 from torch.distributed.tensor import DTensor
 
@@ -123,7 +123,7 @@ class Twins:
             prepare(self.model)
         self.settings = {"precision": "fp32", "max_grad_norm": 1.0, "zero_stage": 3} | settings
         self.inner = rule(self.model.parameters())
-        self.opt = halfstep.Optimizer(self.model, self.inner, **self.settings)
+        self.opt = halfstep.Optimizer(self.model, self.inner, **NARROW | self.settings)
 
     def step(self, micro_batches=1):
         (rank, ranks), self.steps = self.data, self.steps + 1

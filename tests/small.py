@@ -8,6 +8,7 @@ import torch.distributed as dist
 import halfstep
 
 STAGES = (0, 1, 2)
+NARROW = {"storage": "master"}  # the tiny models are built in fp32, and most tests are about 16-bit weights
 TINY_BUCKETS = 1e-4  # 26 fp32 or 52 bf16 elements
 
 
@@ -18,11 +19,11 @@ def rank_and_world():
 def sgd(model, *, lr=1.0, momentum=0.0, precision="fp32", **settings):
     """Plain SGD shows a wrong factor, which Adam would hide."""
     stock = torch.optim.SGD(model.parameters(), lr=lr, momentum=momentum)
-    return halfstep.Optimizer(model, stock, precision=precision, **settings)
+    return halfstep.Optimizer(model, stock, precision=precision, **NARROW | settings)
 
 
 def adamw(model, *, precision="fp32", **settings):
-    return halfstep.Optimizer(model, stock_adamw(model), precision=precision, **settings)
+    return halfstep.Optimizer(model, stock_adamw(model), precision=precision, **NARROW | settings)
 
 
 def stock_adamw(model):

@@ -1,7 +1,6 @@
-"""The second half of construction, which cannot be refused: allocate, take the model over, and wire the parts."""
+"""Construction: make a plan, allocate, take the model over, and wire the parts."""
 
-import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -15,20 +14,38 @@ from ._hooks.edits import Edits
 from ._hooks.filling import Unfilled
 from ._hooks.foreign_graphs import refuse_foreign_graphs
 from ._hooks.gathering import Gathering
-from ._hooks.guard import Guard, LostState
+from ._hooks.guard import Guard
 from ._hooks.homes import Homes
 from ._hooks.linear import FusedLinears
 from ._hooks.overlap import Overlap
+from ._hooks.preparing import prepare
 from ._hooks.undo import Undo, strip_patches
+from ._hooks.ungrouped import Ungrouped
 from ._plan.plan import Plan
+from ._plan.room import failing_cleanly, taking_over
 from ._plan.survey import extend_plan
 from ._step import Step
 from ._store.first_launches import load_kernels
+from ._store.leftover import Leftover, claiming
+from ._store.own_format import widen_inner_state
 from ._store.store import Store
 from ._torch.collectives import Scatter, Teams
 from ._torch.leaving import finish_before_exit
+from ._torch.tensors import HALVES
 from ._torch.uploads import after_replay
 from ._update.updater import Gather, Updater
+
+
+def build(arguments: dict[str, Any]) -> "Parts":
+    teams = Teams()
+    try:
+        with claiming(arguments["optimizer"]) as leftovers:
+            plan, were_meta = prepare(arguments, teams)
+            with failing_cleanly(plan) if were_meta is None else taking_over():
+                return Parts(plan, teams, were_meta or set(), leftovers=leftovers)
+    except Exception:
+        teams.close()
+        raise
 
 
 class Parts:
@@ -37,18 +54,40 @@ class Parts:
     store: Store
     window: Window
 
-    def __init__(self, plan: Plan, teams: Teams, were_meta: set[str], earlier: "Parts | None" = None) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        teams: Teams,
+        were_meta: set[str],
+        earlier: "Parts | None" = None,
+        leftovers: Sequence[Leftover] = (),
+    ) -> None:
         """They may take the place of `earlier` ones, which stay whole if there is no room for the new store."""
         sharings = {role.sharing for role in plan.topology.roles.values()}
         wanted = {ranks for s in sharings for ranks in (s.exchange, s.summed, s.seeded, s.stage)}
-        wanted |= {param.shard.ranks for param in plan.params if param.shard}
+        wanted |= {plan.topology.replicas} | {param.shard.ranks for param in plan.params if param.shard}
         teams.open(wanted, plan.all_to_all, plan.device)
-        self.plan, self.store, self.undo = plan, Store(plan, teams, earlier.store if earlier else None), Undo()
+        self.plan, self.store, self.undo = (
+            plan,
+            Store(plan, teams, earlier.store if earlier else None, leftovers),
+            Undo(),
+        )
         load_kernels(self.store)
         _connect(plan, teams)
         if earlier:
             earlier.window.close()
             earlier.undo.run(lasting_too=True)
+        try:
+            self._wire(were_meta)
+        except BaseException:
+            self.undo.run(lasting_too=True)
+            raise
+        for position, optimizer in enumerate(plan.optimizers.stock):
+            if plan.optimizers.sees_own_parameters(position):
+                widen_inner_state(optimizer)
+
+    def _wire(self, were_meta: set[str]) -> None:
+        plan, teams = self.plan, self.store.teams
         self.window, self.gather = Window(self.store), Gather(self.store)
         if plan.nccl:
             finish_before_exit(plan.device, self.gather.wait)
@@ -58,18 +97,23 @@ class Parts:
             strip_patches(module)
         self.linears = FusedLinears(self.store, self.window, self.undo)
         install_autocast(plan, self.undo)
-        self.gathering = Gathering(self.store, self.window, self.undo)
+        ungrouped = Ungrouped(self.store, self.window.losses, self.undo)
+        self.gathering = Gathering(self.store, self.window, ungrouped.withhold, self.undo)
         wait = partial(_call_each, self.gather.wait, self.gathering.reshard)
         self.homes = Homes(self.store, wait, self.window.intake.watch, self.undo)
         self.edits = Edits(self.store, self.homes, wait, self.undo)
         self.unfilled = Unfilled(plan, teams.host, were_meta, self.undo)
         self.gathering.checks += [self.homes.require, self.unfilled.require]
         self.overlap = Overlap(plan, self.gather, self.undo)
+        own = [arena for arena in plan.arenas if plan.optimizers.sees_own_parameters(arena.family.optimizer)]
+        # Such an optimizer was shown fp32 values, and a change of type gives a parameter a new accumulator.
+        is_narrow = any(arena.forms.weights.dtype in HALVES for arena in own)
+        self.after_own_code: Callable[[], None] = self.window.intake.watch if is_narrow else lambda: None
         mark_written = partial(after_replay, self.edits.mark_written)
-        self.updater = Updater(self.store, self.gather, [mark_written, self.overlap.end_step])
+        self.updater = Updater(self.store, self.gather, [mark_written, self.overlap.end_step, self.after_own_code])
         self.guard = guard = Guard(plan, self.window.holdings.clear_by, self.undo)
         self.entry = Entry(self.store, self.window, self.homes, self.edits, guard)
-        self.step = Step(self.store, self.window, self.updater, self.entry, self.edits, guard)
+        self.step = Step(self.store, self.window, self.updater, self.entry, guard)
         self.graphs = Graphs(self.store, self.window, self.gather, self.edits, self.entry, self.step)
         self.undo.set(self.entry, "on_parking", self.graphs.clear)
         self.undo.push(self.graphs.clear)
@@ -91,7 +135,7 @@ class Parts:
         """For parameters that have come to be trained. They get arenas of their own, so no older state moves."""
         plan = extend_plan(self.plan, self.store.teams)
         parts = Parts(plan, self.store.teams, self.unfilled.names, self)
-        parts.edits.take_over(self.edits)
+        parts.edits.edited = self.edits.edited
         parts.step.reports.take_over(self.step.reports)
         for schedule, weight_fn in self._schedules.items():
             parts.attach(schedule, weight_fn)
@@ -104,24 +148,13 @@ class Parts:
             notes.append(f"units: {self.gathering.describe()}")
         if self.plan.settings.overlap_gather:
             notes.append(f"overlap_gather: {f'off, because {why}' if (why := self.overlap.why_off) else 'on'}")
-        return "\n".join([*_inspect.summary(self.store), *notes, *self.graphs.describe()])
-
-    def warn_about_lost_state(self) -> None:
-        if lost := sorted(self.store.left_out.intersection(param.role.name for param in self.plan.params)):
-            self.store.left_out.difference_update(lost)
-            warnings.warn(
-                f"{lost[0]!r} was frozen when the checkpoint was loaded, so the optimizer state that was saved for it "
-                "was left out, and it now starts afresh. To resume, unfreeze and add groups before load().",
-                stacklevel=4,
-            )
+        return "\n".join([*_inspect.summary(self.store, self.entry.buffers.nbytes), *notes, *self.graphs.describe()])
 
     def let_go(self) -> None:
-        """The wrapper was dropped. The forward keeps its autocast, as the weights keep their type."""
-        lost = [arena.family.optimizer for arena in self.plan.arenas if self.store.forget_state(arena)]
+        """The wrapper was dropped."""
         self.window.abandon()
         self.undo.run(lasting_too=False)
-        for position in set(lost):
-            LostState(self.plan.optimizers.stock[position])
+        self.store.leave(keep_state="sharded", with_masters=True)
 
 
 def _call_each(*functions: Callable[[], None]) -> None:

@@ -1,14 +1,15 @@
 """What a member of the public class checks before it does its work, and how it meets the other ranks."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
 
 from ._checkpoint.plain import Export
-from ._gradients.agreement import Facts, Local, Row
+from ._gradients.agreement import Facts, Flag, Local, Row
 from ._gradients.window import Window
+from ._hooks.buffers import Buffers
 from ._hooks.edits import Edits
 from ._hooks.gathering import HEARD_BY_ALL
 from ._hooks.guard import Guard
@@ -31,6 +32,7 @@ class Entry:
         self._plan, self._counters = store.plan, store.counters
         self._window, self._edits, self._guard = window, edits, guard
         self._store, self._homes, self._parked = store, homes, False
+        self.buffers = Buffers(store)
         self.on_parking: Callable[[], None] = lambda: None
         self.stepping = False  # and perhaps in the step's closure or hooks
         self._in_closure = False
@@ -74,7 +76,7 @@ class Entry:
             if not self._store.parked:  # as it is after an exit that ran out of memory
                 self._edits.follow()
 
-        self.meet("parked", check, about=[])
+        self.meet("parked", check)
         try:
             self._parked = True
             self.on_parking()
@@ -108,8 +110,8 @@ class Entry:
         if options.ema:
             self._store.require_average()
 
-    def to_unwrap(self, keep_state: bool, widen_frozen: bool, on_cpu: bool) -> None:
-        one_of("keep_state", keep_state, (True, False))
+    def to_unwrap(self, keep_state: bool | str, widen_frozen: bool, on_cpu: bool) -> None:
+        one_of("keep_state", keep_state, (True, False, "sharded"))
         one_of("widen_frozen", widen_frozen, (True, False))
         one_of("on_cpu", on_cpu, (True, False))
         check_unsharding(self._plan, on_cpu)
@@ -161,34 +163,27 @@ class Entry:
         finally:
             self._in_closure = False
 
-    def read_alone(self, params: Sequence[Param]) -> None:
-        self.to_read()
-        self._edits.judge_alone(params)
-
     # With the other ranks. An error from any rank's checks is raised on all.
 
-    def meet(
-        self, call: str, *checks: Callable[[], Any], about: Sequence[Param] | None = None, checks_copies: bool = False
-    ) -> None:
-        """Afterwards no round is in flight, and the masters of `about`, or of all, are right to read."""
+    def meet(self, call: str, *checks: Callable[[], Any], checks_copies: bool = False) -> None:
+        """Afterwards no round is in flight."""
 
         def describe() -> Local:
             for check in checks:
                 check()
-            return Local(edited=self._edits.suspects if about is None else self._edits.suspects.intersection(about))
+            return Local(edited=self._edits.edited if checks_copies else ())
 
-        self._judge_edits(self._window.catch_up(call, describe), checks_copies)
+        self._compare_edits(self._window.catch_up(call, describe))
 
     def ask_about(self, member: str, tensor: Any) -> Param | None:
         """Meet the ranks that hold a parameter. Returns it, unless it is frozen."""
         plan = self._plan
         param, name = plan.trained.get(id(tensor)), plan.name_of(tensor)
-        about = [] if param is None else [param]
         if plan.topology.same_names:
-            self.meet(f"{member}({plan.shared_name(name)})", self.to_read, about=about)
+            self.meet(f"{member}({plan.shared_name(name)})", self.to_read)
         else:  # pipeline stages ask about different parameters, but a stage's ranks have all begun the same rounds
             self._window.drain()
-            self.read_alone(about)
+            self.to_read()
         return param
 
     def settle(self, call: str, groups: Groups) -> Facts:
@@ -202,10 +197,11 @@ class Entry:
             if call != "step":
                 return Local()
             self.outside_temporary("step")
-            return Local(rules=self._rules(), edited=self._edits.suspects)
+            flags = [Flag.RESIZED] if self.buffers.look() else []
+            return Local(flags, self._rules(), self._edits.edited)
 
         facts = self._window.settle(call, describe)
-        self._judge_edits(facts, checks_copies=True)
+        self._compare_edits(facts)
         return facts
 
     def agree_on(self, number: Callable[[], int], otherwise: int, groups: Groups) -> tuple[int, ...]:
@@ -216,9 +212,9 @@ class Entry:
             if self._temporary:
                 return Local(number=otherwise)
             self.to_reduce(groups)
-            return Local(rules=self._rules(), edited=self._edits.suspects, number=number())
+            return Local(rules=self._rules(), edited=self._edits.edited, number=number())
 
-        self._judge_edits(facts := self._window.catch_up("graphed", describe), checks_copies=True)
+        self._compare_edits(facts := self._window.catch_up("graphed", describe))
         return tuple(facts.numbers.tolist())
 
     @contextmanager
@@ -241,9 +237,10 @@ class Entry:
         if len(self._plan.hosts) == 1:
             return {}
         # A state dict of ours brings its steps.
-        history = hash((counters.steps, counters.loaded_alone, rest, counters.skip_norm_above or 0))
+        clipped = frozenset(self._window.holdings.clipped)
+        history = hash((counters.steps, counters.loaded_alone, rest, counters.skip_norm_above or 0, clipped))
         return {group: value + history for group, value in self._plan.optimizers.checksums().items()}
 
-    def _judge_edits(self, facts: Facts, checks_copies: bool) -> None:
+    def _compare_edits(self, facts: Facts) -> None:
         if (edited := facts.rows[Row.EDITED]).any():
-            self._edits.judge([param for param in self._plan.params if edited[param.role.index]], checks_copies)
+            self._edits.compare([param for param in self._plan.params if edited[param.role.index]])

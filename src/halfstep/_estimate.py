@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from ._optimizer import Optimizer
-from ._plan.footprint import Estimate, footprint
+from ._plan.footprint import Estimate, with_advice
 from ._plan.settings import one_of
 from ._plan.survey import imagine_plan
 
@@ -18,7 +18,8 @@ def estimate(
 ) -> Estimate:
     """Bytes on a rank by kind, for AdamW on a GPU, without allocating or communicating.
 
-    >>> print(estimate(torch.nn.Linear(1024, 1024, bias=False, device="meta"), moments="packed").total // 2**20)
+    >>> layer = torch.nn.Linear(1024, 1024, bias=False, device="meta", dtype=torch.bfloat16)
+    >>> print(estimate(layer, moments="packed").total // 2**20)
     8
 
     Args:
@@ -40,4 +41,4 @@ def estimate(
             )
     call = inspect.signature(Optimizer).bind(model, None, **{"precision": "bf16"} | options)
     call.apply_defaults()
-    return footprint(imagine_plan(call.arguments, ranks, torch.device("cuda", 0)), accumulating)
+    return with_advice(imagine_plan(call.arguments, ranks, torch.device("cuda", 0)), accumulating)

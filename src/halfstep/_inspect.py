@@ -52,7 +52,7 @@ def _copies_share_a_layout(param: Param) -> bool:
     return not sharing.sharded or len(sharing.copies) == len(sharing.exchange) * len(sharing.summed)
 
 
-def summary(store: Store) -> list[str]:
+def summary(store: Store, buffer_bytes: int) -> list[str]:
     plan, settings, mesh = store.plan, store.plan.settings, store.plan.settings.meshes[0]
     ranks = " x ".join(f"{name} {size}" for name, size in zip(mesh.names, mesh.shape))
     counters = store.counters
@@ -71,6 +71,7 @@ def summary(store: Store) -> list[str]:
         "bytes sent per step" + (" and backward:" if plan.optimizers.stage == 2 or plan.gathers else ":"),
         memory.row(f"gradients ({', '.join(wires)})" if wires else "gradients", gradients),
         memory.row("weights", weights),
+        *([memory.row("buffers", buffer_bytes)] if buffer_bytes else []),
         *_savings(plan),
         *(
             f"NCCL: the all-to-all among {len(ranks)} ranks takes up to {all_to_all_bytes(len(ranks)) / 2**20:,.0f} "

@@ -17,19 +17,16 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import _inspect
-from ._assembly import Parts
+from ._assembly import Parts, build
 from ._checkpoint import load, plain, save, stateful
 from ._checkpoint.weights import load_weights
 from ._hooks.autocast import autocast_of
 from ._hooks.guard import STATE_IS_ELSEWHERE, NoState
 from ._hooks.likeness import cast_like
-from ._hooks.preparing import prepare
 from ._hooks.sharding import unshard
-from ._plan.room import taking_over
 from ._plan.settings import DTYPE_NAMES, LossScale, one_of, read_limit
 from ._plan.survey import TAKEN
 from ._report import StepReport, norms_by_name
-from ._torch.collectives import Teams
 from ._torch.private import outside_compiler, phase, run_state_dict_hooks
 
 _Scope = Literal["element", "parameter", "model"]
@@ -51,8 +48,9 @@ class Optimizer(torch.optim.Optimizer):
         model: a module, or a list of modules.
         optimizer: a stock optimizer, or a list of them that share one norm, scale and decision to skip.
         precision: "fp32", "bf16" or "fp16", or the torch dtype.
-        storage: for 16 bits. "master": 16-bit weights with exact fp32 masters. "fp32": fp32 weights and
-            autocast only. "stochastic": 16-bit weights, rounded stochastically, and no masters.
+        storage: "auto": each weight keeps the type that it came in, and a 16-bit one gets an exact fp32 master.
+            "master": fp32 weights become 16-bit ones with masters too. "fp32": fp32 weights and autocast only.
+            "stochastic": 16-bit weights, rounded stochastically, and no masters.
         keep_fp32: `fnmatch` patterns. A parameter so named stays fp32; a module also computes in fp32.
         output_dtype: what the model's 16-bit outputs are cast to. None leaves them.
         loss_scale: "auto" (dynamic for fp16, else none), a static number, a `LossScale`, or None.
@@ -69,7 +67,8 @@ class Optimizer(torch.optim.Optimizer):
         moments: "fp32", or "packed" for AdamW's and Adam's two moments in 16 bits together, or SGD's in bf16.
         grad_dtype: None, or torch.bfloat16 to keep sums of gradients in bf16, rounded stochastically.
         offload: whether masters and optimizer state live in pinned host memory.
-        autocast: False computes in the weights' own 16-bit type, and casts the model's floating inputs to it.
+        autocast: False computes in 16-bit weights' own type, and casts the model's floating inputs to it.
+        broadcast_buffers: whether every step gives all ranks the first one's persistent buffers, as DDP does.
         ema_decay: keeps a moving average of the masters: a number, or a function of the count of steps taken.
         skip_norm_above: a step whose gradient norm exceeds this is skipped.
         mesh: a `DeviceMesh` with named dimensions, or a list of them. By default all ranks are data-parallel.
@@ -83,7 +82,7 @@ class Optimizer(torch.optim.Optimizer):
         optimizer: torch.optim.Optimizer | Sequence[torch.optim.Optimizer],
         *,
         precision: str | torch.dtype,
-        storage: str = "master",
+        storage: str = "auto",
         keep_fp32: Sequence[str] = (),
         output_dtype: torch.dtype | None = torch.float32,
         loss_scale: Literal["auto"] | float | LossScale | None = "auto",
@@ -100,6 +99,7 @@ class Optimizer(torch.optim.Optimizer):
         grad_dtype: torch.dtype | None = None,
         offload: bool = False,
         autocast: bool = True,
+        broadcast_buffers: bool = True,
         ema_decay: float | Callable[[int], float] | None = None,
         skip_norm_above: float | None = None,
         mesh: DeviceMesh | Sequence[DeviceMesh] | None = None,
@@ -107,20 +107,12 @@ class Optimizer(torch.optim.Optimizer):
         tied: Sequence[Sequence[str]] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        teams = Teams()
-        try:
-            plan, were_meta = prepare(arguments, teams)
-            with taking_over():
-                parts = Parts(plan, teams, were_meta)
-        except Exception:
-            teams.close()
-            raise
+        parts = build(arguments)
         self._itself = weakref.ref(self)  # Lightning runs these methods on an object that only forwards reads
         self._adopt(parts)
-        plain.carry_on(parts.store)
-        first, *others = plan.optimizers.stock
+        first, *others = parts.plan.optimizers.stock
         # Not __init__, which would copy the groups: these are the stock optimizer's own, and stay live.
-        groups = list(plan.optimizers.groups) if others else first.param_groups
+        groups = list(parts.plan.optimizers.groups) if others else first.param_groups
         super().__setstate__({"defaults": dict(first.defaults), "param_groups": groups})
         setattr(self, TAKEN, True)
 
@@ -135,7 +127,6 @@ class Optimizer(torch.optim.Optimizer):
         parts = self._parts.extended()
         self._on_drop.detach()
         (self._itself() or self)._adopt(parts)
-        parts.warn_about_lost_state()
 
     def _follow_thawing(self) -> None:
         """Between steps, begin to train what has been unfrozen. Then this is collective."""
@@ -222,6 +213,8 @@ class Optimizer(torch.optim.Optimizer):
         """The loss times the loss scale, for code that calls `.backward()` or `autograd.grad` itself."""
         if not isinstance(loss, Tensor):
             raise TypeError(f"scale takes the loss as a tensor, not {type(loss).__name__}.")
+        if not self._parts.plan.gathers:
+            self._follow_thawing()
         return self._parts.window.scale(loss)
 
     @outside_compiler
@@ -254,8 +247,8 @@ class Optimizer(torch.optim.Optimizer):
 
     @outside_compiler
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Discard what has been accumulated. Either way `p.grad` becomes None: nothing is ever zeroed."""
-        self._parts.window.holdings.discard()
+        """Discard what has been accumulated. With `set_to_none=False`, a gradient of zeros stays."""
+        self._parts.window.holdings.zero_grad(set_to_none)
 
     def graphed(self, fn: Callable[_P, _Result]) -> Callable[_P, _Result]:
         """`fn`, which takes tensors and runs whole steps, sped up: on CUDA it replays as one graph. Collective.
@@ -321,12 +314,6 @@ class Optimizer(torch.optim.Optimizer):
         names = self._parts.plan.topology.trained
         return norms_by_name(names, reduced.used, reduced.totals.squares.cpu().numpy(), float(reduced.unscale))
 
-    def sync_masters(self) -> None:
-        """Have the masters follow weights that were edited through `.data`, or unfrozen. Call it on every rank."""
-        self._follow_thawing()
-        self._parts.edits.follow()
-        self._parts.edits.suspect_all()
-
     def temporary_weights(self) -> AbstractContextManager[None]:
         """A context on whose exit whatever was done to the weights is undone exactly. Call it on every rank.
 
@@ -371,10 +358,11 @@ class Optimizer(torch.optim.Optimizer):
         """Resume from `save`, on any layout, whole or not at all. Returns `extra`. Collective."""
         self._follow_thawing()
         parts = self._parts
-        parts.entry.meet("load", partial(parts.entry.outside_temporary, "load"), self._check, about=[])
+        parts.entry.meet("load", partial(parts.entry.outside_temporary, "load"), self._check)
 
         def finish() -> None:
             parts.window.close()  # any gradients belong to the old weights
+            parts.window.holdings.placeholders.hide(parts.plan.params)
             parts.updater.publish_all()
 
         extra = load.load(parts.store, path, finish)
@@ -389,14 +377,14 @@ class Optimizer(torch.optim.Optimizer):
         self._follow_thawing()
         parts = self._parts
         parts.entry.meet("load_weights", partial(parts.entry.between_steps, "load_weights"), self._check)
-        load_weights(parts.store, path, parts.edits.settle, parts.updater.publish_all)
+        load_weights(parts.store, path, parts.updater.publish_all)
         parts.unfilled.review()
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the state, masters included, for `torch.distributed.checkpoint`."""
         run_state_dict_hooks(self, "state_dict_pre")
         self._parts.entry.outside_average()
-        self._parts.entry.read_alone(self._parts.plan.params)
+        self._parts.entry.to_read()
         return run_state_dict_hooks(self, "state_dict_post", stateful.state_dict(self._parts.store))
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -413,6 +401,7 @@ class Optimizer(torch.optim.Optimizer):
         else:
             stateful.load_state_dict(parts.store, given)
             parts.edits.mark_written()
+        parts.after_own_code()
         run_state_dict_hooks(self, "load_state_dict_post")
 
     def export(
@@ -440,10 +429,13 @@ class Optimizer(torch.optim.Optimizer):
         whole = plain.export_state(store, keeps) if optimizer_state else plain.export_weights(store, options, keeps)
         return run_state_dict_hooks(self, "state_dict_post", whole) if optimizer_state and whole else whole
 
-    def unwrap(self, *, keep_state: bool = True, widen_frozen: bool = True, on_cpu: bool = False) -> tuple[Any, Any]:
+    def unwrap(
+        self, *, keep_state: bool | Literal["sharded"] = True, widen_frozen: bool = True, on_cpu: bool = False
+    ) -> tuple[Any, Any]:
         """Give back the model, plain and fp32, and the stock optimizer holding the full state. Collective.
 
-        `keep_state=False` drops the state. With `widen_frozen=False`, frozen weights get the type that they came in.
+        `keep_state=False` drops the state, and "sharded" leaves each rank's part on the host, for a later wrapper.
+        With `widen_frozen=False`, frozen weights get the type that they came in.
         With `on_cpu=True`, trained weights and state are put together on the CPU. Frozen weights stay put.
         """
         parts = self._parts

@@ -11,9 +11,10 @@ from torch import Tensor
 
 from ._checkpoint.state_check import StateCheck
 from ._entry import Entry, Groups
+from ._gradients.access import Access
+from ._gradients.agreement import Flag
 from ._gradients.norms import Norms, Reduced, clip_factor
 from ._gradients.window import Window
-from ._hooks.edits import Edits
 from ._hooks.guard import Guard
 from ._kernels.decision import Outcome
 from ._report import Reports, StepReport
@@ -26,13 +27,13 @@ from ._update.updater import Updater
 
 
 class Step:
-    def __init__(
-        self, store: Store, window: Window, updater: Updater, entry: Entry, edits: Edits, guard: Guard
-    ) -> None:
+    def __init__(self, store: Store, window: Window, updater: Updater, entry: Entry, guard: Guard) -> None:
         self._plan, self._counters, self._norms = store.plan, store.counters, Norms(store)
-        self._window, self._updater, self._entry, self._edits, self._guard = window, updater, entry, edits, guard
+        self._window, self._updater, self._entry, self._guard = window, updater, entry, guard
         self._state_check = StateCheck(store)
-        self._host = store.teams.host
+        self._host, self._values = store.teams.host, window.holdings.values
+        reduce = partial(self.reduce, groups=store.plan.optimizers.groups)
+        window.holdings.placeholders.access = Access(store, window.holdings, self._norms, reduce)
         self.reports = Reports(store.plan.device)
         self.reduced: Reduced | None = None  # the last one
 
@@ -40,7 +41,6 @@ class Step:
         self.require(closure)
         self._window.refuse_foreign_graph()
         self.reports.deliver()
-        self._edits.note_step()
         self._entry.stepping = True
         try:
             with self._guard.users_hooks():
@@ -58,7 +58,6 @@ class Step:
                 order, report = self._decide(reduced)
                 try:
                     if reduced.used.any():
-                        self._edits.settle()
                         with self._guard.lifted():
                             self._updater.update(order, reduced.uploaded, self._window.forward_order())
                 except torch.OutOfMemoryError:  # the other ranks may have had room, and go on to the check
@@ -77,14 +76,16 @@ class Step:
     def _total(self, call: str, groups: Groups) -> Reduced:
         with phase("halfstep.reduce"):
             facts, commits = self._entry.settle(call, groups), call == "step"
+            if commits:
+                self._entry.buffers.broadcast(facts.flags[Flag.RESIZED])
             options = {rule: rule.options for rule in self._updater.rules if commits}
             self.reduced = self._norms.total(self._window.losses, facts, commits, options)
         return self.reduced
 
     def _decide(self, reduced: Reduced) -> tuple[Order, StepReport]:
         with phase("halfstep.decide"):
-            self._norms.decide(reduced, self._window.holdings.clip_factor)
-            order = Order(reduced.totals, reduced.clips, reduced.uploaded["clips"])
+            self._norms.decide(reduced, self._values.shared_clip, clips := self._values.clips_by_index())
+            order = Order(reduced.totals, reduced.clips, reduced.uploaded["clips"], clips)
             return order, StepReport(self._plan.topology.trained, reduced)
 
     def _check_state(self, reduced: Reduced, report: StepReport) -> None:
@@ -114,21 +115,20 @@ class Step:
 
     @torch.no_grad()
     def reduce(self, call: str, groups: Groups) -> Reduced:
-        self._norms.decide(reduced := self._total(call, groups))
+        self._norms.decide(reduced := self._total(call, groups), None, self._values.clips_by_index())
         return reduced
 
     def clip(self, limit: float, order: float, groups: Groups) -> Tensor:
-        reduced, held = self.reduce(f"clip_grad_norm({limit}, {order})", groups), self._window.holdings
-        norm = self._norms.shared_norm(reduced, order)
+        reduced, held = self.reduce(f"clip_grad_norm({limit}, {order})", groups), self._values
+        norm = self._norms.shared_norm(reduced, order, held.clips_by_index())
         factor = clip_factor(norm, limit)
         if reduced.used.any():
-            held.clip_factor = factor if held.clip_factor is None else factor.minimum(held.clip_factor)
+            held.shared_clip = factor if held.shared_clip is None else factor.minimum(held.shared_clip)
         return norm.float()
 
     def switch_mode(self, mode: str, rules: Sequence[Rule]) -> None:
         self._entry.outside_temporary(mode)
-        self._entry.read_alone(self._plan.params)
-        self._edits.settle()
+        self._entry.to_read()
         with holding_signals(), self._counters.changing(f"{mode}()"):
             for rule in (rule for rule in rules if mode in rule.modes):
                 self._updater.publish(rule.modes[mode]())
@@ -154,7 +154,6 @@ class Step:
         self._entry.meet(
             "step(closure)", partial(self._entry.outside_temporary, "step"), self._entry.to_read, checks_copies=True
         )
-        self._edits.settle()
         with holding_signals(), torch.no_grad(), suppress(_Skipped), self._guard.lifted():
             self._updater.start_averages()
             self._updater.search(evaluate)

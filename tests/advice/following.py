@@ -7,7 +7,7 @@ import warnings
 import pytest
 import torch
 from reference import Probe, assert_close, exact_gradient, stock_step, twin
-from small import rank_and_world
+from small import NARROW, rank_and_world
 
 import halfstep
 
@@ -51,7 +51,9 @@ def optimizer_each(model):
 
 
 def wrap(model, stock=None, precision="bf16", **settings):
-    return halfstep.Optimizer(model, one_group(model) if stock is None else stock, precision=precision, **settings)
+    return halfstep.Optimizer(
+        model, one_group(model) if stock is None else stock, precision=precision, **NARROW | settings
+    )
 
 
 class Pair:

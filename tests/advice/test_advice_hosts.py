@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from following import Pair, says
+from small import NARROW
 
 import halfstep
 from halfstep._cli import main, record, train
@@ -189,7 +190,7 @@ def packs_after_running_out(folder):
 
     @functools.wraps(construct)  # estimate reads its signature
     def cramped(opt, model, stock, **options):
-        if halfstep.estimate(model, **options).total >= halfstep.estimate(model, precision="fp32").total:
+        if halfstep.estimate(model, **NARROW | options).total >= halfstep.estimate(model, precision="fp32").total:
             raise torch.OutOfMemoryError
         construct(opt, model, stock, **options)
 

@@ -13,6 +13,7 @@ import torch
 from following import says
 from internals import as_on_nccl
 from reference import Probe, assert_close, assert_equal, masters, stock_step, twin, weights
+from small import NARROW
 
 import halfstep
 from halfstep._store.buffer import Buffer
@@ -47,7 +48,7 @@ class Run:
                 getattr(model, name).requires_grad_(False)
 
     def wrap(self, **settings):
-        self.opt = halfstep.Optimizer(self.model, self.stock, precision="bf16", **settings)
+        self.opt = halfstep.Optimizer(self.model, self.stock, precision="bf16", **NARROW | settings)
         return self
 
     def train(self, tolerance=1e-5):
@@ -223,7 +224,9 @@ def test_a_model_whose_init_weights_failed_is_built_again():
     def wrap(init_weights):
         model = torch.nn.Linear(2, 2, bias=False, device="meta")
         stock = torch.optim.AdamW(model.parameters())
-        return halfstep.Optimizer(model, stock, precision="bf16", init_weights=init_weights).full_param(model.weight)
+        return halfstep.Optimizer(
+            model, stock, precision="bf16", storage="master", init_weights=init_weights
+        ).full_param(model.weight)
 
     with pytest.raises(torch.OutOfMemoryError, match=BUILD_AGAIN):
         wrap(mock.Mock(side_effect=torch.OutOfMemoryError))

@@ -8,6 +8,7 @@ from following import says
 from reference import assert_equal, masters, weights
 from safetensors.torch import load_file, save_file
 from sharded_models import Block, Net, Twins, adamw, build, llama, loss_of
+from small import NARROW
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
@@ -103,7 +104,7 @@ def test_two_ranks_follow_the_advice(ranks, case):
 def on_meta(make=llama, **settings):
     with torch.device("meta"):
         model = make()
-    return model, halfstep.Optimizer(model, adamw(model.parameters()), precision="bf16", **settings)
+    return model, halfstep.Optimizer(model, adamw(model.parameters()), precision="bf16", **NARROW | settings)
 
 
 def loads(path, want, make=llama):
@@ -166,7 +167,7 @@ def test_a_new_head_comes_from_from_pretrained(tmp_path):
     with says("use from_pretrained, in the host's memory, and wrap that"):
         on_meta(lambda: hf.LlamaForTokenClassification(plain.config))[1].load_weights(tmp_path)
     model = hf.LlamaForTokenClassification.from_pretrained(tmp_path)
-    opt = halfstep.Optimizer(model, adamw(model.parameters()), precision="bf16", zero_stage=3)
+    opt = halfstep.Optimizer(model, adamw(model.parameters()), precision="bf16", storage="master", zero_stage=3)
     assert_equal(opt.full_param(model.model.embed_tokens.weight), plain.lm_head.weight.detach())
 
 

@@ -28,7 +28,9 @@ def loss_at(model, step):
 
 
 def wrap(model, stock):
-    return halfstep.Optimizer(model, stock, precision="fp16", loss_scale=halfstep.LossScale(8, growth_interval=3))
+    return halfstep.Optimizer(
+        model, stock, precision="fp16", storage="master", loss_scale=halfstep.LossScale(8, growth_interval=3)
+    )
 
 
 def write_sample(path):

@@ -12,7 +12,7 @@ import halfstep
 
 def wrapped(rule, seed=0):
     model = Probe(seed, w=(8,))
-    return model, halfstep.Optimizer(model, rule(model.parameters()), precision="bf16")
+    return model, halfstep.Optimizer(model, rule(model.parameters()), precision="bf16", storage="master")
 
 
 @pytest.mark.parametrize("rule", [torch.optim.RMSprop, torch.optim.AdamW])

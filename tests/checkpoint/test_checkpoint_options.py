@@ -150,7 +150,7 @@ def test_export_can_keep_the_models_own_keys(ranks, world):
 
 def leaves_the_stock_optimizer_plain():
     stock = stock_adamw(model := mlp())
-    opt = halfstep.Optimizer(model, stock, precision="fp16")
+    opt = halfstep.Optimizer(model, stock, precision="fp16", storage="master")
     step(model, opt)
     opt.unwrap()
     assert not [name for name, value in vars(stock).items() if callable(value) or (name.endswith("hooks") and value)]

@@ -20,6 +20,7 @@ from reference import (
     two_groups,
     weights,
 )
+from small import NARROW
 from torch import nn
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from torch.distributed.device_mesh import init_device_mesh
@@ -45,7 +46,7 @@ def loss_at(model, step):
 
 def wrapped(rule="adamw", seed=0, steps=(), precision="bf16", **settings):
     model = Probe(seed, **SHAPES).to(device)
-    opt = halfstep.Optimizer(model, RULES[rule](model), precision=precision, bucket_mb=5e-5, **settings)
+    opt = halfstep.Optimizer(model, RULES[rule](model), precision=precision, bucket_mb=5e-5, **NARROW | settings)
     return model, train(model, opt, steps)
 
 
@@ -94,7 +95,7 @@ def stages_through_torchs_checkpoint(path, step):
     if dist.get_world_size() > 1:
         delattr(model, "ba"[dist.get_rank()])
     groups = [{"params": [p], "lr": 9.0 if step else rates[name]} for name, p in model.named_parameters()]
-    opt = halfstep.Optimizer(model, torch.optim.AdamW(groups), precision="bf16", mesh=mesh)
+    opt = halfstep.Optimizer(model, torch.optim.AdamW(groups), precision="bf16", storage="master", mesh=mesh)
     if step:
         dcp.load({"opt": opt}, checkpoint_id=path / str(step - 1))
     opt.minimize(model(**{name: exact_gradient(p.shape, step) for name, p in model.named_parameters()}))
@@ -255,7 +256,7 @@ class Net(nn.Module):
 def wrapped_net(seed, steps=0, **settings):
     model = Net(seed).to(device)
     groups = [{"params": [*model.embed.parameters(), *model.norm.parameters()]}, {"params": model.frozen.parameters()}]
-    opt = halfstep.Optimizer(model, torch.optim.AdamW(groups, lr=0.1), precision="bf16", **settings)
+    opt = halfstep.Optimizer(model, torch.optim.AdamW(groups, lr=0.1), precision="bf16", **NARROW | settings)
     for step in range(steps):
         opt.minimize(model((torch.arange(3, device=device) + step + dist.get_rank()) % 5).square().mean())
     return model, opt
@@ -342,9 +343,9 @@ def rewraps():
     _, stock = second.unwrap()
     other.added = nn.Parameter(torch.ones(3))
     stock.add_param_group({"params": [other.added]})
-    second = halfstep.Optimizer([other], [stock], **settings)
+    second = halfstep.Optimizer([other], [stock], **NARROW | settings)
     assert second.unwrap() == ([other], [stock])
-    second = train(other, halfstep.Optimizer(other, stock, **settings), range(2, 4))
+    second = train(other, halfstep.Optimizer(other, stock, **NARROW | settings), range(2, 4))
     assert_equal(weights(other), weights(model) | {"added": torch.ones(3).half()})
     assert second.loss_scale == opt.loss_scale == 16
 
@@ -360,7 +361,9 @@ def split_weights(path):
     for step in range(2):
         model = Probe(step, a=(7, 5))
         model.a = nn.Parameter(distribute_tensor(model.a.data, mesh["tp"], [Shard(0)]))
-        opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters(), lr=0.1), precision="bf16", mesh=mesh)
+        opt = halfstep.Optimizer(
+            model, torch.optim.AdamW(model.parameters(), lr=0.1), precision="bf16", storage="master", mesh=mesh
+        )
         if step:
             dcp.load({"opt": opt}, checkpoint_id=path)
         gradient = exact_gradient((7, 5), step)
@@ -383,7 +386,7 @@ def test_split_weights_pass_through_torchs_checkpoint_and_unwrap(ranks, tmp_path
 def test_saving_one_layer_does_not_save_the_others(tmp_path):
     safetensors = pytest.importorskip("safetensors.torch")
     model = nn.Sequential(nn.Linear(300, 300), nn.Linear(2, 2))
-    opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16")
+    opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16", storage="master")
     for get in (model.state_dict, opt.export, lambda: opt.unwrap()[0].state_dict()):
         state = get()
         torch.save({name: state[name] for name in ("1.weight", "1.bias")}, tmp_path / "tiny.pt")
@@ -394,7 +397,7 @@ def test_saving_one_layer_does_not_save_the_others(tmp_path):
 def export_beyond_fp16():
     model = Probe(a=(40,))
     model.a.data[-1] = 1e6
-    opt = halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16")
+    opt = halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16", storage="master")
     with pytest.raises(ValueError, match=r"'a' has values too large for torch.float16"):
         opt.export(dtype=torch.float16)
     assert opt.export(dtype=torch.bfloat16, rank0_only=False)["a"].isfinite().all()

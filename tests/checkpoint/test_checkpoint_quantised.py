@@ -5,6 +5,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 from reference import Probe, assert_equal, exact_gradient, masters, stock_step, twin, weights
+from small import NARROW
 from torch.testing._internal.two_tensor import TwoTensor
 
 import halfstep
@@ -52,7 +53,7 @@ Bitsandbytes = type("AdamW8bit", (InBlocks,), {"__module__": "bitsandbytes.optim
 
 
 def wrap(model, rule, **options):
-    return halfstep.Optimizer(model, rule(model.parameters()), precision="bf16", **options)
+    return halfstep.Optimizer(model, rule(model.parameters()), precision="bf16", **NARROW | options)
 
 
 def loss(model, step):
@@ -101,7 +102,7 @@ def test_an_unknown_optimizers_subclass_is_refused_as_soon_as_it_exists():
     loss(model, 0).backward()
     stock_step(stock := InASubclass(model.parameters()))
     with pytest.raises(TypeError, match=IN_A_SUBCLASS):
-        halfstep.Optimizer(model, stock, precision="bf16", update_scope="element")
+        halfstep.Optimizer(model, stock, precision="bf16", storage="master", update_scope="element")
 
 
 def blocks_on_two_ranks(path):

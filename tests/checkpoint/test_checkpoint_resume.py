@@ -19,7 +19,7 @@ from reference import (
     two_groups,
     weights,
 )
-from small import rank_and_world
+from small import NARROW, rank_and_world
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
@@ -146,7 +146,7 @@ def leg(path, number, rule):
             delattr(model, name)
             gradients.pop(name, None)
     stock = RULES[rule](two_groups(model, lr=0.02 if number == 0 else 7.0))
-    opt = halfstep.Optimizer(model, stock, mesh=mesh, bucket_mb=(number + 1) * 5e-5, **settings)
+    opt = halfstep.Optimizer(model, stock, mesh=mesh, bucket_mb=(number + 1) * 5e-5, **NARROW | settings)
     strides = [p.stride() for p in model.parameters()]
     if number:
         assert opt.load(path) == (number - 1, 0)
@@ -208,7 +208,7 @@ def experts(path, step, ep):
         gradients["stacked"] = gradients["stacked"][rank % ep, None]
     placements = {"stacked": {"ep": Shard(0)}} if ep > 1 else None
     stock = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
-    opt = halfstep.Optimizer(model, stock, precision="bf16", mesh=mesh, placements=placements)
+    opt = halfstep.Optimizer(model, stock, precision="bf16", storage="master", mesh=mesh, placements=placements)
     if step:
         opt.load(path)
     opt.minimize(model(**{n: gradients[n] * (1 if n == "dense" else ep) for n, _ in model.named_parameters()}))
@@ -293,7 +293,9 @@ def one_element(path):
     for rule in (torch.optim.Adam, torch.optim.RMSprop):
         for step in range(2):
             model = Probe(step, w=(1,), nothing=(0, 3))
-            opt = halfstep.Optimizer(model, rule(model.parameters()), precision="fp16", loss_scale=8, max_grad_norm=0.3)
+            opt = halfstep.Optimizer(
+                model, rule(model.parameters()), precision="fp16", storage="master", loss_scale=8, max_grad_norm=0.3
+            )
             if step:
                 opt.load(path)
             opt.minimize(model(w=torch.tensor([0.25 + step])))

@@ -24,6 +24,7 @@ import torch
 import torch.distributed as dist
 from internals import checkpoint_reader
 from reference import Probe, assert_equal, exact_gradient, masters
+from small import NARROW
 from torch import nn
 
 import halfstep
@@ -36,7 +37,7 @@ SHAPES = {"a": (4, 6), "b": (5,)}
 
 def wrapped(seed=0, steps=0, rule=torch.optim.AdamW, shapes=SHAPES, **settings):
     model = Probe(seed, **shapes)
-    opt = halfstep.Optimizer(model, rule(model.parameters(), lr=0.1), **{"precision": "bf16"} | settings)
+    opt = halfstep.Optimizer(model, rule(model.parameters(), lr=0.1), **NARROW | {"precision": "bf16"} | settings)
     for step in range(steps):
         opt.minimize(loss_at(model, step))
     return model, opt
@@ -414,7 +415,7 @@ def grouped(order, **options):
     for key, column in options.items():
         for group, value in zip(groups, column):
             group[key] = value
-    return halfstep.Optimizer(model, torch.optim.SGD(groups), precision="bf16")
+    return halfstep.Optimizer(model, torch.optim.SGD(groups), precision="bf16", storage="master")
 
 
 def test_groups_keep_their_own_options_whatever_their_order(tmp_path):
@@ -436,7 +437,9 @@ def test_trainable_only_leaves_frozen_weights_out(tmp_path):
     def adapted(seed, train_base=False):
         model = Probe(seed, base=(200, 200), adapter=(4,))
         model.base.requires_grad_(train_base)
-        return model, halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16")
+        return model, halfstep.Optimizer(
+            model, torch.optim.AdamW(model.parameters()), precision="bf16", storage="master"
+        )
 
     model, opt = adapted(0)
     opt.save(tmp_path, trainable_only=True)
@@ -461,7 +464,7 @@ def test_unusual_tensors_travel_in_small_pieces(tmp_path):
         model.register_buffer("sparse", (torch.eye(3) * (seed + 1)).to_sparse())
         model.register_buffer("expanded", torch.full((1, 2), seed).expand(9, 2))
         model.register_buffer("complex", torch.full((2,), 1j + seed).conj())
-        opt = halfstep.Optimizer(model, torch.optim.AdamW([model.trained]), precision="bf16")
+        opt = halfstep.Optimizer(model, torch.optim.AdamW([model.trained]), precision="bf16", storage="master")
         with torch.inference_mode():
             model.register_buffer("late", torch.full((2,), seed + 0.5))
         return model, opt
@@ -479,7 +482,7 @@ def test_unusual_tensors_travel_in_small_pieces(tmp_path):
 
 def test_a_save_says_what_it_leaves_out_of_the_models_state_dict(tmp_path):
     model = Probe(**SHAPES)
-    opt = halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16")
+    opt = halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16", storage="master")
     model.register_state_dict_post_hook(lambda module, state, *_: state.update(calibration=torch.ones(1)))
     with pytest.warns(UserWarning, match=r"leaves out 'calibration'.*get_extra_state"):
         opt.save(tmp_path)
@@ -487,7 +490,7 @@ def test_a_save_says_what_it_leaves_out_of_the_models_state_dict(tmp_path):
 
 def save_a_probe(path):
     model = Probe(a=(512,))
-    halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16").save(path)
+    halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16", storage="master").save(path)
 
 
 def test_a_load_keeps_few_files_open(ranks, tmp_path):
@@ -500,7 +503,7 @@ def test_a_load_keeps_few_files_open(ranks, tmp_path):
         return opened[-1]
 
     model = Probe(1, a=(512,))
-    opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16")
+    opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16", storage="master")
     with (
         mock.patch("halfstep._checkpoint.format.reader._MOST_OPEN", 2, create=True),
         mock.patch.object(checkpoint_reader(), "_opened", counting),

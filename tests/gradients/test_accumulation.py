@@ -232,7 +232,9 @@ def both_spellings(precision, own_clip):
         model = mlp()
         stock = torch.optim.AdamW(two_groups(model, lr=0.1, **own_clip), lr=0.02)
         scale = halfstep.LossScale(64, growth_interval=2)
-        opt = halfstep.Optimizer(model, stock, precision=precision, max_grad_norm=0.3, loss_scale=scale)
+        opt = halfstep.Optimizer(
+            model, stock, precision=precision, storage="master", max_grad_norm=0.3, loss_scale=scale
+        )
         reports = []
         for step in range(5):
             x, y = batch(step, rank)

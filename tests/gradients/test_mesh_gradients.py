@@ -9,6 +9,7 @@ import torch.distributed as dist
 from harness import collective_log
 from meshes import Language, Run, make_mesh, mean_loss, tokens
 from reference import DTYPES, Probe, assert_close, assert_equal, exact_gradient, masters, stock_step, weights
+from small import NARROW
 from torch import nn
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 
@@ -16,7 +17,9 @@ import halfstep
 
 
 def wrap(model, mesh, precision="fp32", rule=torch.optim.SGD, lr=1.0, **options):
-    return halfstep.Optimizer(model, rule(model.parameters(), lr=lr), precision=precision, mesh=mesh, **options)
+    return halfstep.Optimizer(
+        model, rule(model.parameters(), lr=lr), precision=precision, mesh=mesh, **NARROW | options
+    )
 
 
 def holding(**values):

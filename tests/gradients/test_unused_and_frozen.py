@@ -85,7 +85,7 @@ def test_empty_groups_keep_their_place():
     groups = [{"params": [], "lr": 0.1}, {"params": [model.w], "lr": 0.001}, {"params": []}]
     stock = torch.optim.SGD(groups, lr=7)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(stock, 0.5)
-    opt = halfstep.Optimizer(model, stock, precision="bf16")
+    opt = halfstep.Optimizer(model, stock, precision="bf16", storage="master")
     for _ in range(2):
         opt.minimize(model(w=128.0))
         scheduler.step()
@@ -98,7 +98,7 @@ def frozen_group(path):
     model.frozen.requires_grad_(False)
     plain = twin(model)
     stock = torch.optim.AdamW([{"params": [model.frozen]}, {"params": [model.w]}], lr=0.05, weight_decay=0.1)
-    opt = halfstep.Optimizer(model, stock, precision="bf16")
+    opt = halfstep.Optimizer(model, stock, precision="bf16", storage="master")
     opt.minimize(model(w=1.0, frozen=1.0))
     opt.save(path)
     opt.minimize(model(w=1.0, frozen=1.0))

@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from reference import ROUNDOFF, batch, masters, weights
+from small import NARROW
 from torch import nn
 from torch.nn.functional import mse_loss
 
@@ -65,7 +66,7 @@ def trained(compile_model, before, backend, precision, options):
     start = weights(model)
     run = compile_model(model, backend=counting, fullgraph=True) if before else model
     opt = halfstep.Optimizer(
-        run, torch.optim.SGD(model.parameters(), lr=0.1), precision=precision, bucket_mb=2e-4, **options
+        run, torch.optim.SGD(model.parameters(), lr=0.1), precision=precision, bucket_mb=2e-4, **NARROW | options
     )
     run = run if before else compile_model(model, backend=counting, fullgraph=True)
     for step, micro in itertools.product(range(4), range(2)):
@@ -114,5 +115,5 @@ def test_torchscript_with_weights_is_refused_and_left_as_it_was(nested):
     scripted = torch.jit.script(nn.Linear(2, 2))
     model = nn.Sequential(scripted) if nested else scripted
     with pytest.raises(ValueError, match=r"TorchScript.*torch\.compile"):
-        halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16")
+        halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16", storage="master")
     assert scripted.weight.dtype == torch.float32

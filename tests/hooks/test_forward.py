@@ -11,6 +11,7 @@ from typing import Optional
 import pytest
 import torch
 from reference import DTYPES, ROUNDOFF, assert_equal, batch, mlp, weights
+from small import NARROW
 from torch import nn
 from torch.nn.utils import parametrizations
 
@@ -57,7 +58,9 @@ LAYERS = {
 
 
 def wrap(model, precision="bf16", **settings):
-    return halfstep.Optimizer(model, torch.optim.SGD(model.parameters(), lr=0.1), precision=precision, **settings)
+    return halfstep.Optimizer(
+        model, torch.optim.SGD(model.parameters(), lr=0.1), precision=precision, **NARROW | settings
+    )
 
 
 def first(output):

@@ -10,7 +10,7 @@ import torch
 import torch.distributed as dist
 from internals import cpu_multiplies_in_16_bits
 from reference import ROUNDOFF, assert_close, assert_equal, batch, masters, mlp, twin, weights
-from small import summary_layers, summary_switch
+from small import NARROW, summary_layers, summary_switch
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -24,7 +24,7 @@ WIDTH = 6
 
 def wrap(model, precision="fp32", fuse_wgrad=True, **options):
     stock = torch.optim.SGD(model.parameters(), lr=0.1)
-    return halfstep.Optimizer(model, stock, precision=precision, fuse_wgrad=fuse_wgrad, **options)
+    return halfstep.Optimizer(model, stock, precision=precision, fuse_wgrad=fuse_wgrad, **NARROW | options)
 
 
 def gradients(opt, model):

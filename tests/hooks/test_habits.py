@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from reference import Probe, assert_close, assert_equal, batch, exact_gradient, masters, mlp, stock_step, weights
+from small import NARROW
 from torch import nn
 from torch.nn.functional import mse_loss
 from torch.utils.checkpoint import checkpoint
@@ -31,7 +32,7 @@ class Run:
             torch.optim.SGD([model.get_parameter(name) for name in held], lr=0.1, momentum=0.9) for model in self.models
         )
         self.settings = {"precision": "bf16", "zero_stage": stage, "bucket_mb": 1e-4} | settings
-        self.opt, self.calls = halfstep.Optimizer(self.model, self.inner, **self.settings), 0
+        self.opt, self.calls = halfstep.Optimizer(self.model, self.inner, **NARROW | self.settings), 0
 
     def loss(self):
         """This rank's loss. The plain model's, over all ranks, is backpropagated here."""
@@ -55,7 +56,7 @@ class Run:
         return self
 
     def wrap_again(self):
-        self.opt = halfstep.Optimizer(self.model, self.inner, **self.settings)
+        self.opt = halfstep.Optimizer(self.model, self.inner, **NARROW | self.settings)
 
     def round_plain(self, name):
         """Wrapping casts what it does not train, and keeps no master for it."""
@@ -193,7 +194,9 @@ def activation_checkpointing(stage):
         for call in (lambda f, x: f(x), lambda f, x: checkpoint(f, x, use_reentrant=reentrant)):  # noqa: B023
             model = mlp()
             optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-            opt = halfstep.Optimizer(model, optimizer, precision="bf16", zero_stage=stage, bucket_mb=2e-4)
+            opt = halfstep.Optimizer(
+                model, optimizer, precision="bf16", storage="master", zero_stage=stage, bucket_mb=2e-4
+            )
             for step in range(2):
                 x, y = batch(step, dist.get_rank())
                 with opt.autocast():
@@ -240,7 +243,7 @@ def step_hooks_that_edit_weights(stage):
         inner, stock = (rule(one.parameters(), **options) for one in (model, plain))
         for optimizer in (inner, stock):
             getattr(optimizer, f"register_step_{when}_hook")(clamp)
-        opt = halfstep.Optimizer(model, inner, precision=precision, zero_stage=stage, loss_scale=None)
+        opt = halfstep.Optimizer(model, inner, precision=precision, storage="master", zero_stage=stage, loss_scale=None)
         given = {name: exact_gradient(shape, 1) for name, shape in SHAPES.items()}
         for one, optimizer in ((model, opt), (plain, stock)):
             optimizer.step(partial(backpropagated, one, given))
@@ -368,7 +371,7 @@ def wrapping_twice(stage):
     run = Run(stage).train(1)
     for optimizer in (run.inner, run.opt, torch.optim.Adam(run.model.parameters())):
         with pytest.raises(ValueError, match=r"already wrapped.*unwrap\(\)"):
-            halfstep.Optimizer(run.model, optimizer, precision="bf16")
+            halfstep.Optimizer(run.model, optimizer, precision="bf16", storage="master")
     run.train(1)
 
 
@@ -436,7 +439,7 @@ def already_parallel():
     replicated = nn.parallel.DistributedDataParallel(mlp())
     for model in (replicated, nn.Sequential(replicated)):
         with pytest.raises(ValueError, match=r"is inside DistributedDataParallel.*Pass the plain model"):
-            halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16")
+            halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16", storage="master")
 
 
 def test_a_model_inside_ddp_is_refused(ranks):

@@ -12,7 +12,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from reference import assert_close, assert_equal, batch, weights
-from small import summary_entry, summary_switch
+from small import NARROW, summary_entry, summary_switch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -37,7 +37,9 @@ class OutOfOrder(nn.Module):
 def wrap(model, overlap=True, precision="fp32", **options):
     stock = torch.optim.AdamW(model.parameters(), lr=0.05)
     one_layer = WIDTH * WIDTH * (4 if precision == "fp32" else 2) / 2**20
-    return halfstep.Optimizer(model, stock, precision=precision, overlap_gather=overlap, bucket_mb=one_layer, **options)
+    return halfstep.Optimizer(
+        model, stock, precision=precision, overlap_gather=overlap, bucket_mb=one_layer, **NARROW | options
+    )
 
 
 def train(opt, model, step=0):

@@ -133,7 +133,7 @@ def test_gradients_travel_once_a_step_starting_in_the_last_backward(ranks, sched
 def small_pipeline(precision="fp32", loss_fn=mean_loss, **kwargs):
     part = Language().stage(dist.get_rank(), 2)
     stock = torch.optim.SGD(part.parameters(), lr=0.5)
-    opt = halfstep.Optimizer(part, stock, precision=precision, mesh=make_mesh(pp=2))
+    opt = halfstep.Optimizer(part, stock, precision=precision, storage="master", mesh=make_mesh(pp=2))
     stage = pipelining.PipelineStage(part, dist.get_rank(), 2, torch.device("cpu"))
     return part, opt, pipelining.ScheduleGPipe(stage, MICRO, loss_fn, **kwargs)
 

@@ -136,7 +136,7 @@ def test_a_list_of_modules_shares_one_step():
     first, second = nn.Linear(2, 2), nn.Linear(2, 1)
     plain = twin(nn.Sequential(first, second))
     stock = torch.optim.SGD([*first.parameters(), *second.parameters()], lr=1)
-    opt = halfstep.Optimizer([first, second], stock, precision="bf16", keep_fp32=["1.bias"])
+    opt = halfstep.Optimizer([first, second], stock, precision="bf16", storage="master", keep_fp32=["1.bias"])
     assert [p.dtype for p in second.parameters()] == [torch.bfloat16, torch.float32]
     opt.backward(second(first(torch.ones(2))))
     plain(torch.ones(2)).backward()

@@ -211,7 +211,11 @@ def resized():
     _, stock = opt.unwrap()
     assert_equal([model[0].weight.data, model[1].weight.data], [torch.ones(6, 8), kept])
     assert model[1].weight in stock.state and model[0].weight not in stock.state
-    assert not halfstep.Optimizer(model, stock, precision="bf16").minimize(model(torch.arange(6)).sum()).skipped
+    assert (
+        not halfstep.Optimizer(model, stock, precision="bf16", storage="master")
+        .minimize(model(torch.arange(6)).sum())
+        .skipped
+    )
 
 
 def test_a_resized_weight_is_named_and_unwrap_is_a_way_out(ranks):

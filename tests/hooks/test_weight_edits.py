@@ -128,7 +128,9 @@ def adopting(kind, options):
 
     for stage in STAGES:
         (model, theirs), (plain, stock) = trained(dist.get_rank()), trained(0)
-        opt = halfstep.Optimizer(model, theirs, precision="bf16", zero_stage=stage, bucket_mb=TINY_BUCKETS)
+        opt = halfstep.Optimizer(
+            model, theirs, precision="bf16", storage="master", zero_stage=stage, bucket_mb=TINY_BUCKETS
+        )
         for step in range(2, 4):
             opt.minimize(model(**given(shapes, step)))
             plain(**given(shapes, step)).backward()

@@ -44,12 +44,13 @@ def split_cases():
 
 
 def backed_cases():
-    """The same for fp16. Python's `struct` rounds to nearest even."""
+    """The same for fp16. Python's `struct` rounds to nearest even, and no master here is zero."""
     odd = 1 + 2**-10
     ties = [1 + 2**-11, 1 + 2**-11 + 2**-23, odd + 2**-11, 1 - 2**-12, 2**-25, 2**-25 + 2**-48, 65520]
     for weight in (1.0, -1.0, odd, 2.0**-24, 65504, 0.0, -0.0, INF, -INF, NAN):
         for stored in (*ties, 1 + 2**-20, odd + 2**-20, -1 - 2**-20, 2**-30, -(2**-30), 65519, INF, -INF, NAN):
             rounded = stored * INF if abs(stored) >= 65520 else struct.unpack("e", struct.pack("e", stored))[0]
+            rounded = math.copysign(2**-24, stored) if rounded == 0 else rounded
             yield weight, stored, stored if rounded == weight else weight
 
 

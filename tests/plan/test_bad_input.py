@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from reference import Probe, assert_close, assert_equal, batch, mlp, stock_step, weights
-from small import sgd, stock_adamw
+from small import NARROW, sgd, stock_adamw
 from torch import nn
 
 import halfstep
@@ -50,7 +50,7 @@ def refused(wrap, message, prepare=lambda model, stock: None):
 
 
 def with_settings(**settings):
-    return lambda model, stock: halfstep.Optimizer(model, stock, **{"precision": "bf16", **settings})
+    return lambda model, stock: halfstep.Optimizer(model, stock, **NARROW | {"precision": "bf16", **settings})
 
 
 @pytest.mark.parametrize("name", BAD_ARGUMENTS)
@@ -61,7 +61,7 @@ def test_a_bad_argument_is_named(name):
 
 def test_a_bad_model_or_optimizer_is_refused():
     def wrap(model, stock):
-        return halfstep.Optimizer(model, stock, precision="bf16")
+        return halfstep.Optimizer(model, stock, precision="bf16", storage="master")
 
     refused(lambda model, stock: wrap(stock, model), r"model must be a torch\.nn\.Module")
     refused(lambda model, stock: wrap([], stock), r"model must be a torch\.nn\.Module")
@@ -91,7 +91,7 @@ def test_state_of_another_shape_is_refused():
     old_stock.step()
     stock.load_state_dict(old_stock.state_dict())
     with pytest.raises(ValueError, match=r"'exp_avg' for 'w' has shape \(4,\), but the parameter has \(6,\)"):
-        halfstep.Optimizer(model, stock, precision="bf16")
+        halfstep.Optimizer(model, stock, precision="bf16", storage="master")
     assert model.w.dtype == torch.float32
     assert_equal(stock.state[model.w], old_stock.state[old.w])
 

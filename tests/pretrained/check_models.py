@@ -32,7 +32,7 @@ def from_the_hub_at_stage_3(folder, out):
     with torch.device("meta"):
         model = hf.AutoModelForCausalLM.from_config(hf.AutoConfig.from_pretrained(folder))
     stock = torch.optim.AdamW(model.parameters(), lr=1e-4)
-    opt = halfstep.Optimizer(model, stock, precision="bf16", max_grad_norm=1.0, zero_stage=3)
+    opt = halfstep.Optimizer(model, stock, precision="bf16", storage="master", max_grad_norm=1.0, zero_stage=3)
     opt.load_weights(folder)
     assert 2 * sum(p.to_local().numel() for p in model.parameters()) == model.num_parameters()
     ids = hf.AutoTokenizer.from_pretrained(folder)(TEXT, return_tensors="pt").input_ids[0, :32].view(2, 16)

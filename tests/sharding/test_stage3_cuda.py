@@ -10,7 +10,7 @@ from harness import collective_log, no_device_waits
 from internals import nccl_branches, torch_kernels, using_kernels
 from reference import assert_close, assert_equal, masters, weights
 from sharded_models import Block, Net, Twins, adamw, build, is_shard, loss_of
-from small import summary_rows
+from small import NARROW, summary_rows
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -25,7 +25,9 @@ def as_on_a_card(job, *args):
 
 
 def wrap(model, rule=adamw, **settings):
-    return halfstep.Optimizer(model, rule(model.parameters()), **{"precision": "bf16", "zero_stage": 3} | settings)
+    return halfstep.Optimizer(
+        model, rule(model.parameters()), **NARROW | {"precision": "bf16", "zero_stage": 3} | settings
+    )
 
 
 def training(path):

@@ -13,7 +13,7 @@ from internals import FSDP_GATHER, SEND_SHARDS, nccl_branches
 from reference import Probe, assert_equal, weights
 from safetensors.torch import save_file
 from sharded_models import Block, Net, Twins, adamw, build, is_shard, loss_of
-from small import sgd
+from small import NARROW, sgd
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully_shard
@@ -48,7 +48,7 @@ def refused_plain():
         (adamw, {"keep_fp32": ["nothing"]}, "matches nothing"),
     ]:
         with pytest.raises((TypeError, ValueError), match=message):
-            halfstep.Optimizer(model, rule(params), **{"precision": "bf16", "zero_stage": 3} | settings)
+            halfstep.Optimizer(model, rule(params), **NARROW | {"precision": "bf16", "zero_stage": 3} | settings)
         assert type(model) is Net and all(p is kept for p, kept in zip(model.parameters(), params))
     assert_equal(weights(model), before)
     twins = Twins(model, lambda params: Unknown(params, lr=0.1, momentum=0.5), update_scope="element").step().step()

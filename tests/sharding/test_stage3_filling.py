@@ -12,7 +12,7 @@ import torch.distributed.checkpoint as dcp
 from reference import assert_close, assert_equal, masters, weights
 from safetensors.torch import load_file, save_file
 from sharded_models import Net, Twins, adamw, build, llama, lora, loss_of, on_first_rank
-from small import rank_and_world
+from small import NARROW, rank_and_world
 from torch import nn
 
 import halfstep
@@ -26,7 +26,9 @@ def on_meta(make=Net):
 
 
 def wrap(model, rule=adamw, **settings):
-    return halfstep.Optimizer(model, rule(model.parameters()), **{"precision": "bf16", "zero_stage": 3} | settings)
+    return halfstep.Optimizer(
+        model, rule(model.parameters()), **NARROW | {"precision": "bf16", "zero_stage": 3} | settings
+    )
 
 
 def initialise(model):

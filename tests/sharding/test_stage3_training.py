@@ -241,7 +241,9 @@ def with_units():
     assert units(tied) == (blocks, ["blocks.0.up.weight"])
 
     model = build()
-    opt = halfstep.Optimizer(model, adamw(model.parameters()), precision="bf16", zero_stage=3, keep_fp32=["*0.norm"])
+    opt = halfstep.Optimizer(
+        model, adamw(model.parameters()), precision="bf16", storage="master", zero_stage=3, keep_fp32=["*0.norm"]
+    )
     kept = {name: p.dtype for name, p in model.named_parameters() if p.ndim and not is_shard(p)}
     assert kept == {"blocks.0.norm.weight": torch.float32, "blocks.0.norm.bias": torch.float32}
     assert re.findall(r"\d+", summary_entry(opt, "units")) == ["3", "186", "16"]
@@ -280,7 +282,7 @@ def test_one_rank_shards_nothing():
 def summed_in_fp32():
     """256 + 1 + 1 is 256 if it is summed in bf16, and so is 256 + 1 if that is kept in bf16."""
     model, rank = Probe(w=(3,)), dist.get_rank()
-    opt = halfstep.Optimizer(model, momentum(model.parameters()), precision="bf16", zero_stage=3)
+    opt = halfstep.Optimizer(model, momentum(model.parameters()), precision="bf16", storage="master", zero_stage=3)
     opt.backward(model(w=torch.full((3,), [256.0, 1, 1][rank])))
     assert_close(opt.full_grad(model.w) * 3, torch.full((3,), 258.0))
     opt.zero_grad()

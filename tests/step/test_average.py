@@ -8,7 +8,7 @@ import torch.distributed.checkpoint as dcp
 from internals import as_on_nccl
 from reference import Probe, assert_equal, batch, exact_gradient, masters, mlp, weights
 from safetensors.torch import load_file
-from small import TINY_BUCKETS, adamw, rank_and_world, summary_rows
+from small import NARROW, TINY_BUCKETS, adamw, rank_and_world, summary_rows
 
 import halfstep
 from halfstep._cli import main
@@ -35,7 +35,7 @@ class Oracle:
 def wrap(rule=torch.optim.AdamW, seed=0, **options):
     model = Probe(seed, **SHAPES).to(harness.device)
     options = {"precision": "bf16", "bucket_mb": TINY_BUCKETS} | options
-    return model, halfstep.Optimizer(model, rule(model.parameters(), lr=0.01), **options)
+    return model, halfstep.Optimizer(model, rule(model.parameters(), lr=0.01), **NARROW | options)
 
 
 def take_step(model, opt, step):

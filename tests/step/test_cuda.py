@@ -27,6 +27,7 @@ from internals import (
     watch_fused_gradients,
 )
 from reference import DTYPES, Probe, assert_close, assert_equal, exact_gradient, masters, two_groups
+from small import NARROW
 from torch import nn
 
 import halfstep
@@ -65,7 +66,7 @@ def wrap(model, optimizer, precision="bf16", kernels=None, **options):
             kernels = kernels or torch_kernels()
         if kernels:
             patches.enter_context(using_kernels(kernels))
-        return halfstep.Optimizer(model, optimizer, precision=precision, **{"bucket_mb": 4e-4} | options)
+        return halfstep.Optimizer(model, optimizer, precision=precision, **NARROW | {"bucket_mb": 4e-4} | options)
 
 
 def adamw(model, lr):

@@ -7,7 +7,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from internals import as_on_nccl, counting_launches
 from reference import assert_close, assert_equal, batch, masters, stock_step, weights
-from small import TINY_BUCKETS, adamw, rank_and_world, summary_rows
+from small import NARROW, TINY_BUCKETS, adamw, rank_and_world, summary_rows
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
@@ -53,7 +53,7 @@ def growing_run(rule, folder, plain=False, **options):
     def wrap():
         model = blocks().to(harness.device)
         settings = {"precision": "fp32", "max_grad_norm": 0.1, "bucket_mb": TINY_BUCKETS} | options
-        return model, halfstep.Optimizer(model, stock(model, rule), **settings)
+        return model, halfstep.Optimizer(model, stock(model, rule), **NARROW | settings)
 
     (model, opt), norms = wrap(), []
     for step in range(6):
@@ -114,7 +114,9 @@ def test_old_masters_state_and_averages_go_on(ranks, stage):
 def memory_of_a_new_group(stage):
     model = blocks(count=9, width=160).to(harness.device)
     model[1:].requires_grad_(True)
-    opt = halfstep.Optimizer(model, torch.optim.AdamW(model[1:].parameters()), precision="bf16", zero_stage=stage)
+    opt = halfstep.Optimizer(
+        model, torch.optim.AdamW(model[1:].parameters()), precision="bf16", storage="master", zero_stage=stage
+    )
     opt.minimize(model(torch.ones(2, 160, device=harness.device)).sum())
 
     def state():
@@ -135,7 +137,7 @@ def test_a_group_costs_its_own_state_and_under_a_quarter_of_the_old(ranks, stage
 def a_new_layer():
     model = blocks().requires_grad_(True)
     optimizers = [torch.optim.AdamW(model[:2].parameters()), torch.optim.SGD(model[2:].parameters(), lr=1.0)]
-    opt = halfstep.Optimizer(model, optimizers, precision="bf16")
+    opt = halfstep.Optimizer(model, optimizers, precision="bf16", storage="master")
     torch.manual_seed(dist.get_rank())
     model.append(head := nn.Linear(6, 6))
     opt.add_param_group({"params": head.parameters(), "lr": 0.5})
@@ -153,7 +155,7 @@ def test_a_layer_that_was_added_after_wrapping_takes_the_first_ranks_values(rank
 
 def refusals(folder):
     model, rank = blocks(), dist.get_rank()
-    opt = halfstep.Optimizer(model, stock(model, torch.optim.AdamW), precision="bf16")
+    opt = halfstep.Optimizer(model, stock(model, torch.optim.AdamW), precision="bf16", storage="master")
     for group, error in [
         ({"params": model[3 * rank].parameters()}, "more than one parameter group"),
         ({"params": [nn.Parameter(torch.ones(2))]}, "not the model's"),
@@ -174,7 +176,7 @@ def refusals(folder):
     assert not opt.full_param(model[1][0].weight).equal(before)
 
     opt.save(folder)
-    opt = halfstep.Optimizer(model := blocks(), stock(model, torch.optim.AdamW), precision="bf16")
+    opt = halfstep.Optimizer(model := blocks(), stock(model, torch.optim.AdamW), precision="bf16", storage="master")
     opt.load(folder)
     model[1].requires_grad_(True)
     with pytest.warns(UserWarning, match=r"unfreeze and add groups before load\(\)"):

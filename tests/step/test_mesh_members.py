@@ -6,6 +6,7 @@ import torch.distributed as dist
 from internals import fused_names, watch_fused_gradients
 from meshes import Run, make_mesh, mean_loss
 from reference import Probe, assert_close, assert_equal, two_groups, weights
+from small import NARROW
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
@@ -14,7 +15,9 @@ import halfstep
 
 
 def wrap(model, mesh, rule=torch.optim.SGD, precision="fp32", **options):
-    return halfstep.Optimizer(model, rule(model.parameters(), lr=0.1), precision=precision, mesh=mesh, **options)
+    return halfstep.Optimizer(
+        model, rule(model.parameters(), lr=0.1), precision=precision, mesh=mesh, **NARROW | options
+    )
 
 
 def inspecting(sizes, options):

@@ -15,7 +15,9 @@ WITH_PEERS = {"pack", "send", "wait_for_gradients", "sum", "send_weights", "wait
 
 def profiled():
     model = mlp()
-    opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16", bucket_mb=2e-4)
+    opt = halfstep.Optimizer(
+        model, torch.optim.AdamW(model.parameters()), precision="bf16", storage="master", bucket_mb=2e-4
+    )
     loss = model(batch(0)[0]).sum()
     if torch.distributed.get_world_size() > 1:  # once the ranks have met, so that the step has something to wait for
         loss.register_hook(lambda _: delay_completion(seed=0, max_polls=10**6))

@@ -12,7 +12,7 @@ import harness
 import pytest
 import torch
 from internals import counting_launches
-from small import rank_and_world
+from small import NARROW, rank_and_world
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -38,7 +38,7 @@ class Operators(TorchDispatchMode):
 def wrap(layers, rule=torch.optim.AdamW, **options):
     model = nn.Sequential(*(nn.Linear(8, 8) for _ in range(layers))).to(harness.device)
     groups = [{"params": [layer.weight for layer in model]}, {"params": [layer.bias for layer in model], "lr": 0.1}]
-    return model, halfstep.Optimizer(model, rule(groups), max_grad_norm=1.0, **{"precision": "bf16"} | options)
+    return model, halfstep.Optimizer(model, rule(groups), max_grad_norm=1.0, **NARROW | {"precision": "bf16"} | options)
 
 
 def cost_of_step(layers, weighted, **options):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from harness import no_device_waits
 from reference import assert_equal, weights
-from small import adamw, summary_rows
+from small import NARROW, adamw, summary_rows
 from torch import nn
 
 import halfstep
@@ -54,7 +54,7 @@ def held(options, at_rest, once, twice):
     for accumulating in (False, True):
         opt.backward(loss(model))
         seen.append(used())
-        estimate = halfstep.estimate(stack("meta"), accumulating=accumulating, **options)
+        estimate = halfstep.estimate(stack("meta"), accumulating=accumulating, **NARROW | options)
         assert estimate.total == (twice if accumulating else once) * SIZE
         assert estimate.host == (10 * SIZE if options.get("offload") else 0)
         rows = summary_rows(opt)[0]
@@ -77,7 +77,7 @@ def test_the_device_holds_what_estimate_says(ranks, case):
 def test_estimate_shards_over_ranks_and_counts_frozen_weights():
     model = stack("meta")
     lean = {"moments": "packed", "grad_dtype": torch.bfloat16}
-    assert halfstep.estimate(model, ranks=2, zero_stage=2, **lean).total == (2 + 6 / 2) * SIZE
+    assert halfstep.estimate(model, ranks=2, zero_stage=2, **NARROW | lean).total == (2 + 6 / 2) * SIZE
     assert halfstep.estimate(model, ranks=8, zero_stage=2).total == (2 + 14 / 8) * SIZE
     model[: LAYERS // 2].requires_grad_(False)
     assert halfstep.estimate(model).total == (2 + 14) / 2 * SIZE

@@ -10,7 +10,7 @@ import torch
 from internals import as_on_nccl
 from meshes import make_mesh
 from reference import Probe, assert_close, assert_equal, exact_gradient, masters, twin, two_groups
-from small import STAGES, TINY_BUCKETS, adamw, sgd
+from small import NARROW, STAGES, TINY_BUCKETS, adamw, sgd
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import halfstep
@@ -27,7 +27,7 @@ RULES = {
 def wrapped(rule="AdamW", **options):
     torch.manual_seed(0)  # for the rounding
     model = Probe(**SHAPES).to(harness.device)
-    return model, halfstep.Optimizer(model, RULES[rule](model.parameters()), **{"precision": "bf16"} | options)
+    return model, halfstep.Optimizer(model, RULES[rule](model.parameters()), **NARROW | {"precision": "bf16"} | options)
 
 
 def loss(model, *key):
@@ -70,7 +70,9 @@ def packed_over_tensor_parallel_ranks():
     mesh, model = make_mesh(tp=2), Probe(**SHAPES)
     model.a = torch.nn.Parameter(distribute_tensor(model.a.detach(), mesh, [Shard(1)]))
     stock = RULES["AdamW"](model.parameters())
-    opt = halfstep.Optimizer(model, stock, precision="bf16", mesh=mesh, moments="packed", grad_dtype=torch.bfloat16)
+    opt = halfstep.Optimizer(
+        model, stock, precision="bf16", storage="master", mesh=mesh, moments="packed", grad_dtype=torch.bfloat16
+    )
 
     def forward(a, **others):
         return (model.a.full_tensor().float() * a).sum() + model(**others)
@@ -141,7 +143,9 @@ def test_full_state_counts_steps_as_a_parameters_owners_do(ranks, tmp_path):
 def test_a_group_keeps_fp32_moments_beside_packed_ones():
     model = Probe(**SHAPES)
     stock = RULES["AdamW"](two_groups(model, moments="fp32"))
-    _, mixed = train(model, halfstep.Optimizer(model, stock, precision="bf16", moments="packed"), range(3))
+    _, mixed = train(
+        model, halfstep.Optimizer(model, stock, precision="bf16", storage="master", moments="packed"), range(3)
+    )
     _, exact = train(*wrapped(), range(3))
     assert_equal(mixed["d"], exact["d"])
     assert not mixed["a"]["exp_avg_sq"].equal(exact["a"]["exp_avg_sq"])
@@ -153,9 +157,9 @@ def test_what_cannot_be_packed_is_refused_by_name_and_the_advice_works():
     model = Probe(**SHAPES)
     stock = torch.optim.AdamW(two_groups(model, amsgrad=True))
     with pytest.raises(ValueError, match=r'amsgrad.*"moments": "fp32"'):
-        halfstep.Optimizer(model, stock, precision="bf16", moments="packed")
+        halfstep.Optimizer(model, stock, precision="bf16", storage="master", moments="packed")
     stock.param_groups[1]["moments"] = "fp32"
-    opt = halfstep.Optimizer(model, stock, precision="bf16", moments="packed")
+    opt = halfstep.Optimizer(model, stock, precision="bf16", storage="master", moments="packed")
     assert "max_exp_avg_sq" in train(model, opt, range(1))[1]["d"]
     opt.param_groups[0]["moments"] = "fp32"
     with pytest.raises(RuntimeError, match="changed after wrapping"):

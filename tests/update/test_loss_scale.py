@@ -123,7 +123,9 @@ def scheduled():
     for stage in STAGES:
         model = Probe(w=(9,))
         stock = torch.optim.SGD(model.parameters(), lr=1)
-        opt = halfstep.Optimizer(model, stock, precision="fp16", zero_stage=stage, loss_scale=LossScale(16))
+        opt = halfstep.Optimizer(
+            model, stock, precision="fp16", storage="master", zero_stage=stage, loss_scale=LossScale(16)
+        )
         scheduler = torch.optim.lr_scheduler.ExponentialLR(opt if stage else stock, 0.5)
         start = opt.full_param(model.w)
         for window in range(6):
@@ -161,7 +163,9 @@ def test_a_step_without_gradients_leaves_a_scale_that_a_load_made_due_to_grow(tm
     def wrapped(growth_interval):
         model = torch.nn.Linear(2, 2)
         rule = halfstep.LossScale(init_scale=8.0, growth_interval=growth_interval)
-        return model, halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="fp16", loss_scale=rule)
+        return model, halfstep.Optimizer(
+            model, torch.optim.SGD(model.parameters()), precision="fp16", storage="master", loss_scale=rule
+        )
 
     model, opt = wrapped(3)
     for _ in range(2):

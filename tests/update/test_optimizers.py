@@ -22,7 +22,7 @@ from reference import (
     twin,
     weights,
 )
-from small import summary_entry, summary_rows, summary_stage
+from small import NARROW, summary_entry, summary_rows, summary_stage
 from torch import nn, optim
 from torch.nn.functional import mse_loss
 
@@ -164,7 +164,7 @@ def whole_matrices():
         Pair(muon_with_adamw, zero_stage=stage).train(4).check()
     Pair(from_torch("Adafactor"), overlap_gather=True).train(4).check()
     model = Probe(**{f"p{i}": (rows, 8) for i, rows in enumerate([40, 3, 21, 19, 8, 8, 16, 2, 30, 13])})
-    opt = halfstep.Optimizer(model, optim.Muon(model.parameters()), precision="bf16", bucket_mb=5e-4)
+    opt = halfstep.Optimizer(model, optim.Muon(model.parameters()), precision="bf16", storage="master", bucket_mb=5e-4)
     opt.minimize(model(**{name: torch.ones(p.shape) for name, p in model.named_parameters()}))
     return summary_rows(opt)[0]["optimizer state"] // (4 * 8)
 
@@ -320,7 +320,7 @@ def refusals():
     model = Probe(**MATRICES)
     for make, settings, message in cases:
         with pytest.raises(ValueError, match=message):
-            halfstep.Optimizer(model, make(list(model.parameters())), precision="bf16", **settings)
+            halfstep.Optimizer(model, make(list(model.parameters())), precision="bf16", **NARROW | settings)
         assert_equal(weights(model), weights(Probe(**MATRICES)))
 
 
@@ -338,7 +338,12 @@ def sparse_gradients():
         plain.sparse = False
         stock = optim.SGD(plain.parameters(), lr=0.5)
         opt = halfstep.Optimizer(
-            model, optim.SGD(model.parameters(), lr=0.5), precision="fp16", loss_scale=256, zero_stage=stage
+            model,
+            optim.SGD(model.parameters(), lr=0.5),
+            precision="fp16",
+            storage="master",
+            loss_scale=256,
+            zero_stage=stage,
         )
         for step in range(2):
             losses = [(m(rows[r]) * exact_gradient((3, 5), step, r)).sum() for m, r in [(plain, 0), (plain, 1)]]
@@ -360,7 +365,9 @@ def two_optimizers_one_scale():
 
     models, plains = [Probe(w=(6, 5)), Probe(1, w=(9,))], [Probe(w=(6, 5)), Probe(1, w=(9,))]
     stocks, scale = make(plains), halfstep.LossScale(init_scale=4, growth_interval=1)
-    opt = halfstep.Optimizer(models, make(models), precision="fp16", loss_scale=scale, max_grad_norm=1.0)
+    opt = halfstep.Optimizer(
+        models, make(models), precision="fp16", storage="master", loss_scale=scale, max_grad_norm=1.0
+    )
     scales = []
     for step, overflowing in enumerate([None, None, 0, 1, None]):
         given = [exact_gradient(model.w.shape, step) for model in models]

@@ -10,6 +10,7 @@ from .._plan.arena import Param
 from .._plan.model import clean_name
 from .._plan.plan import Plan
 from .._store.buffer import Owned
+from .._store.kept import Extra
 from .._store.store import Store
 from .._torch.boxes import Box, Boxed, Shape, slabs
 from .._torch.private import local_part
@@ -61,6 +62,21 @@ def state_dict_items(plan: Plan, clean_names: bool = True) -> Iterator[tuple[str
             yield clean_name(name) if clean_names else name, value
 
 
+def hooked_items(plan: Plan, contents: dict[str, Held], trainable_only: bool) -> dict[str, Any]:
+    """What hooks add to the model's state dict. Those of a frozen layer belong with its weights."""
+    names, items = {name for held in contents.values() for name in held.names}, {id(h.item) for h in contents.values()}
+    layers = {name.rpartition(".")[0] for held in contents.values() if held.kind == "frozen" for name in held.names}
+    frozen = tuple(f"{layer}." for layer in layers if layer and trainable_only)
+    found = state_dict_items(plan)
+    return {k: v for k, v in found if k not in names and id(v) not in items and not k.startswith(frozen)}
+
+
+def load_hooked_items(plan: Plan, items: dict[str, Any]) -> None:
+    for prefix, root in plan.model.roots if items else ():
+        keys = {key: clean_name(f"{prefix}.{key}") for key in root.state_dict(keep_vars=True)}
+        root.load_state_dict({key: items[name] for key, name in keys.items() if name in items}, strict=False)
+
+
 def given_model(
     store: Store, contents: dict[str, Held], names_by_rank: Sequence[Iterable[str]], averaged: bool = False
 ) -> dict[Key, Any]:
@@ -84,13 +100,19 @@ def given_optimizer(store: Store, groups_by_rank: Sequence[list[Group]]) -> dict
                     given["optimizer", "state", param.role.name, key] = value.boxed(segments)
                 elif segments[0].first == 0 and not any(param.role.offset):
                     given["optimizer", "state", param.role.name, key] = value
+    for name, kept in store.kept_by_name().items():
+        given |= {state_key(name, key): value for key, value in kept.given().items()}
     held = [{(group["position"], *group["params"]): group for group in groups} for groups in groups_by_rank]
     for number, (members, holder) in enumerate(_first_holders(held).items()):
         if holder == store.plan.rank:
             given["optimizer", "param_groups", number] = held[holder][members]
     if store.plan.rank == 0:
-        given["run",] = store.counters.describe() | {"loose_state": store.loose_state()}
+        given["run",] = store.describe_run() | {"loose_state": store.loose_state()}
     return given
+
+
+def state_key(name: str, key: Any) -> Key:
+    return (key.section, name) if isinstance(key, Extra) else ("optimizer", "state", name, key)
 
 
 def given_master(store: Store, param: Param) -> Boxed:

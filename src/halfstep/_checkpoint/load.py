@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels.torch_kernels import weight_of
 from .._plan.arena import Param
+from .._store.kept import AVERAGE, MASTER, NOTHING, Kept
+from .._store.own_format import check_own_state_dicts
 from .._store.store import Store
-from .._torch.boxes import Box, Boxed
+from .._torch.boxes import Box, Boxed, slabs
 from .._torch.collectives import together
 from .._torch.private import local_part
 from .._torch.signals import holding_signals
-from .._torch.tensors import is_dense, unexpanded
+from .._torch.tensors import HALVES, copied, is_dense, unexpanded
 from . import background
-from .contents import EXTRA_STATE, Held, model_contents
-from .format.index import Key
+from .contents import EXTRA_STATE, Held, hooked_items, load_hooked_items, model_contents, state_key
 from .format.reader import OPEN_ATTEMPTS, Checkpoint, Stored
-from .frozen_state import may_have_state, set_frozen_state
 from .groups import match_groups, set_options
 from .save import describe_meshes, read_path
 
@@ -51,10 +52,8 @@ class _Loading:
     def __init__(self, store: Store, stack: ExitStack) -> None:
         self._store, self._stack = store, stack
         self._items: list[tuple[Held, Any]] = []
-        self._states: dict[Param, dict[str, Any]] = {}
-        self._averages: dict[Param, Any] = {}
-        self._left_out: set[str] = set()
-        self._frozen_states: list[tuple[Held, dict[str, Any]]] = []
+        self._states: dict[Param, dict[Any, Any]] = {}
+        self._kept: dict[Tensor, Kept] = {}
 
     def open(self, path: Any) -> str:
         self._stack.close()
@@ -67,44 +66,51 @@ class _Loading:
     def check(self) -> list[str]:
         """Read all but the large tensors. Returns the saved names that this rank has a place for."""
         plan, checkpoint = self._store.plan, self._checkpoint
-        state_keys: dict[str, list[Key]] = defaultdict(list)
+        self._run = checkpoint.get(("run",))
+        check_own_state_dicts(plan, self._run.get("own_state", {}))
+        keys: dict[str, list[Any]] = defaultdict(list)
         for key in checkpoint.entries:
             if key[:2] == ("optimizer", "state"):
-                state_keys[key[2]].append(key)
+                keys[key[2]].append(key[3])
+            elif key[0] == MASTER.section or (key[0] == AVERAGE.section and self._run.get("averaged")):
+                keys[key[1]].append(MASTER if key[0] == MASTER.section else AVERAGE)
         used = []
         for name, held in model_contents(plan).items():
-            saved_name = checkpoint.aliases.get(name, name)
-            if may_have_state(plan, held) and self._has_frozen_state(saved_name):
-                self._frozen_states.append((held, state := {k[3]: checkpoint.get(k) for k in state_keys[saved_name]}))
+            saved_name, saved = checkpoint.aliases.get(name, name), None
+            if saved_name in checkpoint.kinds:
+                used.append(saved_name)
+                self._items.append((held, saved := checkpoint.get(("model", saved_name))))
+                if held.kind != EXTRA_STATE:
+                    self._check_tensor(name, held, saved)
+            elif not (held.kind == "frozen" and checkpoint.index["trainable_only"]):
+                raise self._another_model(f"it lacks {name!r}")
+            param = plan.trained.get(id(held.item))
+            if held.kind in ("trained", "frozen") and (param is None or param.segments):
+                state = {key: checkpoint.get(state_key(saved_name, key)) for key in keys[saved_name]}
                 for stored in (value for value in state.values() if isinstance(value, Stored)):
                     self._check_shape(name, held, stored)
-                    stored.open(held.offset, tuple(local_part(held.item).shape))
-            if saved_name not in checkpoint.kinds:
-                if held.kind == "frozen" and checkpoint.index["trainable_only"]:
-                    continue
-                raise self._another_model(f"it lacks {name!r}")
-            used.append(saved_name)
-            if held.kind == "frozen" and checkpoint.kinds[saved_name] == "trained" and state_keys[saved_name]:
-                self._left_out.add(name)
-            saved = checkpoint.get(("model", saved_name))
-            self._items.append((held, saved))
-            if held.kind != EXTRA_STATE:
-                self._check_tensor(name, held, saved)
-            if (param := plan.trained.get(id(held.item))) and param.segments:
-                self._states[param] = {key[3]: checkpoint.get(key) for key in state_keys[saved_name]}
-                is_averaged = self._store.averages and ("average", saved_name) in checkpoint.entries
-                self._averages[param] = checkpoint.get(("average", saved_name)) if is_averaged else saved
-                for stored in (saved, self._averages[param], *self._states[param].values()):
-                    if isinstance(stored, Stored):
-                        self._check_tensor(name, held, stored)
-                        for run in param.segments:
-                            for _, offset, size in param.places(run):
-                                stored.open(offset, size)
+                if param:
+                    self._open_for(param, saved, state)
+                elif state and held.names[0] in plan.frozen:
+                    self._keep(held, saved, state)
         self._options = match_groups(plan, checkpoint.groups(), checkpoint.aliases)
-        self._run = checkpoint.get(("run",))
         same_ranks = checkpoint.index["meshes"] == describe_meshes(plan)
         self.extra = checkpoint.get(("extra", plan.rank if same_ranks else 0))
         return used
+
+    def _open_for(self, param: Param, saved: Any, state: dict[Any, Any]) -> None:
+        self._states[param] = state
+        for stored in (value for value in (saved, *state.values()) if isinstance(value, Stored)):
+            for run in param.segments:
+                for _, offset, size in param.places(run):
+                    stored.open(offset, size)
+
+    def _keep(self, held: Held, saved: Any, state: dict[Any, Any]) -> None:
+        """For when the parameter is trained again."""
+        has_master = isinstance(saved, Stored) and saved.dtype == torch.float32 and held.item.dtype in HALVES
+        self._kept[held.item] = Kept.of_frozen(
+            self._store.plan, held.names[0], state | {MASTER: saved} if has_master else state
+        )
 
     def refuse_unused(self, used: Iterable[str]) -> None:
         if unused := sorted(self._checkpoint.kinds.keys() - used):
@@ -112,6 +118,10 @@ class _Loading:
             raise self._another_model(f"it has {unused[0]!r}{more}, which this model lacks or ties to another name")
 
     def set_extra_states(self, undo: ExitStack) -> None:
+        plan, checkpoint = self._store.plan, self._checkpoint
+        if hooked := {key[1]: checkpoint.get(key) for key in checkpoint.entries if key[0] == "hooked"}:
+            undo.callback(load_hooked_items, plan, copied(hooked_items(plan, model_contents(plan), False)))
+            load_hooked_items(plan, hooked)
         for held, saved in self._items:
             if held.kind == EXTRA_STATE:
                 undo.callback(held.item.set_extra_state, copy.deepcopy(held.item.get_extra_state()))
@@ -119,7 +129,7 @@ class _Loading:
 
     def apply(self) -> None:
         store = self._store
-        store.counters.loaded_alone, store.left_out = False, self._left_out
+        store.counters.loaded_alone, store.kept = False, self._kept
         set_options(store.plan, self._options)
         store.counters.restore(self._run)
         store.set_loose_state(self._run["loose_state"])
@@ -127,22 +137,15 @@ class _Loading:
             for held, saved in self._items:
                 if param := store.plan.trained.get(id(held.item)):
                     store.masters[param.arena].write(param, saved)
-                    store.state(param).write(param, self._states.pop(param, {}))
-                    if average := store.averages.get(param.arena):
-                        average.write(param, self._averages.get(param, saved))
                 elif held.kind != EXTRA_STATE:
-                    set_tensor(held, saved)
-            for held, state in self._frozen_states:
-                set_frozen_state(store.plan, held, state)
+                    set_tensor(held, saved, is_master=MASTER in self._kept.get(held.item, NOTHING).values)
+            store.set_states(self._states)
+            store.load_own_state(self._run)
         except (OSError, ValueError) as error:
             raise OSError(
                 f"Reading {self._checkpoint.path} failed after it had been verified, so this run is now partly "
                 f"loaded. Load again before training. The cause: {error}"
             ) from error
-
-    def _has_frozen_state(self, name: str) -> bool:
-        """What was saved sharded is left out: whole on every rank, it might not fit."""
-        return "frozen_state" in self._checkpoint.index and self._checkpoint.kinds.get(name) != "trained"
 
     def _check_shape(self, name: str, held: Held, saved: Stored | Tensor) -> None:
         if tuple(saved.shape) != held.shape:
@@ -165,12 +168,17 @@ class _Loading:
         )
 
 
-def set_tensor(held: Held, saved: Boxed | Tensor) -> None:
+def set_tensor(held: Held, saved: Boxed | Tensor, is_master: bool = False) -> None:
     local = local_part(held.item)
     with torch.inference_mode(local.is_inference()), torch.no_grad():
         if isinstance(saved, Tensor):
             local.copy_(saved)
             return
-        saved.read_into(Box(held.offset, local.detach()[unexpanded(local)]))
+        if is_master and saved.dtype == torch.float32 and local.dtype in HALVES:
+            for offset, part in slabs(Box(held.offset, local.detach())):  # rounded as in training
+                saved.read_into(Box(offset, master := torch.empty_like(part, dtype=torch.float32)))
+                part.copy_(weight_of(master, local.dtype))
+        else:
+            saved.read_into(Box(held.offset, local.detach()[unexpanded(local)]))
         if not local.is_inference():
             torch.autograd.graph.increment_version(local)

@@ -1,7 +1,7 @@
 """The ways out to plain PyTorch: `unwrap`, and `export`, which gives whole tensors on the CPU."""
 
 from collections import ChainMap
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -10,30 +10,29 @@ from torch import Tensor
 from .._plan.arena import Param
 from .._plan.settings import DTYPE_NAMES, one_of
 from .._store.buffer import Owned
+from .._store.kept import completed
+from .._store.leftover import LEFTOVERS
 from .._store.state import is_elementwise, step_device
 from .._store.store import Store
 from .._torch.boxes import Boxed
-from .._torch.collectives import Team, together
+from .._torch.collectives import put_together, together
 from .._torch.private import like_parameter, local_part, point_at
 from .._torch.tensors import HALVES, copied, overflowed
 from . import background
 from .contents import Held, given_master, given_model, given_optimizer, model_contents, state_dict_items
 from .format.index import Key
 from .groups import describe_groups
-from .stateful import frame
-
-# The numbers that a later wrapper of the same optimizer continues from: the loss scale and the seed.
-_RUN = "_halfstep_run"
+from .stateful import frame, put
 
 
 class Plain:
     """Constructing it is collective, and changes nothing."""
 
     @torch.no_grad()
-    def __init__(self, store: Store, keep_state: bool, on_cpu: bool) -> None:
+    def __init__(self, store: Store, keep_state: bool | str, on_cpu: bool) -> None:
         self._place = torch.device("cpu") if on_cpu else store.plan.device
         self._store, params = store, store.plan.trained.values()
-        own = {param: store.state(param).read(param) if keep_state else {} for param in params}
+        own = {param: store.state(param).read(param) if keep_state is True else {} for param in params}
 
         def tell() -> dict[tuple[str, int], Any]:
             """The owner of a parameter's first element tells the others what state it has."""
@@ -47,14 +46,34 @@ class Plain:
         told = {key: state for reply in together(store.teams.host, tell) for key, state in reply.items()}
         self._weights = {param: store.local(store.master(param)).to(self._place) for param in params}
         self._states = {param: self._state(param, own[param], told.get(_key(param), own[param])) for param in params}
-        self._run = store.counters.describe() | {"averaged": 0}  # the average does not carry over
+        self._keep_state, self._frozen_states = (
+            keep_state,
+            dict(self._whole_frozen_states() if keep_state is True else ()),
+        )
+
+    def _whole_frozen_states(self) -> Iterator[tuple[Tensor, dict[str, Any]]]:
+        plan, roles = self._store.plan, self._store.plan.topology.roles
+        frozen = {
+            roles[n].name: (p, roles[n].offset) for n, p in plan.frozen.items() if id(p) in plan.optimizers.places
+        }
+        wanted = {name: [(offset, tuple(local_part(p).shape))] for name, (p, offset) in frozen.items()}
+        for name, kept in completed(self._store.teams.host, self._store.kept_by_name(), wanted):
+            tensor, offset = frozen[name]
+            options = plan.optimizers.group_at(plan.optimizers.places[id(tensor)])
+            yield tensor, kept.as_stock_state(tensor, offset, options, self._place)
 
     @torch.no_grad()
     def hand_over(self, widen_frozen: bool) -> None:
         """Once the wrapper's hooks are gone."""
         store, plan = self._store, self._store.plan
+        store.kept = {p: kept.without_state() if p in self._frozen_states else kept for p, kept in store.kept.items()}
+        for tensor, state in self._frozen_states.items():
+            if state:
+                plan.optimizers.stock[plan.optimizers.places[id(tensor)][0]].state[tensor] = state
+        store.leave(self._keep_state)
+        for optimizer in plan.optimizers.stock:
+            LEFTOVERS[optimizer].kept  # noqa: B018  (which frees the device's memory)
         for param in plan.params:
-            store.state(param).write(param, {})
             weights, state = self._as_it_is_now(param)
             point_at(param.tensor, weights)
             if state:
@@ -67,8 +86,6 @@ class Plain:
         for module in plan.model.distinct_modules():
             if isinstance(module, torch.nn.RNNBase):
                 module.flatten_parameters()  # or cuDNN would pack them at every call
-        for optimizer in plan.optimizers.stock:
-            vars(optimizer)[_RUN] = self._run
 
     def _as_it_is_now(self, param: Param) -> tuple[Tensor, dict[str, Any]]:
         """The masters and state of a parameter that may have been cast, moved or resized."""
@@ -93,7 +110,9 @@ class Plain:
                 owned = own.get(key) or Owned.of(param, torch.empty(0, dtype=value.dtype))
                 state[key] = like_parameter(param.tensor, store.local(owned).to(self._place))
             elif key == "step" and isinstance(value, Tensor):
-                state[key] = value.to(step_device(param), store.state(param).step_dtype or value.dtype)
+                state[key] = value.to(
+                    step_device(param.options, store.plan.device), store.state(param).step_dtype or value.dtype
+                )
             else:
                 state[key] = own[key] if key in own and self._place == store.plan.device else copied(value, self._place)
         return state
@@ -109,7 +128,7 @@ def whole_state(store: Store, param: Param) -> dict[str, Any]:
         if isinstance(value, Boxed):
             state[key] = store.whole(own.get(key) or Owned.of(param, torch.empty(0, dtype=value.dtype)))
         elif key == "step" and isinstance(value, Tensor):
-            state[key] = value.to(step_device(param), holder.step_dtype or value.dtype)
+            state[key] = value.to(step_device(param.options, store.plan.device), holder.step_dtype or value.dtype)
         else:
             state[key] = copied(value, store.plan.device)
     return state
@@ -125,12 +144,6 @@ def _described(state: dict[str, Any]) -> dict[str, Any]:
 
 def _key(param: Param) -> tuple[str, int]:
     return param.role.name, (param.shard.ranks if param.shard else param.arena.family.exchange)[0]
-
-
-def carry_on(store: Store) -> None:
-    for optimizer in store.plan.optimizers.stock:
-        if run := vars(optimizer).pop(_RUN, None):
-            store.counters.restore(run)
 
 
 class Export(NamedTuple):
@@ -183,7 +196,7 @@ def export_weights(store: Store, options: Export, keeps: bool) -> dict[str, Any]
     names = {key: name for theirs in names_by_rank for key, name in theirs.items()}
     casts, exported, wholes = ChainMap(*casts_by_rank), set(names.values()), {}
     wanted = {name: held for name, held in contents.items() if name in exported}
-    for (_, name), whole, assembled in _put_together(
+    for (_, name), whole, assembled in put_together(
         host, lambda: given_model(store, wanted, casts_by_rank, options.ema)
     ):
         cast = whole.to(dtype) if assembled and casts[name] and whole.dtype in DTYPE_NAMES else whole
@@ -205,38 +218,14 @@ def export_state(store: Store, keeps: bool) -> dict[str, Any]:
         masters = {("model", param.role.name): given_master(store, param) for param in plan.trained.values()}
         return given_optimizer(store, groups_by_rank) | masters
 
-    wholes = {key: (whole, assembled) for key, whole, assembled in _put_together(host, give) if keeps}
+    wholes = {key: (whole, assembled) for key, whole, assembled in put_together(host, give) if keeps}
     if not keeps:
         return {}
     groups = [group for key, (group, _) in wholes.items() if key[:2] == ("optimizer", "param_groups")]
     run, _ = wholes["run",]
     result = frame(run, run.pop("loose_state"), groups, plan.topology.trained)
-    for name in plan.topology.trained:
-        result["masters"][name], _ = wholes["model", name]
-        result["state"][name] = {"rest": ((), {})}
+    result["state"] = {name: {"rest": ((), {})} for name in plan.topology.trained}
     for key, (whole, assembled) in wholes.items():
-        if key[0] == "average":
-            result.setdefault("average", {})[key[1]] = whole
-        elif key[:2] == ("optimizer", "state"):
-            state = result["state"][key[2]]
-            by_element, rest = state["rest"]
-            if assembled:
-                state[key[3]], state["rest"] = whole, ((*by_element, key[3]), rest)
-            else:
-                rest[key[3]] = whole
+        if key[0] != "run" and key[:2] != ("optimizer", "param_groups"):
+            put(result, key, whole, assembled)
     return result
-
-
-def _put_together(host: Team, give: Callable[[], dict[Key, Any]]) -> Iterator[tuple[Key, Any, bool]]:
-    """All that the ranks give, one at a time, and whether it was assembled from boxes. Every rank goes through it."""
-    parts: dict[Key, Any] = {}
-
-    def offer() -> dict[Key, Any]:
-        parts.update(give())
-        return {k: Boxed(v.shape, v.dtype, []) if isinstance(v, Boxed) else copied(v, "cpu") for k, v in parts.items()}
-
-    for key, found in {key: found for theirs in together(host, offer) for key, found in theirs.items()}.items():
-        if isinstance(found, Boxed):
-            yield key, host.assemble(parts.get(key, found), found.whole("cpu")), True
-        else:
-            yield key, found, False

@@ -3,7 +3,6 @@
 import importlib
 import os
 import secrets
-import warnings
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
@@ -20,10 +19,9 @@ from .._torch.boxes import Boxed
 from .._torch.collectives import Team, together
 from .._torch.tensors import copied
 from . import background
-from .contents import Held, given_model, given_optimizer, model_contents, state_dict_items
+from .contents import Held, given_model, given_optimizer, hooked_items, model_contents
 from .format import values, writer
 from .format.index import Key
-from .frozen_state import given_frozen_state
 from .groups import describe_groups
 from .state_check import refuse_differing, state_prints
 
@@ -44,6 +42,7 @@ def describe_meshes(plan: Plan) -> list[Any]:
 def save(store: Store, path: Any, extra: Any, trainable_only: bool, wait: bool) -> Future[None] | None:
     plan, host, rank = store.plan, store.teams.host, store.plan.rank
     contents: dict[str, Held] = {}
+    hooked: dict[str, Any] = {}
     entries: dict[Key, Boxed | bytes] = {}
     claim = ExitStack()
 
@@ -53,10 +52,11 @@ def save(store: Store, path: Any, extra: Any, trainable_only: bool, wait: bool) 
         one_of("trainable_only", trainable_only, (True, False))
         one_of("wait", wait, (True, False))
         entries["extra", rank] = values.dump_checked(extra, "extra")
-        contents.update({n: h for n, h in model_contents(plan).items() if h.kind != "frozen" or not trainable_only})
-        if not trainable_only:
-            _warn_about_left_out(plan, contents)
+        everything = model_contents(plan)
+        contents.update({n: h for n, h in everything.items() if h.kind != "frozen" or not trainable_only})
+        hooked.update(hooked_items(plan, everything, trainable_only))
         return {
+            "hooked": list(hooked),
             "call": f"trainable_only={trainable_only}, wait={wait}",
             "id": secrets.token_hex(8),
             "model": {name: held.kind for name, held in contents.items()},
@@ -70,10 +70,11 @@ def save(store: Store, path: Any, extra: Any, trainable_only: bool, wait: bool) 
             raise ValueError(f"Ranks call save with {' and with '.join(sorted(calls))}. Pass the same on every rank.")
         refuse_differing(store, [reply["state"] for reply in replies])
         given = given_model(store, contents, [reply["model"] for reply in replies])
-        given |= given_frozen_state(plan, model_contents(plan))
+        earlier = {key for reply in replies[:rank] for key in reply["hooked"]}
+        given |= {("hooked", key): value for key, value in hooked.items() if key not in earlier}
         for key, found in (given | given_optimizer(store, [reply["groups"] for reply in replies])).items():
             if not isinstance(found, Boxed):
-                dump = values.dump_checked if key[0] == "model" else values.dump
+                dump = values.dump_checked if key[0] in ("model", "hooked") else values.dump
                 entries[key] = dump(found, ".".join(map(str, key)))
             else:
                 entries[key] = found if wait else found.copied()
@@ -109,17 +110,6 @@ def _write_and_leave(
         entries.clear()
         with suppress(OSError, RuntimeError):  # the outcome is settled
             team.leave()
-
-
-def _warn_about_left_out(plan: Plan, contents: dict[str, Held]) -> None:
-    names = {name for held in contents.values() for name in held.names}
-    items = {id(held.item) for held in contents.values()}
-    if left_out := [key for key, value in state_dict_items(plan) if key not in names and id(value) not in items]:
-        warnings.warn(
-            f"The checkpoint leaves out {left_out[0]!r}, which is in the model's state_dict but is not a parameter or "
-            "a buffer. Return it from the module's get_extra_state(), or pass it in extra=.",
-            stacklevel=1,
-        )
 
 
 def _write(path: Path, save_id: str, header: dict[str, Any], entries: writer.Entries, team: Team) -> None:

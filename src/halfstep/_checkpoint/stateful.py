@@ -11,28 +11,35 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._kernels.torch_kernels import weight_of
 from .._plan.arena import Param
 from .._plan.model import clean_name
 from .._plan.plan import Plan
 from .._store.buffer import Owned
+from .._store.kept import AVERAGE, MASTER, NOTHING, Kept, Region, share_of
+from .._store.own_format import check_own_state_dicts, has_own_format, load_own_state_dicts
 from .._store.state import is_elementwise
 from .._store.store import Store
-from .._torch.boxes import Box, Boxed
+from .._torch.boxes import Box, Boxed, Shape
 from .._torch.private import is_dtensor, local_part
-from .._torch.tensors import copied
-from .format.index import FORMAT, newer_format
+from .._torch.tensors import HALVES, copied
+from .contents import state_key
+from .format.index import FORMAT, Key, newer_format
 from .groups import Group, describe_groups, match_groups, set_options
 from .sharded import Sharded
 
 # Options that torch added to its optimizers over the years, so that an older state dict lacks them.
 _LATER_OPTIONS = {"maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay"}
+_SECTIONS = {"model": "masters", AVERAGE.section: "average", MASTER.section: "frozen_masters"}
 
 
 @torch.no_grad()
 def state_dict(store: Store) -> dict[str, Any]:
     """Copies, on the host."""
-    run, loose = store.counters.describe(), copied(store.loose_state(), "cpu")
+    run, loose = store.describe_run(), copied(store.loose_state(), "cpu")
     params = {param.role.name: param for param in store.plan.trained.values()}
+    kept = store.kept_by_name()
+    run["with_state"] = [*(params if store.counters.steps else ()), *kept]
     result = frame(run, loose, copied(describe_groups(store.plan), "cpu"), params)
     expected: dict[int, dict[str, torch.dtype]] = {}  # by id of a group
     for name, param in params.items():
@@ -41,7 +48,24 @@ def state_dict(store: Store) -> dict[str, Any]:
             result.setdefault("average", {})[name] = _offered(store.average(param))
         if param.segments:
             result["state"][name] = _state_of(store, param, expected)
+    for name, one in kept.items():
+        for key, value in one.values.items():
+            is_boxed = isinstance(value, Boxed)
+            put(result, state_key(name, key), _offered_boxes(value, one.gives) if is_boxed else copied(value), is_boxed)
     return result
+
+
+def put(state_dict: dict[str, Any], key: Key, value: Any, is_elementwise: bool) -> None:
+    """What a checkpoint has under this key. Other values than element-wise ones go inside the tuple "rest"."""
+    if key[0] != "optimizer":
+        state_dict.setdefault(_SECTIONS[key[0]], {})[key[1]] = value
+        return
+    state = state_dict["state"].setdefault(key[2], {"rest": ((), {})})
+    by_element, rest = state["rest"]
+    if is_elementwise:
+        state[key[3]], state["rest"] = value, ((*by_element, key[3]), rest)
+    else:
+        rest[key[3]] = value
 
 
 def frame(run: dict[str, Any], loose: dict[str, Any], groups: list[Group], trained: Iterable[str]) -> dict[str, Any]:
@@ -90,6 +114,13 @@ def _offered(owned: Owned, weights: Tensor | None = None) -> Tensor:
     )
 
 
+def _offered_boxes(boxed: Boxed, gives: bool) -> Tensor:
+    if not boxed.covers((0,) * len(boxed.shape), boxed.shape):
+        return Sharded(boxed.copied(), gives)
+    boxed.read_into(whole := boxed.whole("cpu"))
+    return whole.values
+
+
 def _local_copy(owned: Owned) -> Box:
     """On a rank that updates all that it holds of the parameter."""
     local = Box(owned.param.role.offset, torch.empty(owned.param.shape, dtype=owned.dtype, device="cpu"))
@@ -105,8 +136,10 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
         raise newer_format("The state dict", given["halfstep"][0])
     _, run, loose = given["halfstep"]
     params = {param.role.name: param for param in plan.trained.values()}
-    if differing := sorted(params.keys() - given["masters"].keys() or given["masters"].keys() - plan.topology.tensors):
+    known = {*given["masters"], *(name for group in given["param_groups"] for name in group["params"])}
+    if differing := sorted(params.keys() - known or given["masters"].keys() - plan.topology.tensors):
         raise ValueError(f"The state dict is of another model: only one of the two trains {differing[0]!r}.")
+    check_own_state_dicts(plan, run.get("own_state", {}))
     groups = [
         {
             "class": group["_origin"][0],
@@ -117,69 +150,82 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
         for group in given["param_groups"]
     ]
     options = match_groups(plan, groups + [group for (group,) in given["group_of"].values()], {})
-    states, averages = {}, {}
+    masters = {param: given["masters"][name] for name, param in params.items() if name in given["masters"]}
+    states, kept = {}, {}
     for name, param in params.items():
-        _boxed(param, given["masters"][name], whole_part=True)
-        if store.averages:
-            averages[param] = _boxed(param, given.get("average", given["masters"])[name])
-        if not param.segments:
-            continue
-        if name not in given["state"]:
-            raise _another_layout(name)
-        keys, rest = given["state"][name]["rest"]
-        if missing := [key for key in keys if key not in given["state"][name]]:
-            raise ValueError(
-                f"{name!r} was saved with the state {missing[0]!r}, which this optimizer did not ask the checkpoint "
-                "for. Build it with the same options, or use opt.save and opt.load."
-            )
-        states[param] = rest | {key: _boxed(param, given["state"][name][key]) for key in keys}
+        if param in masters:
+            _boxed(name, param.role.shape, masters[param], _regions(param), (param.role.offset, param.shape))
+        if param.segments:
+            if param in masters and name not in given["state"]:
+                raise _another_layout(name)
+            states[param] = _saved_state(given, name, param.role.shape, _regions(param))
     frozen = {name: _frozen_part(plan, name, given["masters"][name]) for name in given["masters"].keys() & plan.frozen}
+    for name, tensor in plan.frozen.items():
+        role, share = plan.topology.roles[name], [share_of(plan, name)]
+        if role.name in run.get("with_state", ()) and not (role.name in given["state"] or name in frozen):
+            raise ValueError(
+                f"{name!r} was saved with optimizer state, which torch.distributed.checkpoint does not read while it "
+                "is frozen. Wrap it unfrozen and freeze it after the load, or use opt.save and opt.load."
+            )
+        if state := _saved_state(given, role.name, role.shape, share):
+            if name in frozen and tensor.dtype in HALVES:
+                state[MASTER] = Boxed(role.shape, torch.float32, [Box(role.offset, frozen[name])])
+            kept[tensor] = Kept.of_frozen(plan, name, state)
 
     set_options(plan, options)
-    store.left_out = set(frozen)
     for name, values in frozen.items():
-        local_part(plan.frozen[name]).copy_(values)
+        weight = local_part(plan.frozen[name])
+        weight.copy_(weight_of(values.float(), weight.dtype) if weight.dtype in HALVES else values)
+    store.kept = kept
     store.counters.restore(run)
     store.set_loose_state(loose)
-    for name, param in params.items():
+    for param, master in masters.items():
         local = Box(param.role.offset, torch.empty_like(store.view(param), dtype=torch.float32))
-        _boxed(param, given["masters"][name]).read_into(local)
+        _boxed(param.name, param.role.shape, master, []).read_into(local)
         store.masters[param.arena].assign(param, local.values)
-        store.state(param).write(param, states.get(param, {}))
-        if param in averages:
-            store.averages[param.arena].write(param, averages[param])
+    store.set_states(states)
+    store.load_own_state(run)
+
+
+def _saved_state(given: Mapping[str, Any], name: str, shape: Shape, regions: list[Region]) -> dict[Any, Any]:
+    """With the average, and a master that was kept beside a frozen weight."""
+    state = given["state"].get(name, {"rest": ((), {})})
+    keys, rest = state["rest"]
+    if missing := [key for key in keys if key not in state]:
+        raise ValueError(
+            f"{name!r} was saved with the state {missing[0]!r}, which this optimizer did not ask the checkpoint "
+            "for. Build it with the same options, or use opt.save and opt.load."
+        )
+    tensors = {key: state[key] for key in keys}
+    for extra in (MASTER, AVERAGE) if given["halfstep"][1].get("averaged") else (MASTER,):
+        if name in (section := given.get(_SECTIONS[extra.section], ())):
+            tensors[extra] = section[name]
+    return rest | {key: _boxed(name, shape, value, regions) for key, value in tensors.items()}
+
+
+def _regions(param: Param) -> list[Region]:
+    return [place[1:] for run in param.segments for place in param.places(run)]
 
 
 def _frozen_part(plan: Plan, name: str, master: Tensor) -> Tensor:
-    """Of a weight that was trained when the state dict was made. Its state is left out, as `load` leaves it."""
+    """Of a weight that was trained when the state dict was made."""
     role, shape = plan.topology.roles[name], tuple(local_part(plan.frozen[name]).shape)
-    whole = tuple(master.shape)
-    boxed = (
-        master.boxed() if isinstance(master, Sharded) else Boxed(whole, master.dtype, [Box((0,) * len(whole), master)])
-    )
-    if whole != role.shape:
-        raise ValueError(f"The state dict is of another model: it has shape {whole} for {name!r}, not {role.shape}.")
-    if not boxed.covers(role.offset, shape):
-        raise _another_layout(name)
-    boxed.read_into(part := Box(role.offset, torch.empty(shape, dtype=master.dtype, device="cpu")))
+    part = Box(role.offset, torch.empty(shape, dtype=master.dtype, device="cpu"))
+    _boxed(name, role.shape, master, [], (role.offset, shape)).read_into(part)
     return part.values
 
 
-def _boxed(param: Param, value: Tensor, whole_part: bool = False) -> Boxed:
-    """Check that `value` holds what this rank needs: the elements that it updates, or all that it has."""
-    if tuple(value.shape) != param.role.shape:
+def _boxed(name: str, shape: Shape, value: Tensor, exact: list[Region], *as_weights: Region) -> Boxed:
+    """Check that `value` holds what this rank needs. Of masters, the weights will do in some regions."""
+    if tuple(value.shape) != shape:
         raise ValueError(
-            f"The state dict is of another model: it has shape {tuple(value.shape)} for {param.name!r}, not "
-            f"{param.role.shape}."
+            f"The state dict is of another model: it has shape {tuple(value.shape)} for {name!r}, not {shape}."
         )
     if not isinstance(value, Sharded):
-        return Boxed(param.role.shape, value.dtype, [Box((0,) * value.ndim, value)])
-    needed = [place[1:] for run in param.segments for place in param.places(run)]
-    exact, boxed = Boxed(param.role.shape, value.dtype, value.boxes), value.boxed()
-    if not all(exact.covers(*place) for place in needed) or (
-        whole_part and not boxed.covers(param.role.offset, param.shape)
-    ):
-        raise _another_layout(param.name)
+        return Boxed(shape, value.dtype, [Box((0,) * value.ndim, value)])
+    own, boxed = Boxed(shape, value.dtype, value.boxes), value.boxed()
+    if not (all(own.covers(*region) for region in exact) and all(boxed.covers(*region) for region in as_weights)):
+        raise _another_layout(name)
     return boxed
 
 
@@ -195,6 +241,9 @@ def _another_layout(name: str) -> ValueError:
 def load_stock_state_dict(store: Store, given: Any) -> None:
     """One stock optimizer's state dict, or one for each. Masters and the loss scale stay as they are."""
     plan, given = store.plan, list(given) if isinstance(given, list | tuple) else [given]
+    if len(given) == len(plan.optimizers.stock) == 1 and has_own_format(plan, 0):
+        store.counters.loaded_alone = True
+        return load_own_state_dicts(plan, 0, given)
     if not all(isinstance(one, Mapping) and {"state", "param_groups"} <= one.keys() for one in given):
         raise ValueError("That is not an optimizer's state dict: it needs the keys 'state' and 'param_groups'.")
     saved = [(group, one["state"]) for one in given for group in one["param_groups"]]
@@ -206,7 +255,7 @@ def load_stock_state_dict(store: Store, given: Any) -> None:
         )
     owners = [optimizer for optimizer in plan.optimizers.stock for _ in optimizer.param_groups]
     known = {name: id(named.tensor) for named in plan.tensors.values() for name in named.names}
-    states = {}
+    states, frozen, names = {}, {}, {id(tensor): name for name, tensor in plan.frozen.items()}
     for live, optimizer, (group, state) in zip(plan.optimizers.groups, owners, saved):
         foreign = sorted(optimizer.defaults.keys() - group.keys() - _LATER_OPTIONS)
         if isinstance(optimizer, torch.optim.AdamW) and not group.get("decoupled_weight_decay", True):
@@ -223,6 +272,8 @@ def load_stock_state_dict(store: Store, given: Any) -> None:
                 wanted = expected if own and expected else {}
                 foreign += sorted(wanted.keys() - own.keys())
                 states[param] = {k: _stock_value(param, k, value, k in wanted, by_element) for k, value in own.items()}
+            else:
+                frozen[tensor] = _frozen_stock_state(plan, names[id(tensor)], state.get(key, {}))
         if foreign:
             name = type(optimizer).__name__
             raise ValueError(f"The state dict is of another optimizer class than {name}: it lacks {foreign[0]!r}.")
@@ -235,7 +286,23 @@ def load_stock_state_dict(store: Store, given: Any) -> None:
     store.set_loose_state(loose)
     for param, state in states.items():
         store.state(param).write(param, state if param.segments else {})
+    for tensor, state in frozen.items():
+        beside = store.kept.pop(tensor, NOTHING).without_state().values
+        store.kept |= {tensor: Kept.of_frozen(plan, names[id(tensor)], state | beside)} if state or beside else {}
+    for position, one in enumerate(given) if len(given) == len(plan.optimizers.stock) else ():
+        if has_own_format(plan, position):
+            load_own_state_dicts(plan, position, [one])
     store.counters.loaded_alone = True
+
+
+def _frozen_stock_state(plan: Plan, name: str, state: Mapping[str, Any]) -> dict[str, Any]:
+    """What comes for the whole of a split tensor is boxed."""
+    shape = plan.topology.roles[name].shape
+    is_whole = {key: is_elementwise(key, local_part(value), shape) for key, value in state.items()}
+    return {
+        key: _boxed(name, shape, local_part(value).to_dense(), []) if is_whole[key] else value
+        for key, value in state.items()
+    }
 
 
 def _in_order(known: Mapping[str, int], live: dict[str, Any], group: Mapping[str, Any]) -> list[Any]:

@@ -24,7 +24,7 @@ from .save import read_path
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def load_weights(store: Store, path: Any, start: Callable[[], None], finish: Callable[[], None]) -> None:
+def load_weights(store: Store, path: Any, finish: Callable[[], None]) -> None:
     """Each rank writes the weights that it updates: `finish` sends them to the others."""
     items: list[tuple[Held, Saved]] = []
 
@@ -43,7 +43,6 @@ def load_weights(store: Store, path: Any, start: Callable[[], None], finish: Cal
     if unused := sorted(set.intersection(*together(store.teams.host, look))):
         warnings.warn(f"The model has no place for {_some(unused)} in {path}, so it is loaded without.", stacklevel=5)
     with holding_signals(), store.counters.changing("load_weights"):
-        start()
         together(store.teams.host, apply)
         finish()
 

@@ -15,6 +15,8 @@ from .._torch.collectives import Team, raise_together, waiting_for
 from .._torch.private import phase
 from .ledger import NEVER, Ledger
 
+TORCHS_CLIP = "torch's "  # how the names of those calls begin
+
 
 class Flag(IntEnum):
     """Facts about a rank's step."""
@@ -27,10 +29,11 @@ class Flag(IntEnum):
     UNSCALED = 5
     REPLACED = 6  # a scaled or weighted gradient, by assigning to p.grad
     SPOILED = 7  # by a backward that failed halfway
-    CALL = 8  # a checksum of what the rank was asked to do
-    CLEARINGS = 9  # how often zero_grad was called in this step
-    MINUS_CALL = 10
-    MINUS_CLEARINGS = 11  # from ranks that are in a backward
+    RESIZED = 8  # its buffers are no longer those that the ranks last compared
+    CALL = 9  # a checksum of what the rank was asked to do
+    CLEARINGS = 10  # how often zero_grad was called in this step
+    MINUS_CALL = 11
+    MINUS_CLEARINGS = 12  # from ranks that are in a backward
 
 
 class Row(IntEnum):
@@ -158,16 +161,20 @@ class Agreement:
         if facts.flags[Flag.CALL] != -facts.flags[Flag.MINUS_CALL]:
             calls = self._host.gather_objects(call)
             other = next(rank for rank, one in enumerate(calls) if one != calls[0])
-            raise RuntimeError(
-                f"Rank 0 is in {calls[0]} while rank {other} is in {calls[other]}. Call the optimizer's collective "
-                "members on every rank, in the same order and with the same arguments."
+            advice = (
+                "torch leaves out a p.grad that is None, so ranks that took other branches, or ran no batch, cannot "
+                "clip with it. Wrap with max_grad_norm, or call opt.clip_grad_norm(max_norm) on every rank."
+                if any(one.startswith(TORCHS_CLIP) for one in calls)
+                else "Call the optimizer's collective members on every rank, in the same order and with the same "
+                "arguments."
             )
+            raise RuntimeError(f"Rank 0 is in {calls[0]} while rank {other} is in {calls[other]}. {advice}")
         if (differing := facts.rows[Row.RULE] > np.negative(facts.rows[Row.MINUS_RULE])).any():
             raise RuntimeError(
                 f"Ranks would update {self._names[differing.argmax()]!r} differently: its group's options, "
-                "skip_norm_above or ema_decay differ, or only some loaded a state dict. Edit param_groups, step "
-                "schedulers and call load_state_dict alike on every rank. A scheduler that takes a metric needs one "
-                "that all share, such as opt.last_step.loss."
+                "skip_norm_above or ema_decay differ, they clipped other gradients, or only some loaded a state dict. "
+                "Edit param_groups, clip, step schedulers and call load_state_dict alike on every rank. A scheduler "
+                "that takes a metric needs one that all share, such as opt.last_step.loss."
             )
 
     def void(self, facts: Facts, round_number: int) -> np.ndarray:

@@ -1,10 +1,7 @@
-"""Taking gradients from autograd, and what stands in `p.grad` in their place until the step."""
+"""Taking gradients from autograd."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from itertools import compress, repeat
-from operator import attrgetter, is_, is_not
-from typing import Any, NoReturn
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +10,7 @@ from torch.autograd.graph import get_gradient_edge
 from .._plan.arena import Param
 from .._plan.mesh import is_partial_sum
 from .._plan.topology import DATA_DIMS
-from .._torch.private import NO_TORCH_FUNCTION, arrived_part, hollow_tensor, is_dtensor, running_backward
-
-_grad_of = attrgetter("grad")
+from .._torch.private import arrived_part, is_dtensor
 
 
 class Capture:
@@ -93,126 +88,3 @@ def _local_gradient(grad: Any, param: Any, tp_dim: int | None) -> Tensor:
     if tp_dim is not None and wanted[tp_dim].is_replicate() and mesh.get_local_rank(tp_dim):
         return local * 0  # not zeros_like: an overflow here must still skip the step
     return local
-
-
-_INSIDE_DDP = (
-    " DistributedDataParallel (DDP) reads it during backward, so a wrapped model must stay out of DDP, which "
-    "accelerator.prepare and fabric.setup add. Give the plain model and the stock optimizer to "
-    "halfstep.integrations.accelerate.Accelerator, or to Fabric with halfstep.integrations.lightning.Strategy."
-)
-
-
-def _refuse(*args: Any, **kwargs: Any) -> NoReturn:
-    raise RuntimeError(
-        "p.grad is a placeholder: halfstep holds this gradient, scaled and spread over the ranks. Read it "
-        "with opt.full_grad(p) or opt.grad_norms(), and clip with opt.clip_grad_norm(max_norm). "
-        "A pipeline schedule needs opt.attach(schedule)." + (_INSIDE_DDP if running_backward() >= 0 else "")
-    )
-
-
-class Placeholder(Tensor):
-    """Stands for a gradient that halfstep holds. It has no values; zeroing it discards the gradient."""
-
-    __torch_function__ = NO_TORCH_FUNCTION
-    numpy = tolist = __reduce_ex__ = _refuse  # these never reach the dispatcher
-    zeroed: memoryview  # one flag, shared with the aliases that `.data` and `.detach()` make
-
-    @staticmethod
-    def __new__(cls, like: Tensor, **changes: Any) -> "Placeholder":
-        self = hollow_tensor(
-            cls, like.shape, strides=like.stride(), **{"dtype": like.dtype, "device": like.device} | changes
-        )
-        self.zeroed = like.zeroed if isinstance(like, Placeholder) else memoryview(bytearray(1))
-        return self
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        if func in (torch.ops.aten.detach.default, torch.ops.aten.alias.default):
-            return cls(args[0])
-        if func is torch.ops.aten._to_copy.default:  # casting or moving a model does so to its gradients too
-            return cls(args[0], **{key: kwargs[key] for key in ("dtype", "device") if kwargs.get(key) is not None})
-        if func is torch.ops.aten.zero_.default:
-            args[0].zeroed[0] = True
-            return args[0]
-        if func is torch.ops.aten._foreach_zero_.default:
-            for tensor in args[0]:
-                tensor.zero_()
-            return None
-        _refuse()
-
-    def share_memory_(self) -> "Placeholder":
-        """`Module.share_memory` calls this on gradients too, and torch would copy from a null pointer."""
-        return self
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"<gradient of shape {tuple(self.shape)} held by halfstep: see Optimizer.full_grad>"
-
-
-class Placeholders:
-    """Shows a placeholder in `p.grad` while a gradient is held, and sees what the user does to it."""
-
-    def __init__(self, params: Sequence[Param]) -> None:
-        self._params = params
-        self._tensors = [param.tensor for param in params]
-        self.own = [Placeholder(tensor) for tensor in self._tensors]
-        self.zeroed = bytearray(len(params))
-        for index, placeholder in enumerate(self.own):
-            placeholder.zeroed = memoryview(self.zeroed)[index : index + 1]
-        self.shown: list[Placeholder | None] = [None] * len(params)  # what p.grad is unless the user changed it
-
-    def visible(self) -> list[Param]:
-        return list(compress(self._params, map(is_not, self.shown, repeat(None))))
-
-    def show(self, params: Iterable[Param]) -> None:
-        for param in params:
-            if self.shown[param.index] is None:
-                param.tensor.grad = self.shown[param.index] = self.own[param.index]
-
-    def hide(self, params: Iterable[Param]) -> None:
-        for param in params:
-            param.tensor.grad = self.shown[param.index] = None
-            self.zeroed[param.index] = False
-
-    def hide_all(self) -> None:
-        for tensor in self._tensors:
-            tensor.grad = None
-        self.shown[:], self.zeroed[:] = [None] * len(self.shown), bytes(len(self.zeroed))
-
-    @contextmanager
-    def probing(self, params: Iterable[Param]) -> Iterator[list[Param]]:
-        """On exit the list holds those of `params` that had no gradient, and would have lost one inside."""
-        empty = [param for param in params if self.shown[param.index] is param.tensor.grad is None]
-        probes = {param: Placeholder(param.tensor) for param in empty}
-        cleared: list[Param] = []
-        try:
-            for param, probe in probes.items():
-                param.tensor.grad = probe
-            yield cleared
-            cleared += [param for param, probe in probes.items() if param.tensor.grad is None or probe.zeroed[0]]
-        finally:
-            for param in probes:
-                param.tensor.grad = None
-
-    def renew(self) -> None:
-        """After the parameters were cast or moved and came back, perhaps with their placeholders."""
-        for param, old in zip(self._params, self.own):
-            self.own[param.index] = new = Placeholder(old, dtype=param.tensor.dtype, device=param.tensor.device)
-            if self.shown[param.index] is not None:
-                self.shown[param.index] = new
-                if isinstance(param.tensor.grad, Placeholder):
-                    param.tensor.grad = new
-
-    def has_changed(self, param: Param) -> bool:
-        return param.tensor.grad is not self.shown[param.index] or bool(self.zeroed[param.index])
-
-    def changes(self) -> tuple[list[Param], list[tuple[Param, Tensor]]]:
-        """The placeholders that were cleared or replaced, and the tensors that were assigned to `p.grad`."""
-        if all(map(is_, map(_grad_of, self._tensors), self.shown)) and 1 not in self.zeroed:
-            return [], []  # as it nearly always is, and found without running Python for each parameter
-        changed = [
-            (param, shown, grad)
-            for param, shown, own in zip(self._params, self.shown, self.own)
-            if (grad := param.tensor.grad) is not shown or own.zeroed[0]
-        ]
-        assigned = [(param, grad) for param, shown, grad in changed if grad is not None and grad is not shown]
-        return [param for param, shown, _ in changed if shown is not None], assigned

@@ -7,13 +7,15 @@ from torch import Tensor
 
 from .._plan.arena import Param
 from .._store.store import Store
-from .capture import Placeholders, plain_gradient
+from .capture import plain_gradient
 from .inbox import Inbox
 from .losses import Losses
 from .outbox import Outbox
+from .placeholders import CONSUMED, HELD, VIEWED, ZEROS, Placeholders
 from .reduction import Reduction
 from .schedule import Schedule
 from .shards import USED_AS_A_SHARD
+from .values import Values
 
 
 class Holdings:
@@ -21,6 +23,7 @@ class Holdings:
         self._params, self._require_unparked = store.plan.params, store.require_unparked
         self._reduction, self._rounds, self._schedule, self._losses = reduction, reduction.rounds, schedule, losses
         self.placeholders = Placeholders(self._params)
+        self.values, self._is_alone = Values(store, reduction, losses), len(store.plan.hosts) == 1
         self.inboxes = {arena: Inbox(arena, reduction, schedule, losses) for arena in store.plan.arenas}
         self.inside = False  # within the wrapper's own `backward`
         self.writes = 0  # of gradients, ever
@@ -28,8 +31,10 @@ class Holdings:
 
     def _open(self) -> None:
         self.settled = False  # ranks have agreed on the gradient, and nothing has come since
-        self.clip_factor: Tensor | None = None
-        self.scale_called = False
+        self.values.forget()
+        self.clipped: set[int] = set()  # by torch's functions, as indices in the job
+        self.is_local = False  # the last backward was not synced
+        self.scale_called = self.has_shown_values = False
         self.inside_scaled = False  # within a plain backward of a loss from `scale`
         self.admitted: int | None = None  # the plain backward whose gradients need no further check
         self.unfinished: set[int] = set()  # plain backwards that have given gradients
@@ -37,7 +42,7 @@ class Holdings:
     def close(self) -> None:
         self.empty_inboxes()
         self._reduction.reset()
-        self.placeholders.hide_all()
+        self.placeholders.consume()
         self._losses.forget()
         self._schedule.begun = False
         self._open()
@@ -48,11 +53,19 @@ class Holdings:
         """Before a backward's first gradient."""
         self._require_unparked()
         self.review()
-        if self.clip_factor is not None:
+        if self.values.shared_clip is not None or (self.clipped and self.is_local and not self._is_alone):
             raise RuntimeError(
                 "backward was called after clip_grad_norm in the same step. Clip after the last backward, "
                 "or call step() or zero_grad() first."
             )
+        self.values.apply_clips()
+        self.is_local = not self._schedule.synced
+        if HELD not in self.placeholders.states:
+            self.placeholders.retire_kept()
+
+    def end_backward(self) -> None:
+        self.deliver_all()
+        self.placeholders.hide(self.placeholders.having(CONSUMED))
 
     def claim(self, param: Param) -> Outbox:
         """Before a write to the parameter's gradient, which the result takes."""
@@ -70,6 +83,12 @@ class Holdings:
         values = self._losses.gated({param: plain_gradient(grad, param)})
         self.claim(param).take(values, synced, may_keep)
 
+    def count_zeros(self) -> None:
+        """A gradient that was zeroed, and that nothing has been added to, is still a gradient."""
+        if zeros := self.placeholders.having(ZEROS):
+            self._reduction.ledger.zeros[[param.index for param in zeros]] = True
+            self.placeholders.show(zeros)
+
     def deliver_all(self) -> None:
         for inbox in self.inboxes.values():
             inbox.deliver()
@@ -81,13 +100,32 @@ class Holdings:
 
     # Clearing and replacing
 
+    def note_clip(self, param: Param) -> None:
+        self.clipped.add(param.role.index)
+
+    def write(self, param: Param, values: Tensor) -> None:
+        """On one rank, what the user has made of the unscaled gradient."""
+        self.settled, self.writes = False, self.writes + 1
+        if self.values.is_stored(param):
+            self.values.write(param, values)
+        elif values.any():
+            self.claim(param).take({param: self.values.scaled(param, values)}, synced=False, may_keep=False)
+
     def review(self) -> None:
         """Follow what the user did to `p.grad`: clearing discards, and an assigned tensor replaces."""
         self.deliver_all()
-        cleared, assigned = self.placeholders.changes()
-        if any(self.placeholders.shown[param.index] is not None for param, _ in assigned):
+        placeholders = self.placeholders
+        while self.values.views:
+            param, values = self.values.views.popitem()
+            if placeholders.touched[param.index] == VIEWED:
+                placeholders.touched[param.index] = 0
+                self.write(param, values)
+        cleared, assigned = placeholders.changes()
+        if assigned:
+            cleared, assigned = self._take_unscaled(cleared, assigned)
+        if any(placeholders.states[param.index] == HELD for param, _ in assigned):
             self._losses.note_replaced_gradient()
-        if cleared and len(cleared) == len(self.placeholders.visible()) and not (assigned or self.inside):
+        if cleared and len(cleared) == placeholders.states.count(HELD) and not (assigned or self.inside):
             self.discard()
         elif cleared:
             self._drop(cleared)
@@ -96,14 +134,39 @@ class Holdings:
                 self._losses.note_plain_backward(scaled=self.scale_called)
             self.add(param, grad, synced=False)
 
+    def _take_unscaled(
+        self, cleared: list[Param], assigned: list[tuple[Param, Tensor]]
+    ) -> tuple[list[Param], list[tuple[Param, Tensor]]]:
+        """On one rank, a tensor that was made from unscaled gradients is one too. Returns the other changes."""
+        if not self._is_alone or self.inside or (self.scale_called and not self.has_shown_values):
+            return cleared, assigned
+        is_unscaled = {p: self.has_shown_values or self.values.is_stored(p) for p, _ in assigned}
+        taken = {param: plain_gradient(grad.clone(), param) for param, grad in assigned if is_unscaled[param]}
+        for param, grad in taken.items():
+            self.placeholders.hide([param])
+            if self.values.is_stored(param):
+                self.write(param, grad)
+                self.placeholders.show([param])
+            else:
+                self.claim(param).take({param: self.values.scaled(param, grad)}, synced=False, may_keep=True)
+        return [param for param in cleared if param not in taken], [pair for pair in assigned if pair[0] not in taken]
+
+    def zero_grad(self, set_to_none: bool) -> None:
+        if not set_to_none:
+            self.placeholders.zero_all()
+            self.placeholders.changes()
+        self.discard()
+        if set_to_none:
+            self.placeholders.hide(self._params)
+
     def discard(self) -> None:
         """Forget the whole window."""
         self.empty_inboxes()
-        self._losses.forget()
-        self.clip_factor, self.unfinished = None, set()
         self._reduction.agreement.clearings += 1
-        shown = self.placeholders.shown
-        self._drop([p for p in self._params if self._rounds.number or not (shown[p.index] is p.tensor.grad is None)])
+        self._drop(list(self._params) if self._rounds.number else self.placeholders.having(HELD))
+        self._losses.forget()
+        self.values.forget()
+        self.clipped, self.unfinished = set(), set()
 
     def clear_by(self, zero_grad: Callable[[], Any]) -> None:
         """Run the model's or a stock optimizer's `zero_grad`, which counts even if there is nothing to clear."""
@@ -118,6 +181,14 @@ class Holdings:
 
     def _drop(self, params: list[Param]) -> None:
         self.settled, self.admitted = False, None
+        self.placeholders.let_go(params, self._copy_of)
         self._reduction.discard(params)
-        self.placeholders.hide(params)
+        for held in (self.values.clips, self.values.views):
+            for param in params if held else ():
+                held.pop(param, None)
         self._schedule.begun &= self._rounds.number > 0  # a round that was set aside may have gone too
+
+    def _copy_of(self, param: Param) -> Tensor | None:
+        if not self._is_alone:
+            return None
+        return self.values.views[param] if param in self.values.views else self.values.read(param, editable=True)

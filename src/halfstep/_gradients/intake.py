@@ -25,6 +25,7 @@ from .holdings import Holdings
 from .inbox import Inbox
 from .losses import Losses
 from .outbox import Outbox
+from .placeholders import HELD
 from .rounds import Rounds
 from .schedule import Schedule
 
@@ -37,6 +38,7 @@ class Intake:
         self._rounds, self._schedule, self._losses = rounds, schedule, losses
         self.capture = Capture(self._params, store.plan.device)
         self._last_backward = -1
+        self.is_abandoned = False  # the wrapper was dropped
         self._fresh = holders_of_fresh_gradients()
 
     def watch(self) -> None:
@@ -45,7 +47,7 @@ class Intake:
 
     def release(self) -> None:
         self.capture.detach()
-        self._placeholders.hide(self._placeholders.visible())
+        self._placeholders.release(leaves_them=self.is_abandoned)
 
     def move_to_this_stream(self) -> None:
         self.capture.move_to_this_stream()
@@ -71,14 +73,15 @@ class Intake:
     @contextmanager
     def taking_assigned(self) -> Iterator[None]:
         """Within the wrapper's `backward`, around code that adds to `p.grad` itself: that counts as autograd's work."""
-        self._placeholders.hide(hidden := self._placeholders.visible())
+        states = bytes(self._placeholders.states)
+        self._placeholders.hide(self._params)
         try:
             yield
         finally:
             _, assigned = self._placeholders.changes()
             for param, _ in assigned:
-                param.tensor.grad = self._placeholders.shown[param.index]
-            self._placeholders.show(hidden)
+                param.tensor.grad = None
+            self._placeholders.restore(states)
         for param, grad in assigned:
             self._take_now(param, (grad,))
 
@@ -105,7 +108,7 @@ class Intake:
     def _on_gradient(self, tensor: Tensor, index: int, inbox: Inbox, outbox: Outbox, grads: Any) -> tuple[None]:
         """Runs for every parameter, so it calls little. Only a gradient that nothing else can reach may wait."""
         holdings, placeholders = self._holdings, self._placeholders
-        is_usual = tensor.grad is placeholders.shown[index] and not placeholders.zeroed[index] and tensor.requires_grad
+        is_usual = tensor.grad is placeholders.shown[index] and not placeholders.touched[index] and tensor.requires_grad
         if not (is_usual and (holdings.inside or running_backward() == holdings.admitted)) or index in inbox.arrived:
             return self._take_now(self._params[index], grads)
         if inbox.outbox is not outbox:
@@ -121,6 +124,7 @@ class Intake:
         if grads[0] is not None:
             holdings.settled, holdings.writes = False, holdings.writes + 1
             tensor.grad = placeholders.shown[index] = placeholders.own[index]
+            placeholders.states[index] = HELD
         if len(inbox.arrived) >= inbox.due:
             inbox.deliver()
         return _NO_GRADIENT
@@ -153,7 +157,7 @@ class Intake:
         holdings.admitted = self._last_backward
 
     def _end_plain_backward(self, backward: int) -> None:
-        self._holdings.deliver_all()
+        self._holdings.end_backward()
         self._holdings.unfinished.discard(backward)
 
 

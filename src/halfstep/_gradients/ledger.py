@@ -31,6 +31,7 @@ class Ledger:
         self._travels = np.array(travels, dtype=bool)  # rounds carry it to other ranks
         self.held = np.empty(len(travels), dtype=np.int8)
         self.arrived = np.empty(len(travels), dtype=bool)  # autograd has finished with it in the open round
+        self.zeros = np.empty_like(self.arrived)  # it counts as a gradient, though nothing may be held
         self.arrival = np.empty(len(travels), dtype=np.int32)  # its place in the order of first arrivals
         self.first_sent_in = np.empty_like(self.arrival)  # the first round that carried some that still counts
         self.dropped_in = np.empty_like(self.arrival)  # the last round whose share of it was discarded
@@ -39,17 +40,20 @@ class Ledger:
         self.reset()
 
     def reset(self) -> None:
-        self.held[:], self.arrived[:], self.dropped_in[:] = Held.NOWHERE, False, 0
+        self.held[:], self.arrived[:], self.zeros[:], self.dropped_in[:] = Held.NOWHERE, False, False, 0
         self.arrival[:] = self.first_sent_in[:] = NEVER
         self._arrivals = 0
 
     @property
     def unsent(self) -> np.ndarray:
-        return (self.held != Held.NOWHERE) & (self.held != Held.SETTLED)
+        return ((self.held != Held.NOWHERE) & (self.held != Held.SETTLED)) | self.zeros
 
     @property
     def used(self) -> np.ndarray:
         return self.unsent | (self.first_sent_in != NEVER)
+
+    def is_used(self, index: int) -> bool:
+        return self._held[index] != Held.NOWHERE or self.first_sent_in.item(index) != NEVER
 
     def stage(self, indices: list[int]) -> list[bool]:
         """More goes into the send buffer. Returns whether each adds to what is there, rather than overwriting it."""
@@ -93,6 +97,7 @@ class Ledger:
 
     def discard(self, indices: list[int], round_number: int) -> None:
         self.held[indices], self.first_sent_in[indices], self.dropped_in[indices] = Held.NOWHERE, NEVER, round_number
+        self.zeros[indices] = False
 
     def forget_drops(self) -> None:
         """The owners have erased what was discarded."""
@@ -102,7 +107,7 @@ class Ledger:
         """Ranks agree that these are in the gradient. Returns those whose accumulator must now be zeroed."""
         stays = used & ~self._travels
         empty = np.flatnonzero(stays & (self.held == Held.NOWHERE))  # only other ranks used it
-        self.held[stays] = Held.SETTLED
+        self.held[stays], self.zeros[:] = Held.SETTLED, False
         self.first_sent_in[used & (self.first_sent_in == NEVER)] = round_number
         return empty.tolist()
 

@@ -57,6 +57,14 @@ class Losses:
         if not self.values and Flag.PLAIN not in self.flags:  # there may be no p.grad for a zero_grad() to clear
             self.flags -= {Flag.WEIGHTED, Flag.UNWEIGHTED}
 
+    def unscale(self) -> Tensor | None:
+        """On one rank, what turns a stored gradient into the true one so far. None stands for 1."""
+        counters = self._counters
+        if self.weights:
+            total = torch.zeros_like(counters.scale) + sum(self.weights)
+            return torch.where(total > 0, counters.reference / counters.scale / total, 0)
+        return 1 / counters.scale if counters.scales else None
+
     def gated(self, values: dict[Param, Tensor]) -> dict[Param, Tensor]:
         """Gradients, or factors of them: zeros if their loss has weight 0."""
         if (gate := self.gate) is None:

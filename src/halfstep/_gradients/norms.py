@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.decision import UNUSED, Given, Outcome, Tally, Totals
+from .._plan.arena import Param
 from .._plan.settings import bounds_of, group_limit
 from .._plan.topology import DATA_DIMS
 from .._store.lone_sums import LoneSums
@@ -50,6 +51,7 @@ class Norms:
         indices = np.full(len(topology.trained), len(self._params))
         indices[self._job_indices] = np.arange(len(self._params))
         self._indices, self._zero = upload(indices, device, torch.int64), upload([0], device)
+        self._device_job_indices = upload(self._job_indices, device, torch.int64)
         self._counted = upload([*(param.role.sharing.counts for param in self._params), 0], device)
         clip_count, ranks = self._shared + 1, topology.data_ranks
         self.sizes = Totals(len(Outcome), clip_count, 1, ranks, ranks, clip_count, len(topology.trained))
@@ -76,7 +78,6 @@ class Norms:
         with phase("halfstep.norm"):
             for sums in lone:
                 sums.measure()
-                sums.measured = True
 
         numbers = torch.empty(sum(self.sizes), dtype=torch.float64, device=device)
         totals = Totals(*numbers.split(self.sizes))
@@ -89,31 +90,50 @@ class Norms:
         has_loss = not agreed.flags[Flag.PLAIN] and agreed.flags[[Flag.WEIGHTED, Flag.UNWEIGHTED]].any()
         return Reduced(used, bool(has_loss), bool(weighted), self._clips(used), uploaded, numbers, totals)
 
-    def decide(self, reduced: Reduced, shared_factor: Tensor | None = None) -> None:
-        """Whether to skip, by what to multiply each gradient and, in a step, the next loss scale."""
-        given = reduced.uploaded["given"]
-        if shared_factor is not None:
-            given[Given.CLIPPED].fill_(1)
-            given[Given.CLIP_FACTOR].copy_(shared_factor)
-        self._store.kernels.decide(reduced.totals, given, self._store.counters.scaler)
+    def decide(self, reduced: Reduced, shared_clip: Tensor | None, clips: Tensor | None) -> None:
+        """Whether to skip, by what to multiply each gradient and, in a step, the next loss scale.
 
-    def shared_norm(self, reduced: Reduced, order: float) -> Tensor:
+        `clips` are torch's factors, by index. halfstep's own limits apply to what those leave.
+        """
+        given, totals = reduced.uploaded["given"], reduced.totals
+        if shared_clip is not None:
+            given[Given.CLIPPED].fill_(1)
+            given[Given.CLIP_FACTOR].copy_(shared_clip)
+        if clips is not None:
+            squares = totals.squares[self._device_job_indices] * clips.square()
+            numbers = torch.arange(len(totals.clip_squares), device=clips.device)[:, None]
+            totals.clip_squares.copy_(squares.where(reduced.uploaded["clips"][:-1] == numbers, 0).sum(1))
+        self._store.kernels.decide(totals, given, self._store.counters.scaler)
+
+    def by_parameter(self, reduced: Reduced, order: float) -> Tensor:
+        """By index, the norms of the stored gradients. Unless `order` is 2, this is collective."""
+        squares = reduced.totals.squares
+        return (squares.sqrt() if order == 2 else self._norms(reduced, order))[self._device_job_indices]
+
+    def shared_norm(self, reduced: Reduced, order: float, clips: Tensor | None) -> Tensor:
         """The true norm of the parameters whose group has no clip of its own."""
-        square, sums = reduced.totals.clip_squares[-1], self._store.sums
         if order == 2:
-            return square.sqrt() * reduced.unscale
-        norms = [
-            torch.linalg.vector_norm(sums[param.arena].read(param).read(segment), order, dtype=torch.float64)
-            for param in self._params
-            if param.role.sharing.counts and reduced.clips[param.index] == self._shared
-            for segment in param.reduced
-        ]
-        parts = torch.stack([self._zero[0], *norms])
-        norm = parts.max() if order == math.inf else parts.pow(order).sum()
-        (self._everyone.max if order == math.inf else self._everyone.sum)(norm)
-        norm = norm if order == math.inf else norm.pow(1 / order)
-        # A MAX all-reduce may lose a NaN; the squares have kept it.
-        return torch.where(square.isnan(), math.nan, norm) * reduced.unscale
+            return reduced.totals.clip_squares[-1].sqrt() * reduced.unscale
+        norms = self._norms(reduced, order, only_shared=True)
+        norms = norms if clips is None else norms[self._device_job_indices] * clips
+        return torch.linalg.vector_norm(norms, order) * reduced.unscale
+
+    def _norms(self, reduced: Reduced, order: float, only_shared: bool = False) -> Tensor:
+        """By index in the job."""
+        sums, is_max = self._store.sums, order == math.inf
+
+        def own(param: Param) -> Tensor:
+            clip, read = reduced.clips[param.index], sums[param.arena].read(param).read
+            counts = param.role.sharing.counts and (clip == self._shared if only_shared else clip != UNUSED)
+            parts = [torch.linalg.vector_norm(read(s), order, dtype=torch.float64) for s in param.reduced if counts]
+            # A MAX all-reduce may lose a NaN.
+            return torch.linalg.vector_norm(torch.stack([self._zero[0], *parts]), order).nan_to_num(math.inf, math.inf)
+
+        norms = torch.stack([*map(own, self._params), self._zero[0]])[self._indices]
+        norms = norms if is_max else norms.pow(order)
+        (self._everyone.max if is_max else self._everyone.sum)(norms)
+        norms = norms if is_max else norms.pow(1 / order)
+        return norms.masked_fill(norms.isinf() & reduced.totals.squares.isnan(), math.nan)
 
     def _limits(self) -> list[float | None]:
         """Each group's own, for the groups that this rank holds."""

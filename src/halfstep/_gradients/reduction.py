@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from itertools import compress
 
 import numpy as np
+from torch import Tensor
 
 from .._plan.arena import Param
 from .._store.store import Store
@@ -32,7 +33,7 @@ class Reduction:
         self.agreement = Agreement(store.plan, store.teams.host, self.ledger)
         self._dropped: set[Param] = set()  # whose share of past rounds the owners must still forget
         self._completed_after = 0  # the round after which `_complete` last ran
-        self._copies_summed = False
+        self._copies_summed = self._edited = False
         # On other meshes ranks are tied by the model's own collectives, and cannot go on if one of them fails.
         self._meets = store.plan.topology.independent
         self._meeting: Meeting | None = None
@@ -76,6 +77,11 @@ class Reduction:
         if left:
             self._dropped.update(params)
 
+    def editable(self, param: Param) -> Tensor:
+        """What this rank owns of a gradient that is reduced. Its squares are then taken again."""
+        self._edited, self.rounds.outbox_of[param.index].measured = True, False
+        return self._sums[param.arena].editable(param)
+
     def abandoned(self) -> tuple[tuple[int, int], list[Scatter]]:
         """How far this rank has come, and what it owes the others if they have come as far."""
         return (self.agreement.calls, self.rounds.number - len(self.rounds.backlog)), self.rounds.unposted()
@@ -116,6 +122,8 @@ class Reduction:
             self._begin(self.rounds.holding(facts.rows[Row.UNSENT]))
             self.rounds.drain()
         if not (facts.used.any() and (any_dropped or self._completed_after != self.rounds.number)):
+            if self._edited:
+                self._measure()
             return facts, []
         self._complete(used := facts.used[self.agreement.job_indices])
         return facts, self._chosen(used)
@@ -125,7 +133,7 @@ class Reduction:
         self.ledger.reset()
         for arena, sums in self._sums.items():
             sums.release(arena.params)
-        self.agreement.clearings = 0
+        self.agreement.clearings, self._edited = 0, False
         self._dropped, self._completed_after, self._copies_summed = set(), 0, False
 
     def _chosen(self, flags: np.ndarray) -> list[Param]:
@@ -165,6 +173,10 @@ class Reduction:
             for sums in self._shared.values():
                 sums.add_copies(self.rounds.number)
             self._copies_summed = True
+        self._measure()
+
+    def _measure(self) -> None:
+        self._edited = False
         with phase("halfstep.norm"):  # of an arena without peers later, with the step's upload
             for arena, sums in self._shared.items():
                 if not arena.travels:

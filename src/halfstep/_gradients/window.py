@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -10,10 +11,12 @@ from .._plan.arena import Bucket, Param
 from .._store.store import Store
 from .._torch.collectives import Ranks
 from .._torch.private import marking_backward, running_backward
+from .._torch.uploads import after_replay
 from .agreement import Corrupted, Facts, Flag, Local, Script
 from .holdings import Holdings
 from .intake import Intake, refuse_compiled_autograd
 from .losses import Losses, refuse_mixtures
+from .placeholders import HELD
 from .reduction import Reduction
 from .schedule import Schedule
 from .shards import ShardReduction
@@ -33,12 +36,13 @@ class Window:
 
     def has_gradients(self) -> bool:
         self.holdings.review()
-        return bool(self.losses.values or self.holdings.placeholders.visible())
+        return bool(self.losses.values or HELD in self.holdings.placeholders.states)
 
     def forward_order(self) -> list[Bucket]:
         return [outbox.bucket for outbox in reversed(self._rounds.outboxes)]
 
     def abandon(self) -> None:
+        self.intake.is_abandoned = True
         self._teams.abandon(*self._reduction.abandoned(), self._device)
 
     def close(self) -> None:
@@ -54,17 +58,26 @@ class Window:
     def rounds_begun(self) -> int:
         return self._rounds.begun
 
+    @property
+    def idle_gradients(self) -> bytes:
+        """Once a script zeroes gradients in place, which of them exist decides what a step updates."""
+        return bytes(self.holdings.placeholders.states) if self.holdings.placeholders.has_seen_zeros else b""
+
     @contextmanager
     def captured(self, script: Script) -> Iterator[None]:
         self.agreement.script, order = script, list(self._rounds.outboxes)
+        states = bytes(self.holdings.placeholders.states)
         try:
             yield
+            after_replay(partial(self.holdings.placeholders.restore, bytes(self.holdings.placeholders.states)))
         finally:
             with suppress(RuntimeError):  # after an error too, a capture ends well only if every stream has come back
                 self._rounds.drain()
             self.agreement.script = None
             self._rounds.forget(order)
             self.close()
+            self.holdings.placeholders.changes()
+            self.holdings.placeholders.restore(states)
 
     def refuse_foreign_graph(self) -> None:
         if self._device.type == "cuda" and self.agreement.script is None and torch.cuda.is_current_stream_capturing():
@@ -100,9 +113,10 @@ class Window:
             with self.no_sync(sync), marking_backward():
                 self._schedule.enter_own_backward()
                 yield
-                holdings.deliver_all()
+                holdings.is_local = not self._schedule.synced
+                holdings.end_backward()
                 self.intake.take_strays()
-                if holdings.writes == writes and all(param.tensor.grad is None for param in self._params):
+                if HELD not in holdings.placeholders.states:
                     # So that model.zero_grad() is seen, and drops this loss's weight.
                     holdings.placeholders.show(self._params[:1])
                 self._schedule.leave_backward()
@@ -155,10 +169,11 @@ class Window:
 
         def describe() -> Local:
             mine = check()
-            self.holdings.review()
+            if self.has_gradients() or call == "step":
+                self.holdings.count_zeros()
             if self.holdings.unfinished and running_backward() < 0:
                 self.losses.flags.add(Flag.SPOILED)
-            return mine._replace(flags=self.losses.flags)
+            return mine._replace(flags={*mine.flags, *self.losses.flags})
 
         outcome = _outcome(describe)
         self._schedule.begun = False

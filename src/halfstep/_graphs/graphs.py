@@ -59,7 +59,7 @@ class Graphs:
     def __init__(self, store: Store, window: Window, gather: Gather, edits: Edits, entry: Entry, step: Step) -> None:
         self._store, self._plan, self._window, self._gather = store, store.plan, window, gather
         self._edits, self._entry, self._reports = edits, entry, step.reports
-        self._numbers: OrderedDict[Situation, int] = OrderedDict()
+        self._numbers: OrderedDict[tuple[Situation, bytes], int] = OrderedDict()
         self._next_number = itertools.count(_FIRST_NUMBER)
         self._trials: dict[tuple[int, ...], _Trial] = {}
         self._situation = self._before = Frozen(), Frozen()  # of this call, and of the one before
@@ -136,7 +136,8 @@ class Graphs:
         if self._window.has_gradients():
             return _NOT_NOW
         self._before, self._situation = self._situation, look()
-        number = self._numbers[self._situation] = self._numbers.pop(self._situation, 0) or next(self._next_number)
+        key = self._situation, self._window.idle_gradients
+        number = self._numbers[key] = self._numbers.pop(key, 0) or next(self._next_number)
         if len(self._numbers) > _REMEMBERED:
             self._numbers.popitem(last=False)
         return number
@@ -187,7 +188,6 @@ class Graphs:
 
     def _capture(self, trial: _Trial, fn: Callable[..., Any], call: Call, look: Callable[[], Situation]) -> None:
         self._window.close()
-        self._edits.settle()
         if not self._make_room():
             return self._say(f"there are {MOST_GRAPHS} graphs already. Pad the batches to fewer shapes")
         host, replay, rounds = self._store.teams.host, None, self._window.rounds_begun
@@ -222,10 +222,8 @@ class Graphs:
     def _replay(self, replay: Replay, wrapper: Any, call: Call) -> Any:
         self._eager_in_a_row = 0
         self._window.close()
-        self._edits.note_step()
         earlier = len(self._reports.unseen)
         with holding_signals(), torch.no_grad(), self._store.counters.changing("a step"):
-            self._edits.settle()
             result = replay.launch(call)
         for optimizer in (wrapper, *self._plan.optimizers.stock):
             note_step(optimizer)

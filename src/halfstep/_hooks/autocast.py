@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .._plan.plan import Plan
 from .._torch.private import uncompiled
 from .._torch.tensors import HALVES
-from .promotion import promote_on_the_cpu
+from .promotion import promote_on_the_cpu, promoting
 from .recurrent import install_recurrent
 from .undo import Undo
 
@@ -22,16 +22,18 @@ from .undo import Undo
 def autocast_of(plan: Plan) -> AbstractContextManager[Any]:
     dtype = plan.settings.precision
     autocasts = dtype != torch.float32 and any(_autocasts(plan, root) for _, root in plan.model.roots)
-    return _autocast(plan.device.type, dtype) if autocasts else nullcontext()
+    return _uncached(plan.device.type, dtype) if autocasts else nullcontext()
 
 
 def install_autocast(plan: Plan, undo: Undo) -> None:
-    """These patches outlast a dropped wrapper, as the weights' 16-bit type does."""
+    """Where wrapping has changed the weights' types, these patches outlast a dropped wrapper, as those types do."""
     settings, device_type, modules = plan.settings, plan.device.type, plan.model.distinct_modules()
-    install_recurrent(plan, undo)
+    given = plan.precision.given_dtypes
+    lasting = settings.narrows or any(one.tensor.dtype != given[id(one.tensor)] for one in plan.tensors.values())
+    install_recurrent(plan, undo, lasting)
     if settings.precision == torch.float32:
         return
-    patch = partial(undo.patch, lasting=True)
+    patch = partial(undo.patch, lasting=lasting)
     if device_type == "cpu":
         promote_on_the_cpu()
         for module in modules:
@@ -41,7 +43,7 @@ def install_autocast(plan: Plan, undo: Undo) -> None:
         for module in _entry_points(kept):
             patch(module, "forward", _run_in_fp32, device_type)
     output_dtype = None if settings.meshes[0].size("pp") > 1 else settings.output_dtype
-    runs = {True: _run_in_autocast, False: _run_in_16_bits}
+    runs = {True: _run_without_cache if plan.gathers else _run_in_autocast, False: _run_in_16_bits}
     for _, root in plan.model.roots:
         for module in _entry_points(root):
             patch(module, "forward", runs[_autocasts(plan, module)], device_type, settings.precision, output_dtype)
@@ -103,8 +105,8 @@ def cast_tensors(value: Any, dtype: torch.dtype, sources: tuple[torch.dtype, ...
     return value
 
 
-def _autocast(device_type: str, dtype: torch.dtype) -> torch.autocast:
-    # The cache of cast weights would go stale in a context that spans a step. `promotion` knows it by this.
+def _uncached(device_type: str, dtype: torch.dtype) -> torch.autocast:
+    # The cache of cast weights would go stale in a context that spans an edit. `promotion` knows it by this.
     return torch.autocast(device_type, dtype, cache_enabled=False)
 
 
@@ -117,7 +119,25 @@ def _run_in_autocast(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    with _autocast(device_type, dtype):
+    """With torch's cache, so that an fp32 weight which is used many times is cast, and kept for backward, once."""
+    if torch.compiler.is_compiling():
+        return _run_without_cache(run, device_type, dtype, output_dtype, *args, **kwargs)
+    with promoting(), torch.autocast(device_type, dtype):
+        output = run(*args, **kwargs)
+    return output if output_dtype is None else cast_tensors(output, output_dtype)
+
+
+def _run_without_cache(
+    run: Callable[..., Any],
+    device_type: str,
+    dtype: torch.dtype,
+    output_dtype: torch.dtype | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
+    """At stage 3 the cache would hold every weight that was gathered."""
+    with _uncached(device_type, dtype):
         output = run(*args, **kwargs)
     return output if output_dtype is None else cast_tensors(output, output_dtype)
 

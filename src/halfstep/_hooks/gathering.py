@@ -4,7 +4,6 @@ Ranks that gather different units would hang, or mix up weights of equal size. S
 each unit's collectives. Hosts wait only for each other there, and may still run ahead of their GPUs.
 """
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -42,7 +41,9 @@ _gathers = attrgetter("gathers")
 
 
 class Gathering:
-    def __init__(self, store: Store, window: Window, undo: Undo) -> None:
+    def __init__(self, store: Store, window: Window, withhold: Callable[[Tensor], None], undo: Undo) -> None:
+        """`withhold` is called with a shard that got a gradient, and that halfstep does not train."""
+        self._withhold = withhold
         self._plan, self._store, self._window = store.plan, store, window
         self._units, self._roots = sharded_units(store.plan.model), _outermost(store.plan.model.roots)
         self._names = {id(named.tensor): name for name, named in store.plan.tensors.items()}
@@ -129,10 +130,9 @@ class Gathering:
     def _notice_losses(self, weight: fsdp.Weight, gathered: Tensor) -> None:
         if (count := edit_count(gathered)) != self._edit_counts.get(weight, 0):
             self._edit_counts[weight] = count
-            warnings.warn(
+            raise RuntimeError(
                 f"{self._names[id(weight.shard)]!r} was edited while zero_stage=3 had it gathered, so the edit is "
-                "lost. Edit weights between a backward and the next forward.",
-                stacklevel=2,
+                "lost. Edit weights between a backward and the next forward, or use zero_stage=2."
             )
         if gathered.grad is not None and id(weight.shard) in self._plan.trained:
             gathered.grad = None
@@ -259,6 +259,9 @@ class Gathering:
                 grad, gathered.grad = gathered.grad, None
                 if param.tensor.requires_grad:  # it may have been frozen since the forward
                     terms[param] = None if grad is None else own_term(param, gathered, grad)
+            elif weight.gathered is not None and weight.gathered.grad is not None:
+                weight.gathered.grad = None
+                self._withhold(weight.shard)
         self._begin_backward()
         self._call_roll(f"the reduction of {len(terms)} gradients of {self._labels[unit.module]}")
         if terms:

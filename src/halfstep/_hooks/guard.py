@@ -1,11 +1,11 @@
 """Stops direct use of the stock optimizers, which once wrapped see neither their gradients nor their whole state."""
 
 import operator
-import warnings
 from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from itertools import compress
 from typing import Any, NoReturn
 
 import torch
@@ -13,7 +13,8 @@ import torch
 from .._plan.moments import PackedGroups
 from .._plan.plan import Plan
 from .._plan.survey import CLAIMED, TAKEN
-from .._torch.private import note_step, outside_compiler, step_hooks, step_pre_hooks
+from .._plan.units import tops
+from .._torch.private import note_step, outside_compiler, step_hooks
 from .undo import Link, Undo
 
 STATE_IS_ELSEWHERE = (
@@ -60,7 +61,6 @@ class Guard:
         CLAIMED.update(plan.trained)
         undo.push(partial(CLAIMED.difference_update, plan.trained))
         for position, optimizer in enumerate(plan.optimizers.stock):
-            LostState.report(optimizer)
             undo.set(optimizer, TAKEN, True)
             if plan.optimizers.is_fused(position):
                 self._no_states.append((optimizer, no_state := NoState(optimizer.state)))
@@ -80,13 +80,18 @@ class Guard:
 
     def thawed(self) -> str | None:
         """A parameter that is in a group and requires a gradient, but was frozen when this was built."""
-        return next((name for name, tensor in self._frozen.items() if tensor.requires_grad), None)
+        return next(compress(self._frozen, map(operator.attrgetter("requires_grad"), self._frozen.values())), None)
 
     def watch_thawing(self, follow: Callable[[], None], undo: Undo) -> None:
         """A plain backward tells nobody that it begins, and FSDP2 must know before the forward."""
         hook = outside_compiler(_before_forward) if self._plan.gathers else _before_forward
+        link = undo.link(follow)
         for _, root in self._plan.model.roots if self._frozen and self.follows_thawing else ():
-            undo.push(root.register_forward_pre_hook(partial(hook, undo.link(follow)), prepend=True).remove)
+            # A training_step may call the model's parts, or its `forward`, and never the model.
+            for module in {root: None} | {top: None for child in root.children() for top in tops(child)}:
+                undo.push(module.register_forward_pre_hook(partial(hook, link), prepend=True).remove)
+            if not self._plan.gathers and next(root.parameters(recurse=False), None) is not None:
+                undo.patch(root, "forward", _forward, link)
 
     def check(self, wrapper_groups: list[dict[str, Any]]) -> None:
         """Refuse changes to the optimizers that the plan cannot follow."""
@@ -125,14 +130,19 @@ class Guard:
         finally:
             self._lifted = False
 
-    def _before_step(self, *_: Any) -> None:
+    def _before_step(self, optimizer: Any, *_: Any) -> None:
         if not self._lifted:
-            _refuse("step")
+            _refuse("step", optimizer)
 
 
 def _before_forward(link: Link[Any], *_: Any) -> None:
     if torch.is_grad_enabled():
         link.call("__call__")
+
+
+def _forward(run: Callable[..., Any], link: Link[Any], /, *args: Any, **kwargs: Any) -> Any:
+    _before_forward(link)
+    return run(*args, **kwargs)
 
 
 def _same(one: list, other: list) -> bool:
@@ -148,29 +158,6 @@ def _zero_grad(zero_grad: Callable[..., Any], link: Link[Any], /, *args: Any, **
     run() if link.target is None else link.target(run)
 
 
-class LostState:
-    """A step hook on an optimizer whose wrapper was dropped. It warns once, at a step or at the next wrapping."""
-
-    def __init__(self, optimizer: Any) -> None:
-        self._said = False
-        self._handle = optimizer.register_step_pre_hook(self)
-
-    def __call__(self, optimizer: Any, *_: Any) -> None:
-        if not self._said:
-            self._said = True
-            warnings.warn(
-                f"The halfstep.Optimizer around this {type(optimizer).__name__} was dropped, and the optimizer's state "
-                "and any fp32 masters went with it. To keep them, call unwrap() on the wrapper first.",
-                stacklevel=2,
-            )
-
-    @classmethod
-    def report(cls, optimizer: Any) -> None:
-        for hook in step_pre_hooks(optimizer):
-            if isinstance(hook, cls):
-                hook._handle.remove()
-                hook(optimizer)
-
-
-def _refuse(method: str, *_: Any) -> NoReturn:
-    raise RuntimeError(f"This optimizer is wrapped. Call {method}() on the halfstep.Optimizer instead.")
+def _refuse(method: str, optimizer: Any, *_: Any) -> None:
+    if getattr(optimizer, TAKEN):
+        raise RuntimeError(f"This optimizer is wrapped. Call {method}() on the halfstep.Optimizer instead.")

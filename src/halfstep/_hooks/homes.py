@@ -1,6 +1,5 @@
 """A trained parameter's home is its place in the arena. Casts, moves and `p.data = x` take it away from there."""
 
-import warnings
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -48,10 +47,8 @@ class Homes:
         away = []
         for param, now, home in zip(self._params, addresses, self._addresses):
             local, view = local_part(param.tensor), self._store.view(param)
-            if (local.dtype, local.device, local.shape) != (view.dtype, view.device, view.shape):
+            if _describe(local) != _describe(view) or (now != home and not self._copy_home(param)):
                 away.append(param)
-            elif now != home:
-                self._copy_home(param)
         self.has_left = bool(away)
         if not away:
             self._alarms.run(lasting_too=True)
@@ -61,6 +58,12 @@ class Homes:
     def require(self) -> None:
         for param in self.bring_back():
             local, view = local_part(param.tensor), self._store.view(param)
+            if _describe(local) == _describe(view):
+                raise RuntimeError(
+                    f"{param.name!r} was given other memory, while a tensor that you took from it, as by `old = "
+                    "p.data`, still uses the old. Before torch 2.12 halfstep could go on only by overwriting that "
+                    "tensor. Keep a clone instead, or use opt.temporary_weights()."
+                )
             raise RuntimeError(
                 f"{param.name!r} changed after wrapping, from {_describe(view)} to {_describe(local)}. Change it "
                 "back, which loses only what a narrowing cast rounded. Otherwise cast, move and resize the model "
@@ -87,19 +90,15 @@ class Homes:
             self.require()
 
     @torch.inference_mode(False)
-    def _copy_home(self, param: Param) -> None:
+    def _copy_home(self, param: Param) -> bool:
         local, home = local_part(param.tensor).detach(), self._store.view(param)
         # After `old = p.data; p.data = new`, the user counts on `old` to keep its values.
         if not rehouse_aliases(home) and not home.equal(local):
-            warnings.warn(
-                f"{param.name!r} was given other memory, and its values are now copied back into halfstep's. That "
-                "overwrites a tensor that you took from it before, as `old = p.data` does. Keep a clone instead, or "
-                "use opt.temporary_weights().",
-                stacklevel=2,
-            )
+            return False
         view = self._store.masters[param.arena].renew_view(param)  # the old one may have gone with its storage
         point_at(param.tensor, view.copy_(local))
         self.returned.add(param)
+        return True
 
     def _set_alarms(self) -> None:
         for _, root in self._store.plan.model.roots:

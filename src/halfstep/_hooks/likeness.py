@@ -5,12 +5,12 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from .._kernels.torch_kernels import split_master
-from .._plan.arena import Code
+from .._kernels.torch_kernels import weight_of
 from .._plan.model import Model, Precision
 from .._plan.plan import Plan
 from .._plan.survey import CLAIMED
 from .._torch.private import local_part, point_at, uncompiled
+from .._torch.tensors import HALVES
 from .autocast import install_autocast
 from .undo import Undo, strip_patches
 
@@ -33,10 +33,9 @@ def cast_like(plan: Plan, module: nn.Module) -> None:
     for tensor in (named.tensor for named in tensors.values() if named.is_parameter):
         if (dtype := precision.dtype_of(tensor)) != tensor.dtype:
             local = local_part(tensor).detach()
-            masters = trained[id(tensor)].arena.forms.masters if id(tensor) in trained else None
-            is_split = dtype == torch.bfloat16 and masters is not None and masters.code is Code.LOW_BITS
+            has_master = id(tensor) in trained and trained[id(tensor)].arena.forms.masters is not None
             tensor.grad = None
-            point_at(tensor, split_master(local.float())[0] if is_split else local.to(dtype))  # they differ in ties
+            point_at(tensor, weight_of(local.float(), dtype) if has_master and dtype in HALVES else local.to(dtype))
     for part in set(model.distinct_modules()).difference(plan.model.distinct_modules()):
         strip_patches(part)
     if plan.settings.precision != torch.float32:

@@ -106,6 +106,8 @@ def _obstacle(plan: Plan, module: nn.Module, stored_in_out: bool) -> str | None:
         return "that are empty"
     if asked is None and device.type != "cpu":
         return f"left alone on {device.type}, where fusing measured slower or level"
+    if asked is None and weight.dtype != plan.settings.precision:
+        return "left to autocast, whose arithmetic fusing would change"
     if asked is None and local_part(weight).numel() < _WORTHWHILE:
         return "too small to gain (fuse_wgrad=True fuses them)"
     return None

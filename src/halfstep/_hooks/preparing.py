@@ -11,11 +11,14 @@ from . import filling
 from .sharding import Cuts, shard
 
 
-def prepare(arguments: dict[str, Any], teams: Teams) -> tuple[Plan, set[str]]:
-    """Also returns the names that were on the meta device. All that is refused is refused for the draft, unchanged."""
+def prepare(arguments: dict[str, Any], teams: Teams) -> tuple[Plan, set[str] | None]:
+    """Also returns the names that were on the meta device, or None if there was no draft, and so no change.
+
+    All that is refused is refused for the draft.
+    """
     plan = make_plan(arguments, teams)
     if not any(teams.host.gather_objects(plan.is_draft)):
-        return plan, set()
+        return plan, None
     model, optimizers, device = plan.model, plan.optimizers, plan.device
     cuts, blanks = Cuts.of(plan), filling.blanks_of(plan)
     first = next((named.shard.ranks[0] for named in plan.tensors.values() if named.shard), plan.rank)

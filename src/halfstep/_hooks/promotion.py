@@ -3,19 +3,31 @@
 torch keeps one kernel for the whole process, so these pass on, untouched, every call that torch would accept.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .._torch.private import leaves, map_leaves, past_cpu_autocast
+from .._torch.private import leaves, map_leaves, past_cpu_autocast, running_backward
 from .._torch.tensors import HALVES
 
 # Operators that CUDA's autocast knows and the CPU's does not. Norms already take 16-bit inputs with fp32 weights.
 _NORMS = ("layer_norm", "group_norm", "rms_norm")
 _ONE_DTYPE = ("addmv", "bilinear", "cross", "dot", "linalg_multi_dot", "mv", "scatter_add", "tensordot")
+_in_forward = ContextVar("in_forward", default=False)
+
+
+@contextmanager
+def promoting() -> Iterator[None]:
+    token = _in_forward.set(True)
+    try:
+        yield
+    finally:
+        _in_forward.reset(token)
 
 
 @cache
@@ -30,8 +42,10 @@ def promote_on_the_cpu() -> torch.library.Library:
 
 
 def _run(operator: Any, refuses: Callable[..., bool], keys: Any, /, *args: Any, **kwargs: Any) -> Tensor:
-    # halfstep's autocast has no cache. Unlike a flag of its own, that survives compiling and checkpointing.
-    if torch.is_autocast_cache_enabled() or not refuses(*args):
+    # Compiled code cannot set a flag, so there halfstep's autocast is known by having no cache. Checkpointing
+    # repeats in backward only what the forward has let through.
+    is_ours = _in_forward.get() or not torch.is_autocast_cache_enabled() or running_backward() >= 0
+    if not (is_ours and refuses(*args)):
         return past_cpu_autocast(operator, keys, *args, **kwargs)
     args = map_leaves(Tensor, lambda tensor: tensor.float() if tensor.dtype in HALVES else tensor, args)
     torch.set_autocast_enabled("cpu", False)

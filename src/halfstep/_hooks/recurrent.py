@@ -15,11 +15,11 @@ from .undo import Link, Undo
 _MODES = {torch.lstm: "LSTM", torch.gru: "GRU", torch.rnn_tanh: "RNN_TANH", torch.rnn_relu: "RNN_RELU"}
 
 
-def install_recurrent(plan: Plan, undo: Undo) -> None:
+def install_recurrent(plan: Plan, undo: Undo, lasting: bool) -> None:
     mixed = plan.settings.precision != torch.float32
     for module in plan.model.distinct_modules() if plan.device.type == "cuda" else ():
         if isinstance(module, nn.RNNBase) and (mixed or any(id(p) in plan.trained for p in module.parameters())):
-            undo.patch(module, "forward", _run_on_packed_copies, lasting=mixed)
+            undo.patch(module, "forward", _run_on_packed_copies, lasting=lasting)
             undo.patch(module, "flatten_parameters", _flatten_unless_wrapped, undo.link(True))
 
 

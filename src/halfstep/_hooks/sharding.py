@@ -15,6 +15,7 @@ from .._plan.model import Shard, dense_strides
 from .._plan.optimizers import Optimizers
 from .._plan.plan import Plan
 from .._plan.units import sharded_units, tops
+from .._store.leftover import follow_parameters
 from .._torch import fsdp
 from .._torch.boxes import Box, Boxed
 from .._torch.collectives import Team
@@ -95,6 +96,8 @@ def _replace(optimizers: Optimizers, new: Mapping[Tensor, Tensor], convert: Call
     """In place, as schedulers hold the groups. Marks, hooks and state go with a parameter."""
     for group in optimizers.groups_now():
         group["params"][:] = [new.get(param, param) for param in group["params"]]
+    for optimizer in optimizers.stock:
+        follow_parameters(optimizer, new)
     for old, param in new.items():
         vars(param).update({key: value for key, value in vars(old).items() if not key.startswith("_fsdp")})
         for hook in hook_functions(old) if param.requires_grad else ():

@@ -18,6 +18,8 @@ from .undo import Link
 def keeping_weights(plan: Plan) -> Iterator[None]:
     """Frozen weights, which may be most of the model, are kept on the host."""
     with ExitStack() as stack:
+        torch.clear_autocast_cache()
+        stack.callback(torch.clear_autocast_cache)
         keeper = _BufferKeeper(stack)
         kept = set()
         for module in plan.model.distinct_modules():

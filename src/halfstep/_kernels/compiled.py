@@ -249,8 +249,6 @@ class CompiledKernels(Kernels):
         self, action: Action, segments: Segments, weights: Weights, lead: Operand,
         table: Any = None, state: State = (), draw: Draw | None = None,
     ) -> None:  # fmt: skip
-        if action == Action.WRITE and lead is weights.extra:
-            weights = Weights(weights.values)  # the masters are in place already
         owned = _reach(segments, "owned")
         if not owned.slot_count or lead.device is None:
             return

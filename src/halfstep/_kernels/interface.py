@@ -120,13 +120,14 @@ class Weights(NamedTuple):
     |------------|---------|------------------------------------|------------------------------------|
     | fp32       | None    | the weight                         |                                    |
     | bf16       | int16   | bits `(weight << 16) + extra`      | to nearest, ties away from zero    |
-    | fp16       | fp32    | `extra`                            | to nearest, ties to even           |
+    | fp16       | fp32    | `extra`                            | to nearest even, but not to zero   |
     | bf16, fp16 | None    | the weight                         | stochastically, or to nearest even |
 
     The weight is the truth: whatever reads a master takes the weight as it is now, so an edit needs no tracking.
 
     - bf16: `extra` counts for nothing where the weight is zero, infinite or NaN.
     - fp16: `extra` counts only while it rounds to the weight, compared by value. Otherwise the weight is the master.
+      No other master than zero rounds to zero, so a pruned weight is seen, and tiny updates still add up.
 
     With an `average`, ADAM and SGD move it by `rest * (master - average)`, in fp32, for the masters that they write.
     An average that equals its master stays, even if both are infinite.

@@ -43,13 +43,19 @@ def _encode_fp16(value: Any, stochastic: bool, noise: Any) -> Any:
 
 
 @inline
+def _weight_of(master: Any) -> Any:
+    half = _encode_fp16(master, False, uint32(0))
+    return uint32(half | uint32((uint32(half & 0x7FFF) == 0) & (master != 0)))
+
+
+@inline
 def load(format: int, flat: int, extra: int, i: int) -> Any:
     if format == Format.FP32:
         return f32(flat)[i]
     weight = u16(flat)[i]
     if format == Format.FP16_BACKED:
         master, widened = f32(extra)[i], _decode_fp16(weight)
-        rounded = _encode_fp16(master, False, uint32(0))
+        rounded = _weight_of(master)
         return master if (rounded == weight) | (uint32((rounded | weight) & 0x7FFF) == 0) else widened  # 0 equals -0
     if format == Format.FP16 or format == Format.FP16_STOCHASTIC:
         return _decode_fp16(weight)
@@ -65,10 +71,10 @@ def load(format: int, flat: int, extra: int, i: int) -> Any:
 def store(format: int, flat: int, extra: int, i: int, value: Any, noise: Any) -> None:
     if format == Format.FP32:
         f32(flat)[i] = value
-    elif format == Format.FP16 or format == Format.FP16_BACKED or format == Format.FP16_STOCHASTIC:
+    elif format == Format.FP16_BACKED:
+        u16(flat)[i], f32(extra)[i] = _weight_of(value), value
+    elif format == Format.FP16 or format == Format.FP16_STOCHASTIC:
         u16(flat)[i] = _encode_fp16(value, format == Format.FP16_STOCHASTIC, noise)
-        if format == Format.FP16_BACKED:
-            f32(extra)[i] = value
     else:
         bits = bits_of(value) if value == value else uint32(0x7FC00000)
         if format == Format.BF16_SPLIT:

@@ -87,6 +87,13 @@ def split_master(values: Tensor) -> tuple[Tensor, Tensor]:
     return high.to(torch.int16).view(torch.bfloat16), (bits - (high << 16)).to(torch.int16)
 
 
+def weight_of(master: Tensor, dtype: torch.dtype) -> Tensor:
+    """The 16-bit weight that goes with a master."""
+    if dtype == torch.bfloat16:
+        return split_master(master)[0]
+    return torch.where((master != 0) & (master.abs() < 2.0**-24), master.sign() * 2.0**-24, master).to(dtype)
+
+
 def join_master(weight: Tensor, extra: Tensor) -> Tensor:
     """Beside a weight that is zero or not finite the remainder is dropped: it could make a NaN, or undo an edit."""
     high = weight.view(torch.int16).int()
@@ -127,14 +134,16 @@ def _load(weight: Tensor, extra: Tensor | None = None) -> Tensor:
         return weight.float()
     if extra.dtype == torch.int16:
         return join_master(weight, extra)
-    return torch.where(extra.to(weight.dtype) == weight, extra, weight.float())
+    return torch.where(weight_of(extra, weight.dtype) == weight, extra, weight.float())
 
 
 def _store(
     master: Tensor, row: Segment, draw: Draw | None, active: Tensor | None, weight: Tensor, extra: Tensor | None = None
 ) -> None:
     if extra is not None:
-        rounded, rest = split_master(master) if extra.dtype == torch.int16 else (master.to(weight.dtype), master)
+        rounded, rest = (
+            split_master(master) if extra.dtype == torch.int16 else (weight_of(master, weight.dtype), master)
+        )
         _assign(extra, rest, active)
     elif draw is not None and weight.dtype != torch.float32:
         rounded = round_stochastically(master, weight.dtype, random_bits(row, draw, master.device))

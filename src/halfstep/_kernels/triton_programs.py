@@ -296,10 +296,15 @@ def _sgd(c, w, grad, buffer, mask, noise, STATES: tl.constexpr):
 
 
 @triton.jit
+def _off_zero(master):
+    return tl.where((master != 0) & (tl.abs(master) < 2.0**-24), tl.where(master < 0, -(2.0**-24), 2.0**-24), master)
+
+
+@triton.jit
 def _load_master(weight, extra, mask, FORMAT: tl.constexpr):
     if FORMAT == FP16_BACKED:
         stored, widened = tl.load(extra, mask=mask), _load(weight, mask)
-        master = tl.where(stored.to(tl.float16).to(tl.float32) == widened, stored, widened)
+        master = tl.where(_off_zero(stored).to(tl.float16).to(tl.float32) == widened, stored, widened)
     elif FORMAT == BF16_SPLIT:
         high = tl.load(weight, mask=mask).to(tl.int16, bitcast=True).to(tl.int32)
         low = tl.load(extra, mask=mask).to(tl.int32)
@@ -319,10 +324,11 @@ def _store_master(weight, extra, mask, master, row, index, draw, FORMAT: tl.cons
         _store_bits(weight, _stochastic_bf16(master, _random_bits(row, index, draw, FOR_WEIGHTS)), mask)
     elif FORMAT == FP16_STOCHASTIC:
         _store_bits(weight, _stochastic_fp16(master, _random_bits(row, index, draw, FOR_WEIGHTS)), mask)
+    elif FORMAT == FP16_BACKED:
+        _store(weight, _off_zero(master), mask)
+        tl.store(extra, master, mask=mask)
     else:
         _store(weight, master, mask)
-        if FORMAT == FP16_BACKED:
-            tl.store(extra, master, mask=mask)
 
 
 @triton.jit(do_not_specialize=["draw", "state_draw"])

@@ -10,13 +10,14 @@ import torch
 
 from .._torch.private import local_part
 from .arena import Arena, Form
+from .model import Precision
 from .moments import can_pack
 from .optimizers import fused_state_keys
 from .plan import Plan
 
 KINDS = ("weights", "frozen weights", "masters", "optimizer state", "gradients", "accumulator")
-# Each saves more than the one before, on top of it.
-_SAVINGS: tuple[tuple[str, Any], ...] = (("moments", "packed"), ("grad_dtype", torch.bfloat16), ("offload", True))
+# Each saves more, on top of those before it.
+_SAVINGS: dict[str, Any] = {"storage": "master", "moments": "packed", "grad_dtype": torch.bfloat16, "offload": True}
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,7 @@ class Estimate:
     trained: int  # parameters
     on_device: Counter[str]
     on_host: Counter[str]
+    narrowing_saves: int = 0  # on the device, with storage="master"
 
     @property
     def total(self) -> int:
@@ -39,9 +41,11 @@ class Estimate:
         lines = [self.row(kind, size) for kind, size in [*self.on_device.items(), ("total", self.total)]]
         if self.host:
             lines += [
-                "in pinned host memory:",
+                "in host memory:",
                 *(self.row(f"{k} on the host", n) for k, n in self.on_host.items() if n),
             ]
+        if self.narrowing_saves > 0:
+            lines.append(f"storage='master' keeps the weights in 16 bits, and saves {self.narrowing_saves:,} bytes")
         return "\n".join(["bytes on this rank:", *lines])
 
     __repr__ = __str__
@@ -62,6 +66,20 @@ def footprint(plan: Plan, accumulating: bool) -> Estimate:
         on_device["gathered units"] = _gathered(plan)
     trained = sum(local_part(param.shard.gathered).numel() if param.shard else param.size for param in plan.params)
     return Estimate(trained, on_device, on_host)
+
+
+def with_advice(plan: Plan, accumulating: bool) -> Estimate:
+    """`footprint`, and what 16-bit weights would save."""
+    needed = footprint(plan, accumulating)
+    if plan.settings.storage != "auto":
+        return needed
+    return replace(needed, narrowing_saves=needed.total - footprint(_with(plan, storage="master"), accumulating).total)
+
+
+def _with(plan: Plan, **changes: Any) -> Plan:
+    settings = copy.copy(plan.settings)
+    vars(settings).update(changes)
+    return replace(plan, settings=settings, precision=Precision(plan.model, dict(plan.tensors), settings), earlier=())
 
 
 def _gathered(plan: Plan) -> int:
@@ -98,19 +116,17 @@ def _buffers(plan: Plan, arena: Arena, accumulating: bool) -> Iterator[tuple[str
 
 def out_of_room(plan: Plan, room: float | None) -> str:
     """What the plan needs, and which settings would fit in `room` bytes of the device."""
-    settings, changed, lines = copy.copy(plan.settings), [], []
+    changed, lines = dict[str, Any](), []
     needed = smallest = footprint(plan, accumulating=False).total
-    for name, value in _SAVINGS:
-        if name == "moments" and not can_pack(plan.optimizers):
-            continue
-        setattr(settings, name, value)
-        leaner = footprint(replace(plan, settings=copy.copy(settings)), accumulating=False)
+    is_open = {"storage": plan.settings.storage == "auto", "moments": can_pack(plan.optimizers)}
+    for name, value in _SAVINGS.items():
+        leaner = footprint(_with(plan, **changed, **{name: value} if is_open.get(name, True) else {}), False)
         if leaner.total < smallest:
-            smallest = leaner.total
-            changed.append(f"{name}={value!r}")
+            smallest, changed[name] = leaner.total, value
             host = f" and {_size(leaner.host)} of host memory" if leaner.host else ""
             fits = "" if room is None else ", which fits" if leaner.total <= room else ", which is still too much"
-            lines.append(f"With {' and '.join(changed)} it needs {_size(leaner.total)}{host}{fits}.")
+            options = " and ".join(f"{name}={value!r}" for name, value in changed.items())
+            lines.append(f"With {options} it needs {_size(leaner.total)}{host}{fits}.")
     available = "" if room is None else f", and {plan.device} has room for {_size(room)}"
     return " ".join(
         [
@@ -125,9 +141,7 @@ def out_of_room(plan: Plan, room: float | None) -> str:
 
 def pinning_less(plan: Plan) -> str:
     """A sentence to append, if packed moments are allowed and would take less of the host's memory."""
-    settings: Any = copy.copy(plan.settings)
-    settings.moments = "packed"
-    packed, now = (footprint(one, accumulating=False).host for one in (replace(plan, settings=settings), plan))
+    packed, now = (footprint(one, accumulating=False).host for one in (_with(plan, moments="packed"), plan))
     return " Wrapping with moments='packed' needs less." if packed < now and can_pack(plan.optimizers) else ""
 
 

@@ -185,11 +185,12 @@ def _check_separate_memory(params: dict[str, Tensor]) -> None:
 
 
 class Precision:
-    """Which weights are cast to 16 bits, and which stay fp32."""
+    """The type that each weight is kept in."""
 
     def __init__(self, model: Model, tensors: dict[str, Named], settings: Settings) -> None:
         self._settings = settings
         self.given_dtypes = {id(named.tensor): named.tensor.dtype for named in tensors.values()}
+        self._trained = {id(named.tensor) for named in tensors.values() if named.kind == "trained"}
         self._trained_numbers = {id(named.tensor) for named in tensors.values() if _is_trained_as_numbers(named)}
         self.matched: set[str] = set()
         self.fp32_modules: dict[int, nn.Module] = {}
@@ -212,7 +213,11 @@ class Precision:
     def dtype_of(self, param: Tensor) -> torch.dtype:
         if param.dtype not in DTYPE_NAMES or not self.is_plain(param):
             return param.dtype
-        return torch.float32 if id(param) in self._fp32_params else self._settings.weight_dtype
+        settings = self._settings
+        if id(param) in self._fp32_params or settings.storage == "fp32" or settings.precision == torch.float32:
+            return torch.float32
+        stays = not settings.narrows and (param.dtype == torch.float32 or id(param) not in self._trained)
+        return param.dtype if stays else settings.precision
 
     def mixes_types(self, module: nn.Module) -> bool:
         """Whether it holds weights that stay fp32, other than those of norms, which take any input as it is."""

@@ -1,6 +1,5 @@
 """Which groups may have packed moments. Their options stay live, so every step asks again."""
 
-import warnings
 from functools import lru_cache
 from typing import Any
 
@@ -22,8 +21,8 @@ def check_moments(optimizers: Optimizers, default: str) -> None:
                     f"moments='packed' works with torch's AdamW, Adam and SGD, not with {type(optimizer).__name__}. "
                     "Use one of those, or leave moments out."
                 )
-            if can and group.get("moments", default) == "packed":
-                _refuse_amsgrad(group)
+            if can and group.get("moments", default) == "packed" and not isinstance(optimizer, optim.SGD):
+                _check_adam(group)
 
 
 def can_pack(optimizers: Optimizers) -> bool:
@@ -43,8 +42,6 @@ class PackedGroups:
             for group in optimizer.param_groups
             if plan.optimizers.is_fused(position)
         ]
-        self._warned = False
-        self.check()
 
     def check(self) -> None:
         for group, moments, is_adam in self._groups:
@@ -54,28 +51,26 @@ class PackedGroups:
                     "again; the state carries over."
                 )
             if moments == "packed" and is_adam:
-                _refuse_amsgrad(group)
-                self._warn_about_betas(group["betas"])
-
-    def _warn_about_betas(self, betas: Any) -> None:
-        if self._warned or any(isinstance(beta, Tensor) and not beta.is_cpu for beta in betas):
-            return
-        if not _holds_ratio(*map(float, betas)):
-            self._warned = True
-            warnings.warn(
-                f"With betas={tuple(map(float, betas))}, Adam's first moment can outgrow what moments='packed' holds "
-                "beside the second. It is then cut short, so a rare, large gradient moves its weight less than it "
-                'would. Use betas such as (0.9, 0.999), or give that group "moments": "fp32".',
-                stacklevel=2,
-            )
+                _check_adam(group)
 
 
 _holds_ratio = lru_cache(holds_ratio)
 
 
-def _refuse_amsgrad(group: dict[str, Any]) -> None:
+def _check_adam(group: dict[str, Any]) -> None:
     if group.get("amsgrad"):
         raise ValueError(
             "moments='packed' has no room for the maximum that amsgrad keeps. Turn amsgrad off, or give that group "
             '"moments": "fp32".'
         )
+    if any(isinstance(beta, Tensor) and not beta.is_cpu for beta in group["betas"]):
+        return
+    beta1, beta2 = map(float, group["betas"])
+    # A scheduler that cycles the momentum would get to its lowest only in the middle of the run.
+    for betas in ((beta1, beta2), (group.get("base_momentum", beta1), beta2)):
+        if not _holds_ratio(*betas):
+            raise ValueError(
+                f"With betas={betas}, Adam's first moment can outgrow what moments='packed' holds beside the second. "
+                "Use betas such as (0.9, 0.999) or (0.9, 0.95), give a scheduler that moves them cycle_momentum=False, "
+                'or give that group "moments": "fp32".'
+            )

@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, optim
 
+from .._torch.private import flatten, is_dtensor
 from .settings import one_of
 
 ELEMENTWISE = (
@@ -53,6 +54,13 @@ class Optimizers:
     def is_fused(self, position: int) -> bool:
         return type(self.stock[position]) in FUSED
 
+    def sees_own_parameters(self, position: int) -> bool:
+        """Otherwise its `step` is given stand-ins. A class that halfstep does not know may tell the difference."""
+        optimizer = self.stock[position]
+        if self.stage > 0 or self.scopes[position] == "element" or self.by_closure or is_torchs_own(optimizer):
+            return False
+        return not any(is_dtensor(param) for group in optimizer.param_groups for param in group["params"])
+
     def checksums(self) -> dict[int, int]:
         """By id of a group, a hash of its numbers on the host. Unknown classes may keep local values in theirs."""
         return {
@@ -69,8 +77,14 @@ def is_torchs_own(optimizer: optim.Optimizer) -> bool:
 
 def fused_state_keys(optimizer: optim.Optimizer, options: dict[str, Any]) -> tuple[str, ...]:
     """The element-wise state of a group of one of the `FUSED` classes."""
-    if not isinstance(optimizer, optim.SGD):
-        return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if options["amsgrad"] else ("exp_avg", "exp_avg_sq")
+    return sgd_state_keys(options) if isinstance(optimizer, optim.SGD) else adam_state_keys(options)
+
+
+def adam_state_keys(options: dict[str, Any]) -> tuple[str, ...]:
+    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if options["amsgrad"] else ("exp_avg", "exp_avg_sq")
+
+
+def sgd_state_keys(options: dict[str, Any]) -> tuple[str, ...]:
     return ("momentum_buffer",) if options["momentum"] != 0 else ()
 
 
@@ -80,7 +94,7 @@ def _needs_closure(optimizer: optim.Optimizer) -> bool:
     return closure is not None and closure.default is inspect.Parameter.empty
 
 
-def _held_by(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
+def held_by(optimizer: optim.Optimizer) -> list[optim.Optimizer]:
     """The optimizers within one that wraps others, as Lookahead does."""
     values = (item for value in vars(optimizer).values() for item in (value if type(value) is list else [value]))
     return [value for value in values if isinstance(value, optim.Optimizer)]
@@ -102,7 +116,7 @@ def _read_optimizers(given: Any) -> list[optim.Optimizer]:
             )
         if any(group.get("differentiable") for group in optimizer.param_groups):
             raise ValueError(f"halfstep's step is not differentiable. Build {name} without differentiable=True.")
-        for inner in _held_by(optimizer):
+        for inner in held_by(optimizer):
             if not {id(group) for group in inner.param_groups} <= {id(group) for group in optimizer.param_groups}:
                 raise ValueError(
                     f"{name} steps an inner {type(inner).__name__} whose parameter groups it does not share, so "
@@ -155,22 +169,37 @@ def _choose_stage(asked: int | None, optimizers: Sequence[optim.Optimizer], scop
     return 0 if whole else 1 if asked is None else asked
 
 
+def keeps_more_than_state(optimizer: optim.Optimizer) -> bool:
+    """Whether an inner optimizer, or its own `state_dict`, holds something that `state` and the groups do not."""
+    if any(inner.state is not optimizer.state for inner in held_by(optimizer)):
+        return True
+    if type(optimizer).state_dict is optim.Optimizer.state_dict:
+        return False
+    (own, own_shape), (usual, usual_shape) = (
+        flatten(optimizer.state_dict()),
+        flatten(optim.Optimizer.state_dict(optimizer)),
+    )
+    return own_shape != usual_shape or any(a is not b and not (type(a) is int and a == b) for a, b in zip(own, usual))
+
+
+def check_stand_ins(optimizers: Optimizers) -> None:
+    for position, optimizer in enumerate(optimizers.stock):
+        if is_torchs_own(optimizer) or optimizers.sees_own_parameters(position):
+            continue
+        if where := _remembers_parameters(optimizer):
+            problem = f"keeps parameters in {where!r}, where it would not find the stand-ins that its step() is given"
+        elif keeps_more_than_state(optimizer):
+            problem = "keeps state outside its `state` and its groups, which a checkpoint could not shard"
+        else:
+            continue
+        raise ValueError(
+            f"{type(optimizer).__name__} {problem}. Leave update_scope and zero_stage out, so that it sees the model's "
+            "own parameters. That takes plain tensors, and a step() that needs no closure."
+        )
+
+
 def warn_about_unknown(optimizers: Optimizers) -> None:
     for scope, optimizer in zip(optimizers.asked_scopes, optimizers.stock):
-        if type(optimizer) not in _KNOWN and (where := _remembers_parameters(optimizer)):
-            warnings.warn(
-                f"{type(optimizer).__name__} keeps parameters in {where!r}. Its step() is given stand-ins for them, "
-                "which it will not find there, so its update may differ. Make it tell parameters apart by their "
-                "groups, by `state`, or by attributes on them.",
-                stacklevel=5,
-            )
-        for inner in _held_by(optimizer):
-            if inner.state is not optimizer.state:
-                warnings.warn(
-                    f"{type(optimizer).__name__} trains as usual, but wrapping, unwrap() and a checkpoint carry only "
-                    f"its own `state`, and not that of the {type(inner).__name__} inside it.",
-                    stacklevel=5,
-                )
         if scope is None and type(optimizer) not in _KNOWN:
             warnings.warn(
                 f"halfstep does not know {type(optimizer).__name__}, so every rank runs its whole update "

@@ -7,18 +7,19 @@ import torch
 
 from .._torch.collectives import Team, together
 from .._torch.pinned import free_host_bytes
-from .._torch.private import leaves, local_part
+from .._torch.private import leaves, local_part, point_at
 from .._torch.tensors import bytes_in
 from .footprint import footprint, out_of_room, pinning_less
 from .plan import Plan
 
+_AS_THEY_WERE = "The model and the optimizer are as they were."
 BUILD_AGAIN = (
     "Weights and state may have been changed by now, so build the model and the optimizer again, from the start."
 )
 
 
 def check_room(plan: Plan, host: Team, is_untouched: bool) -> None:
-    outcome = "The model and the optimizer are as they were." if is_untouched else BUILD_AGAIN
+    outcome = _AS_THEY_WERE if is_untouched else BUILD_AGAIN
     needs = footprint(plan, accumulating=False)
     pinned = sum(
         size for name, size in zip(plan.hosts, host.gather_objects(needs.host)) if name == plan.hosts[plan.rank]
@@ -46,6 +47,30 @@ def taking_over() -> Iterator[None]:
     except BaseException as error:
         if BUILD_AGAIN not in str(error):
             error.add_note(BUILD_AGAIN)
+        raise
+
+
+@contextmanager
+def failing_cleanly(plan: Plan) -> Iterator[None]:
+    """Around a construction from a model that has not been changed yet."""
+    params = [named.tensor for named in plan.tensors.values() if named.is_parameter]
+    if any(plan.precision.dtype_of(param) not in (param.dtype, torch.float32) for param in params):
+        with taking_over():
+            yield
+        return
+    before = [(param, param.dtype, param.grad) for param in params]
+    states = [(optimizer, dict(optimizer.state)) for optimizer in plan.optimizers.stock]
+    try:
+        yield
+    except BaseException as error:
+        for param, dtype, grad in before:
+            if param.dtype != dtype:  # it was widened
+                point_at(param, local_part(param).detach().to(dtype))
+            param.grad = grad
+        for optimizer, state in states:
+            optimizer.state.clear()
+            optimizer.state.update(state)
+        error.add_note(_AS_THEY_WERE)
         raise
 
 

@@ -13,6 +13,7 @@ from .mesh import read_meshes, read_placements
 T = TypeVar("T")
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+STORAGES = ("auto", "master", "fp32", "stochastic")
 MOMENTS = ("fp32", "packed")
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 # With a bound lifted, the scale and its inverse must still be ordinary fp32 numbers.
@@ -69,10 +70,10 @@ class Settings:
 
         self.precision: Final = read_dtype("precision", given["precision"])
         self.meshes: Final = read_meshes(given["mesh"], world)
-        self.storage: Final = one_of("storage", given["storage"], ("master", "fp32", "stochastic"))
         self.keep_fp32: Final = _names("keep_fp32", given["keep_fp32"], "patterns such as ['*router*']")
         self.output_dtype: Final = optional("output_dtype", read_dtype)
         self.loss_scale: Final = _loss_scale(given["loss_scale"], self.precision)
+        self.broadcast_buffers: Final = one_of("broadcast_buffers", given["broadcast_buffers"], (True, False))
         self.max_grad_norm: Final = optional("max_grad_norm", read_limit)
         self.zero_stage: Final = one_of("zero_stage", given["zero_stage"], (None, 0, 1, 2, 3))
         self.reduce_dtype: Final = optional("reduce_dtype", read_dtype)
@@ -83,6 +84,8 @@ class Settings:
         self.grad_dtype: Final = _grad_dtype(given["grad_dtype"])
         self.offload: Final = one_of("offload", given["offload"], (True, False))
         self.autocast: Final = one_of("autocast", given["autocast"], (True, False))
+        storage = one_of("storage", given["storage"], STORAGES)
+        self.storage: Final = "master" if storage == "auto" and not self.autocast else storage
         if self.storage == "fp32" and not self.autocast:
             raise ValueError(
                 "autocast=False computes in the weights' own type, and storage='fp32' keeps them in fp32. "
@@ -115,8 +118,9 @@ class Settings:
             raise ValueError("zero_stage=3 takes one mesh. Pass the one that the model lies on, not a list.")
 
     @property
-    def weight_dtype(self) -> torch.dtype:
-        return torch.float32 if self.storage == "fp32" else self.precision
+    def narrows(self) -> bool:
+        """Whether fp32 weights are to be kept in 16 bits."""
+        return self.storage in ("master", "stochastic") and self.precision != torch.float32
 
     @property
     def pipelined(self) -> bool:

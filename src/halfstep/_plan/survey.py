@@ -18,7 +18,7 @@ from .arena import logical_runs
 from .mesh import place
 from .model import Model, Named, Precision, default_device, has_own_operators, memory_order
 from .moments import check_moments
-from .optimizers import ELEMENTWISE, Optimizers, warn_about_unknown
+from .optimizers import ELEMENTWISE, Optimizers, check_stand_ins, warn_about_unknown
 from .plan import Plan
 from .quantised import refuse_quantised_state
 from .room import check_room
@@ -108,6 +108,7 @@ class _Survey:
             _check_extension(earlier, self.tensors)
         else:
             _refuse_claimed(self.optimizers.stock, self.tensors)
+            check_stand_ins(self.optimizers)
         self.device = self.model.check(self.tensors, None if earlier else self._destination(arguments, teams))
         self.nccl = teams.uses_nccl(self.device)
         self.precision = Precision(self.model, self.tensors, settings)
@@ -216,12 +217,9 @@ def _with_shard(held: Held, named: Named) -> Held:
 
 
 def _refuse_claimed(optimizers: Sequence[torch.optim.Optimizer], tensors: dict[str, Named]) -> None:
-    def is_taken() -> bool:
-        return any(getattr(optimizer, TAKEN, False) for optimizer in optimizers)
-
-    if is_taken() or any(id(named.tensor) in CLAIMED for named in tensors.values()):
+    if any(id(named.tensor) in CLAIMED for named in tensors.values()):
         gc.collect()  # a wrapper that was dropped may linger in a cycle
-    if is_taken():
+    if any(getattr(optimizer, TAKEN, False) for optimizer in optimizers):
         raise ValueError("The optimizer is already wrapped by halfstep. Keep using that wrapper, or call its unwrap().")
     if taken := [name for name, named in tensors.items() if id(named.tensor) in CLAIMED]:
         raise ValueError(
@@ -278,12 +276,6 @@ def _is_overwritten(named: Named) -> bool:
 
 def _warn(plan: Plan) -> None:
     """About what is allowed, and is more often a mistake."""
-    if left_out := [name for name, tensor in plan.frozen.items() if tensor.requires_grad]:
-        warnings.warn(
-            f"{left_out[0]!r} requires a gradient but is in no parameter group, so halfstep does not reduce, unscale, "
-            "clip or update it. Freeze it or, if another optimizer trains it, pass both optimizers as a list.",
-            stacklevel=5,
-        )
     if plan.settings.reduce_dtype == torch.float16 and plan.settings.loss_scale is None:
         warnings.warn(
             "Without a loss scale, reduce_dtype=torch.float16 rounds gradients below 3e-8 to zero. "

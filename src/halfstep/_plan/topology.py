@@ -81,6 +81,7 @@ class Topology(NamedTuple):
     tensors: dict[str, tuple[Kind, tuple[int, ...]]]  # kind and whole shape of each tensor in the job
     group_count: int
     data_ranks: int
+    replicas: Ranks  # `seeded`, for a tensor that is not split
     counts_loss: bool
     overlaps_backward: bool  # False where backward has collectives among the ranks that reduce
     independent: bool  # there are several ranks, and only data parallelism among them
@@ -139,6 +140,7 @@ def plan_topology(
         tensors,
         group_count=len(groups),
         data_ranks=meshes[0].size(*DATA_DIMS),
+        replicas=geometry.along(0, tuple(range(len(held_by_rank))), set(DATA_DIMS) - {"ep"}),
         counts_loss=not any(geometry.position(0, rank, ("tp",))),
         overlaps_backward=all(mesh.size("ep", "cp") == 1 for mesh in meshes),
         independent=len(held_by_rank) > 1 and all(mesh.size("ep", "cp", "tp", "pp") == 1 for mesh in meshes),

@@ -17,24 +17,24 @@ class Average:
 
     def __init__(self, arena: Arena, form: Form, masters: Masters, kernels: Kernels) -> None:
         self._arena, self._masters, self._kernels = arena, masters, kernels
-        self.buffer, self._started = Buffer.whole(arena, form), False
+        self.buffer, self.started = Buffer.whole(arena, form), False
         # A fused kernel does not see its weights once they are rounded stochastically.
         self.moves_in_update = arena.forms.state is not None and arena.forms.weights.code is not Code.STOCHASTIC
 
     def start(self) -> None:
-        for segments in () if self._started else self._arena.updated:
+        for segments in () if self.started else self._arena.updated:
             self._kernels.update(Action.READ, segments, self._masters.operands(), self.buffer.operand)
-        self._started = True
+        self.started = True
 
     def read(self, param: Param) -> Owned:
         own = Owned(param, torch.float32, partial(self.buffer.get, param))
-        return own if self._started else self._masters.read(param)
+        return own if self.started else self._masters.read(param)
 
     def write(self, param: Param, source: Boxed) -> None:
-        """The caller does this for every parameter."""
+        """Other parameters' averages start from their masters as they are now."""
+        self.start()
         for run in runs(param.segments):
             self.buffer.put(param, run, fp32_run(param, run, source))
-        self._started = True
 
     def beside(self, weights: Weights, rest: Tensor) -> Weights:
         """For a fused update."""

@@ -55,6 +55,9 @@ class Counters:
             self._rest = taken, 1 - read_decay(f"ema_decay({taken})", self._decay(taken))
         return self._rest[1]
 
+    def forget_average(self) -> None:
+        self._taken, self._undecided = 0, deque()
+
     def _count_taken(self, but_last: int = 0) -> int:
         while len(self._undecided) > but_last:
             self._taken += not self._undecided.popleft()()

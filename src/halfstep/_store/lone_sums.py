@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Kernels, Operand
-from .._plan.arena import Arena, Param
+from .._plan.arena import Arena, Bucket, Param
 from .._torch.collectives import Teams
 from .counters import Counters
 from .sums import Sums
@@ -21,12 +21,22 @@ class LoneSums(Sums):
         self._held: list[Tensor | None] = [None] * len(arena.params)  # by slot, laid out as the parameter is
         self._own: set[Param] = set()  # whose tensor was allocated here
         self._operands: list[Operand] | None = None
-        self.measured = False  # `squares` are those of what is held
+        self._measured = False  # `squares` are those of what is held
         # On a CPU new memory costs a page fault every 4 KiB, so what every step needs is kept for the next.
         self._reuses = self._form.place.type == "cpu"
         self._spares: dict[Param, Tensor] = {}
         self._needed: set[Param] = set()  # in this step
+        self._given: set[Param] = set()  # to the user, in this step
         self._has_added = False
+
+    @property
+    def measured(self) -> bool:
+        """The user may have written to what they were given."""
+        return self._measured and not self._given
+
+    def measure(self, bucket: Bucket | None = None) -> None:
+        super().measure(bucket)
+        self._measured = True
 
     def has_accumulator(self) -> bool:
         return self._has_added
@@ -70,9 +80,18 @@ class LoneSums(Sums):
         return out
 
     def lend(self, param: Param, factor: float) -> Tensor:
-        owned, is_own = self._owned(param), param in self._own
+        owned, is_own = self.owned(param), param in self._own and param not in self._given
         self.release([param])
         return owned.to(torch.float32, copy=not is_own).mul_(factor)
+
+    def editable(self, param: Param) -> Tensor:
+        """The user may keep it, so its memory is not used again."""
+        if param not in self._own:
+            kept = param.shaped(self.owned(param))
+            self._fresh({param: kept.dtype})[0].copy_(kept)
+        self._given.add(param)
+        self._note_change()
+        return self.owned(param)
 
     def clear(self, param: Param) -> None:
         self._fresh({param: self._arena.forms.weights.dtype})[0].zero_()
@@ -80,10 +99,11 @@ class LoneSums(Sums):
     def release(self, params: Iterable[Param]) -> None:
         for param in params:
             held, self._held[param.slot] = self._held[param.slot], None
-            if self._reuses and held is not None and param in self._needed:
+            if self._reuses and held is not None and param in self._needed and param not in self._given:
                 self._spares[param] = held
             self._own.discard(param)
             self._needed.discard(param)
+            self._given.discard(param)
         self._note_change()
 
     def move(self, place: torch.device) -> None:
@@ -94,13 +114,13 @@ class LoneSums(Sums):
         spare = self._spares.get(param)
         return spare is not None and 0 <= tensor.data_ptr() - spare.data_ptr() < spare.nbytes
 
-    def _owned(self, param: Param) -> Tensor:
+    def owned(self, param: Param) -> Tensor:
         held = self._held[param.slot]
         assert held is not None
         return held.as_strided((param.size,), (1,))
 
     def _note_change(self) -> None:
-        self._operands, self.measured = None, False
+        self._operands, self._measured = None, False
 
     def _fresh(self, dtypes: Mapping[Param, torch.dtype]) -> list[Tensor]:
         """For each of these, memory that holds values of its type exactly."""

@@ -1,7 +1,13 @@
-"""An arena's weights, and whatever makes fp32 masters of them."""
+"""An arena's weights, and whatever makes fp32 masters of them.
 
-from collections.abc import Sequence
+The weight is the truth: a master is made from the weight as it is now, by the rule in the kernels' `Weights`. So
+nothing here follows edits.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,8 +16,15 @@ from .._kernels.interface import Action, Draw, Kernels, Segment, Segments, Weigh
 from .._plan.arena import Arena, Bucket, Code, Form, Param, runs
 from .._torch.boxes import Boxed
 from .._torch.private import local_part, point_at
+from .._torch.tensors import same_bits
 from .buffer import Buffer, Owned, fp32_run, only
-from .unsettled import Unsettled
+
+
+class _Replaced(NamedTuple):
+    """What a parameter held before a `load_state_dict`, on the host."""
+
+    weights: Tensor
+    extra: Tensor
 
 
 class Masters:
@@ -20,7 +33,7 @@ class Masters:
         self.weights = Buffer(arena, arena.forms.weights, owned=False)
         self._extra = arena.forms.masters and Buffer(arena, arena.forms.masters, owned=True)
         self.views: dict[Param, Tensor] = {}  # the memory that each Parameter must use
-        self.unsettled = Unsettled(arena, self.weights, self._extra, kernels) if self._extra else None
+        self.replaced: dict[Param, _Replaced] = {}  # by the first load since the masters were last written
 
     def take_weights(self) -> None:
         """A bucket at a time, so that the model's own memory is freed as this grows."""
@@ -32,8 +45,6 @@ class Masters:
                 view = self.renew_view(param)
                 self.assign(param, local_part(param.tensor))
                 point_at(param.tensor, view)
-        if self.unsettled:
-            self.unsettled.note_written()
 
     def renew_view(self, param: Param) -> Tensor:
         """A storage of its own on the same memory, so that saving one weight does not save them all."""
@@ -45,9 +56,8 @@ class Masters:
 
     def move(self, place: torch.device, weights_too: bool) -> None:
         """The caller points the parameters at the new `views`."""
-        if self._extra and self.unsettled:
+        if self._extra:
             self._extra.move(place)
-            self.unsettled.move(place)
         if weights_too:
             self.weights.move(place)
             for param in self._arena.params:
@@ -57,16 +67,6 @@ class Masters:
         stochastic = self.weights.form.code is Code.STOCHASTIC
         return Weights(self.weights.operand, self._extra.operand if self._extra else None, draw if stochastic else None)
 
-    def to_update(self, draw: Draw) -> Weights:
-        """`operands` for a kernel that takes the checksums of what it writes. The caller clears those."""
-        return self.operands(draw)._replace(prints=self.unsettled.checksums if self.unsettled else None)
-
-    def checksum(self, param: Param) -> int:
-        """Of all the weights that this rank holds of a parameter."""
-        checksum, weights = torch.zeros(1, dtype=torch.int32, device=self._device), only(self.weights.part(param))
-        self._kernels.update(Action.CHECKSUM, Segments([param.all_of_it]), Weights(weights, prints=checksum), weights)
-        return int(checksum)
-
     def read(self, param: Param) -> Owned:
         return Owned(param, torch.float32, partial(self._read_run, param))
 
@@ -75,7 +75,18 @@ class Masters:
         for run in runs(param.segments):
             extra = self._extra.run(param, run) if self._extra else None
             self._convert(Action.WRITE, param, run, extra, fp32_run(param, run, source))
-        self._note_overwritten()
+
+    def refine(self, param: Param, source: Boxed) -> None:
+        """Take those of these masters that round to the weights, which stay as they are."""
+        for run in runs(param.segments) if self._extra else ():
+            assert self._extra is not None
+            weights = self.weights.get(param, run)
+            rounded, extra = torch.empty_like(weights), torch.empty_like(weights, dtype=self._extra.form.dtype)
+            whole = Segments([Segment(0, 0, 0, run.length)])
+            self._kernels.update(
+                Action.WRITE, whole, Weights(only(rounded), only(extra)), only(fp32_run(param, run, source))
+            )
+            self._extra.put(param, run, extra.where(rounded == weights, self._extra.get(param, run)))
 
     def assign(self, param: Param, values: Tensor) -> None:
         """Set the master and the weight from values for this rank's whole part."""
@@ -84,42 +95,54 @@ class Masters:
             for run in runs(param.segments):
                 self._extra.put(param, run, self._split(param, run, flat))
         self._set_other_weights(param, flat)
-        self._note_overwritten()
 
     def load(self, param: Param, values: Tensor) -> None:
-        """As `assign`, but not yet for good, and an element that keeps its 16-bit weight keeps its master."""
-        flat, unsettled, extras = self._flattened(param, values), self.unsettled, []
-        is_narrow = flat.dtype == self.weights.form.dtype
-        if unsettled and is_narrow:
-            unsettled.note(param, unsettled.compare(param), load_undone=False)
-        for run in runs(param.segments) if unsettled else ():
-            before, kept = self.weights.get(param, run).clone(), unsettled.extra(param, run)  # type: ignore[union-attr]
-            extra = self._split(param, run, flat)
-            extras.append(
-                (torch.where(before == self.weights.get(param, run), kept, extra) if is_narrow else extra).cpu()
-            )
-        self._set_other_weights(param, flat)
-        if unsettled:
-            is_back = not extras or (is_narrow and not unsettled.compare(param).from_update)
-            unsettled.load(param, None if is_back else torch.cat(extras))
+        """As `assign`. Loading the 16-bit weights that an earlier load replaced brings their masters back."""
+        if self._extra is None:
+            return self.assign(param, values)
+        if param not in self.replaced:
+            extra = self._extra.part(param)
+            # By way of the device, whose kernels may still be writing to pinned memory.
+            runs_of_extra = [self._extra.get(param, run).to("cpu", copy=True) for run in runs(param.segments)]
+            weights = self.weights.part(param).to("cpu", copy=True)
+            self.replaced[param] = _Replaced(weights, torch.cat([extra.new_empty(0, device="cpu"), *runs_of_extra]))
+        self.assign(param, values)
+        if values.dtype == self.weights.form.dtype and same_bits(
+            self.weights.part(param).cpu(), self.replaced[param].weights
+        ):
+            self._bring_back(param)
+
+    @contextmanager
+    def undoing_loads(self) -> Iterator[None]:
+        """The caller puts the weights back."""
+        outer, self.replaced = self.replaced, {}
+        try:
+            yield
+        finally:
+            for param in self.replaced:
+                self._bring_back(param)
+            self.replaced = outer
 
     def lend(self, buckets: Sequence[Bucket]) -> Buffer:
         """Masters as plain fp32: themselves if they are kept so, or else a copy. Follow with `take_back`."""
         plain = Form(torch.float32, self._device)
-        if self._extra is not None and self._extra.form == plain:
-            return self._extra
         if self.weights.form == plain and not self._arena.family.sharded:
             return self.weights
-        lent = Buffer(self._arena, plain, owned=True)
-        lent.allocate(buckets)
+        if (lent := self._extra) is None or lent.form != plain:
+            lent = Buffer(self._arena, plain, owned=True)
+            lent.allocate(buckets)
         for parcel in (parcel for bucket in buckets for parcel in bucket.parcels):
             self._kernels.update(Action.READ, parcel.updated, self.operands(), lent.operand)
         return lent
 
     def take_back(self, lent: Buffer, draw: Draw, segments: Segments) -> None:
-        self._note_overwritten()
         if lent is not self.weights:
             self._kernels.update(Action.WRITE, segments, self.operands(draw), lent.operand)
+
+    def _bring_back(self, param: Param) -> None:
+        assert self._extra is not None
+        for run in runs(param.segments):
+            self._extra.put(param, run, self.replaced[param].extra.narrow(0, run.owned, run.length))
 
     def _flattened(self, param: Param, values: Tensor) -> Tensor:
         dtype = values.dtype if values.dtype == self.weights.form.dtype else torch.float32
@@ -142,14 +165,10 @@ class Masters:
 
     def _read_run(self, param: Param, run: Segment) -> Tensor:
         values = torch.empty(run.length, dtype=torch.float32, device=self._device)
-        self._convert(Action.READ, param, run, self.unsettled.extra(param, run) if self.unsettled else None, values)
+        self._convert(Action.READ, param, run, self._extra.get(param, run) if self._extra else None, values)
         return values
 
     def _convert(self, action: Action, param: Param, run: Segment, extra: Tensor | None, values: Tensor) -> None:
         """Between one run's weights and `extra`, and its fp32 `values`, rounding to nearest."""
         weights = Weights(only(self.weights.part(param)), None if extra is None else only(extra))
         self._kernels.update(action, Segments([run._replace(slot=0, owned=0)]), weights, only(values))
-
-    def _note_overwritten(self) -> None:
-        if self.unsettled:
-            self.unsettled.note_overwritten()

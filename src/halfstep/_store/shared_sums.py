@@ -46,10 +46,10 @@ class SharedSums(Sums):
         return None if self._rounds else self._accumulators([param])[0]
 
     def lend(self, param: Param, factor: float) -> Tensor:
-        return self._owned(param).float().mul_(factor)
+        return self.owned(param).float().mul_(factor)
 
     def clear(self, param: Param) -> None:
-        self._owned(param).zero_()
+        self.owned(param).zero_()
 
     def move(self, place: torch.device) -> None:
         self._views, self.idle_views = {}, {}
@@ -99,7 +99,7 @@ class SharedSums(Sums):
             for param in bucket.params:
                 for run in runs(param.segments):
                     terms = total.narrow(0, param.owned.start - bucket.owned.start + run.owned, run.length)[None]
-                    alone, out = Segments([run._replace(slot=0, column=0)]), only(self._owned(param))
+                    alone, out = Segments([run._replace(slot=0, column=0)]), only(self.owned(param))
                     self._kernels.reduce(alone, out, terms, self._spare_square, False, self._draw(3, round_number))
 
     def keep_one_copy(self) -> None:
@@ -107,7 +107,7 @@ class SharedSums(Sums):
         if self._summed.position:
             self._reduced.flat.zero_()
 
-    def _owned(self, param: Param) -> Tensor:
+    def owned(self, param: Param) -> Tensor:
         return self._reduced.part(param)
 
     def _accumulators(self, params: list[Param]) -> list[Tensor]:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from .._kernels.interface import Operand, Segment
 from .._kernels.packed import pack_moments, unpack_moments
 from .._plan.arena import Arena, Code, Form, Param, runs
-from .._plan.optimizers import fused_state_keys
+from .._plan.optimizers import adam_state_keys, sgd_state_keys
 from .._torch.boxes import Box, Boxed
 from .._torch.pinned import pinned_zeros
 from .._torch.tensors import HALVES, copied, is_dense
@@ -48,7 +48,9 @@ class FlatState:
     step_dtype: torch.dtype | None = torch.float32
 
     def __init__(self, arena: Arena, form: Form, optimizer: torch.optim.Optimizer) -> None:
-        self._arena, self._form, self._optimizer = arena, form, optimizer
+        self._arena, self._form = arena, form
+        # Not the optimizer itself, which keeps this once the wrapper is dropped.
+        self._keys = sgd_state_keys if isinstance(optimizer, torch.optim.SGD) else adam_state_keys
         self.groups = list({id(param.options): param.options for param in arena.params}.values())
         self.counts = torch.zeros(len(arena.params), dtype=torch.float64, device=arena.forms.weights.place)
         self._is_packed = form.code is Code.PACKED
@@ -57,7 +59,7 @@ class FlatState:
 
     def operands(self) -> list[Operand]:
         """What the groups need now: their options may have changed."""
-        keys = max((fused_state_keys(self._optimizer, options) for options in self.groups), key=len)
+        keys = max(map(self._keys, self.groups), key=len)
         return [self._buffer(key).operand for key in (keys[:1] if self._is_packed else keys)]
 
     def read(self, param: Param) -> dict[str, Any]:
@@ -84,7 +86,7 @@ class FlatState:
             buffer.move(place)
 
     def expected(self, options: dict[str, Any]) -> dict[str, torch.dtype]:
-        return dict.fromkeys(fused_state_keys(self._optimizer, options), torch.float32)
+        return dict.fromkeys(self._keys(options), torch.float32)
 
     def _read_run(self, param: Param, key: str, run: Segment) -> Tensor:
         if self._is_packed:
@@ -99,16 +101,19 @@ class FlatState:
 
 
 class StockState:
-    """It is kept under stand-ins: fp32 parameters for what this rank updates, which have memory only in a step."""
+    """It is kept under stand-ins: fp32 parameters for what this rank updates, which have memory only in a step.
+
+    If the optimizer sees its `own` parameters, each stands in for itself, and holds its master during the step.
+    """
 
     step_dtype: torch.dtype | None = None
 
-    def __init__(self, arena: Arena, optimizer: torch.optim.Optimizer, scope: str, offloads: bool) -> None:
+    def __init__(self, arena: Arena, optimizer: torch.optim.Optimizer, scope: str, offloads: bool, own: bool) -> None:
         self._offloads = offloads
         self._away: dict[tuple[Param, str], Tensor] = {}  # host memory for state that belongs on the device
         self._optimizer, self._device, self.by_element = optimizer, arena.forms.weights.place, scope == "element"
         self.stand_ins = {
-            param: nn.Parameter(torch.empty(0, dtype=torch.float32, device=self._device))
+            param: param.tensor if own else nn.Parameter(torch.empty(0, dtype=torch.float32, device=self._device))
             for param in arena.params
             if param.segments
         }
@@ -194,7 +199,8 @@ class StockState:
             return value
         dtype = torch.float32 if value.dtype in HALVES else value.dtype
         if isinstance(value, Tensor):
-            return value.detach().to(step_device(param) if key == "step" else self._device, dtype, copy=True)
+            place = step_device(param.options, self._device) if key == "step" else self._device
+            return value.detach().to(place, dtype, copy=True)
         owned = fill(param, param.segments, torch.empty(param.owned_size, dtype=dtype, device=self._device), value)
         return owned if self.by_element else param.shaped(owned)
 
@@ -203,10 +209,9 @@ def is_elementwise(key: str, value: Any, shape: tuple[int, ...]) -> bool:
     return isinstance(value, Tensor) and tuple(value.shape) == shape and (bool(shape) or key not in _SCALAR_KEYS)
 
 
-def step_device(param: Param) -> torch.device:
+def step_device(options: Mapping[str, Any], device: torch.device) -> torch.device:
     """Where torch.optim keeps a parameter's count of steps."""
-    on_device = param.options.get("capturable") or param.options.get("fused")
-    return param.arena.forms.weights.place if on_device else torch.device("cpu")
+    return device if options.get("capturable") or options.get("fused") else torch.device("cpu")
 
 
 def _as_sources(param: Param, state: Mapping[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """All of a wrapper's memory, and whole tensors put together from it."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -9,10 +9,10 @@ from torch import Tensor
 
 from .. import _kernels
 from .._plan.arena import Arena, Param
-from .._plan.footprint import Estimate, footprint, out_of_room, pinning_less
+from .._plan.footprint import Estimate, out_of_room, pinning_less, with_advice
 from .._plan.layout import fill_buckets
 from .._plan.plan import Plan
-from .._plan.room import BUILD_AGAIN, device_room
+from .._plan.room import device_room
 from .._torch.boxes import Box, Boxed
 from .._torch.collectives import Ranks, Teams, together
 from .._torch.private import leaves, local_part, point_at
@@ -20,8 +20,11 @@ from .._torch.tensors import bytes_in, copied
 from .average import Average
 from .buffer import Owned
 from .counters import Counters
+from .kept import AVERAGE, MASTER, NOTHING, Kept, completed, share_of
+from .leftover import LEFTOVERS, Leftover, LeftState
 from .lone_sums import LoneSums
 from .masters import Masters
+from .own_format import load_own_state_dicts, own_state_dicts
 from .pool import Pool
 from .shared_sums import SharedSums
 from .state import FlatState, State, StockState
@@ -31,8 +34,8 @@ from .sums import Sums
 class Store:
     """Constructing it moves the model's weights, and the optimizers' state, into its buffers."""
 
-    def __init__(self, plan: Plan, teams: Teams, earlier: "Store | None" = None) -> None:
-        """It takes over all that an `earlier` store holds, where that lies."""
+    def __init__(self, plan: Plan, teams: Teams, earlier: "Store | None", leftovers: Sequence[Leftover]) -> None:
+        """It takes over all that an `earlier` store holds, where that lies, and copies what dropped ones have left."""
         self.plan, self.teams, self.kernels = plan, teams, _kernels.select(plan.device)
         self.counters: Counters = earlier.counters if earlier else Counters(plan)
         self.pool = Pool(plan)
@@ -43,14 +46,13 @@ class Store:
         self.flat_states: dict[Arena, FlatState] = dict(earlier.flat_states if earlier else {})
         self.stock_states: dict[Arena, StockState] = dict(earlier.stock_states if earlier else {})
         self.parked = self.weights_parked = False
-        self.left_out: set[str] = set(
-            earlier.left_out if earlier else ()
-        )  # frozen, so the last load passed their state
+        self.kept: dict[Tensor, Kept] = dict(earlier.kept if earlier else {})  # of frozen parameters
         known = {id(named.tensor) for named in earlier.plan.tensors.values()} if earlier else set()
         new = [name for name, named in plan.tensors.items() if id(named.tensor) not in known]
         with torch.no_grad():
             self._copy_from_first_ranks({name for name in new if not earlier or plan.tensors[name].is_parameter})
             together(teams.host, lambda: self._fill(new))
+            self._take_up(leftovers)
 
     def view(self, param: Param) -> Tensor:
         return self.masters[param.arena].views[param]
@@ -68,13 +70,41 @@ class Store:
     def state(self, param: Param) -> State:
         return self.flat_states.get(param.arena) or self.stock_states[param.arena]
 
-    def forget_state(self, arena: Arena) -> bool:
-        """Take the stand-ins out of the stock optimizer. Returns whether training had left anything to lose."""
-        optimizer = self.plan.optimizers.stock[arena.family.optimizer]
-        stand_ins = self.stock_states[arena].stand_ins.values() if arena in self.stock_states else ()
-        had_state = any([optimizer.state.pop(stand_in, None) for stand_in in stand_ins])
-        in_buffers = arena in self.flat_states and bool(self.flat_states[arena].operands())
-        return had_state or ((in_buffers or arena.forms.masters is not None) and self.counters.steps > 0)
+    def leave(self, keep_state: bool | str, with_masters: bool = False) -> None:
+        """With the stock optimizers, for a later wrapper. `keep_state` is `unwrap`'s: True has given them the state."""
+        plan, with_state = self.plan, keep_state == "sharded"
+        for position, optimizer in enumerate(plan.optimizers.stock):
+            params = [param for param in plan.params if param.arena.family.optimizer == position]
+            readers = {param: self._reader(param, with_state, with_masters) for param in params}
+            for param in params:
+                if param.arena in self.stock_states:
+                    self.state(param).write(param, {})
+            frozen = {
+                p: kept for p, kept in self.kept.items() if plan.optimizers.places.get(id(p), (0,))[0] == position
+            }
+            if not keep_state:
+                readers, frozen = {}, {}
+                self.counters.forget_average()
+            LEFTOVERS[optimizer] = leftover = Leftover(self.counters, plan.rank, readers, frozen)
+            if with_state:
+                is_split = any(param.shape != param.role.shape for param in params)
+                in_shards = len(plan.hosts) > 1 and (plan.optimizers.stage > 0 or is_split)
+                optimizer.state = LeftState(optimizer, leftover, in_shards)  # type: ignore[assignment]
+
+    def describe_run(self) -> dict[str, Any]:
+        """What belongs to no parameter."""
+        own = own_state_dicts(self.plan)
+        return self.counters.describe() | ({"own_state": own} if own else {})
+
+    def load_own_state(self, run: Mapping[str, Any]) -> None:
+        """Last of all, as an optimizer's own `load_state_dict` replaces its `state`."""
+        for position, saved in run.get("own_state", {}).items():
+            if position < len(self.plan.optimizers.stock) and self.plan.optimizers.sees_own_parameters(position):
+                load_own_state_dicts(self.plan, position, saved["dicts"])
+
+    def kept_by_name(self) -> dict[str, Kept]:
+        roles, tensors = self.plan.topology.roles, self.plan.tensors
+        return {role.name: self.kept[p] for name, role in roles.items() if (p := tensors[name].tensor) in self.kept}
 
     def loose_state(self) -> dict[str, dict[Any, Any]]:
         """By class, what optimizers keep in `state` under keys that are not parameters."""
@@ -130,13 +160,65 @@ class Store:
 
     def footprint(self) -> Estimate:
         """The plan's bytes, with what only running shows."""
-        planned = footprint(self.plan, accumulating=any(sums.has_accumulator() for sums in self.sums.values()))
-        planned.on_device["masters"] += sum(held.unsettled.nbytes for held in self.masters.values() if held.unsettled)
+        planned = with_advice(self.plan, accumulating=any(sums.has_accumulator() for sums in self.sums.values()))
         for leaf in leaves([list(optimizer.state.values()) for optimizer in self.plan.optimizers.stock]):
             is_away = self.plan.offloads and isinstance(leaf, Tensor) and leaf.is_cpu
             (planned.on_host if is_away else planned.on_device)["optimizer state"] += bytes_in(leaf)
+        planned.on_host["frozen state"] += sum(kept.nbytes for kept in self.kept.values())
         planned.on_device["wire buffers"] = self.pool.nbytes
         return planned
+
+    def _reader(self, param: Param, with_state: bool, with_masters: bool) -> Callable[[], dict[Any, Any]]:
+        """It refers to the buffers, and not to the stock optimizer."""
+        extras: dict[Any, Any] = {MASTER: self.master(param)} if with_masters and param.arena.forms.masters else {}
+        if (average := self.averages.get(param.arena)) and average.started:
+            extras[AVERAGE] = average.read(param)
+        if flat := with_state and self.flat_states.get(param.arena):
+            return lambda: flat.read(param) | extras
+        return (extras | (self.state(param).read(param) if with_state else {})).copy
+
+    def _take_up(self, leftovers: Sequence[Leftover]) -> None:
+        """What is kept goes to the buffers of parameters that are now trained, or stays kept. Collective."""
+        plan, roles = self.plan, self.plan.topology.roles
+        for leftover in leftovers:
+            self.counters.restore(leftover.counters.describe())
+            self.counters.torn = self.counters.torn or leftover.counters.torn
+            self.kept |= leftover.kept
+        kept, self.kept = self.kept_by_name(), {}
+        params = {param.role.name: param for arena in plan.arenas[len(plan.earlier) :] for param in arena.params}
+        frozen = {roles[name].name: name for name in plan.frozen}
+        wanted = {name: [at[1:] for run in p.segments for at in p.places(run)] for name, p in params.items()}
+        wanted |= {name: [share_of(plan, own)] for name, own in frozen.items()}
+        for name, one in completed(self.teams.host, kept, wanted):
+            if not one.fits(plan.topology.tensors[name][1]):  # it has been resized
+                continue
+            if name in params:
+                self._set_state(params[name], one.values)
+            else:
+                self.kept[plan.frozen[frozen[name]]] = Kept.of_frozen(plan, frozen[name], one.values)
+        for name, tensor in plan.frozen.items():
+            states = plan.optimizers.stock[plan.optimizers.places.get(id(tensor), (0,))[0]].state
+            if tensor in states and (state := states.pop(tensor)):
+                beside = self.kept.get(tensor, NOTHING).without_state().values
+                self.kept[tensor] = Kept.of_frozen(plan, name, state | beside)
+
+    def set_states(self, saved: Mapping[Param, Mapping[Any, Any]]) -> None:
+        """Of all trained parameters, once their masters are set. Without an average, one starts at the next step."""
+        for average in self.averages.values():
+            average.started = False
+        for param in self.plan.params:
+            if not any(key not in (MASTER, AVERAGE) for key in saved.get(param, ())):
+                self.state(param).write(param, {})
+            self._set_state(param, saved.get(param, {}))
+
+    def _set_state(self, param: Param, values: Mapping[Any, Any]) -> None:
+        """Those that are given, of its state, its average, and a master that was kept beside the weight."""
+        if state := {key: value for key, value in values.items() if key not in (MASTER, AVERAGE)}:
+            self.state(param).write(param, state)
+        if MASTER in values:
+            self.masters[param.arena].refine(param, values[MASTER])
+        if AVERAGE in values and self.averages:
+            self.averages[param.arena].write(param, values[AVERAGE])
 
     def _copy_from_first_ranks(self, names: set[str]) -> None:
         plan = self.plan
@@ -155,9 +237,7 @@ class Store:
         """Whatever shrinks goes first, so that construction never holds more than training does."""
         plan, room = self.plan, device_room(self.plan)
         fresh, arenas = set(new), plan.arenas[len(plan.earlier) :]
-        what, advice = (
-            ("Training more", "What was trained before is intact.") if plan.earlier else ("Wrapping", BUILD_AGAIN)
-        )
+        what, advice = ("Training more", " What was trained before is intact.") if plan.earlier else ("Wrapping", "")
         try:
             for name, named in plan.tensors.items():
                 if named.is_parameter and (name in fresh or named.shard):
@@ -179,11 +259,11 @@ class Store:
                         arena, self.kernels, self.teams, self.counters
                     )
         except MemoryError as error:
-            raise MemoryError(f"{what} ran out of host memory. {error}{pinning_less(plan)} {advice}") from error
+            raise MemoryError(f"{what} ran out of host memory. {error}{pinning_less(plan)}{advice}") from error
         except RuntimeError as error:
             if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
                 raise
-            raise torch.OutOfMemoryError(f"{what} ran out of memory. {out_of_room(plan, room)} {advice}") from error
+            raise torch.OutOfMemoryError(f"{what} ran out of memory. {out_of_room(plan, room)}{advice}") from error
 
     def _take_state(self, arena: Arena) -> None:
         optimizers, position = self.plan.optimizers, arena.family.optimizer
@@ -191,7 +271,8 @@ class Store:
         if arena.forms.state:
             self.flat_states[arena] = FlatState(arena, arena.forms.state, optimizer)
         else:
-            self.stock_states[arena] = StockState(arena, optimizer, optimizers.scopes[position], self.plan.offloads)
+            scope, own = optimizers.scopes[position], optimizers.sees_own_parameters(position)
+            self.stock_states[arena] = StockState(arena, optimizer, scope, self.plan.offloads, own)
         for param in arena.params:
             if param.tensor in optimizer.state and (state := optimizer.state.pop(param.tensor)):
                 self.state(param).write(param, {key: local_part(value) for key, value in state.items()})

@@ -59,10 +59,13 @@ class Sums(ABC):
         """Whether a later gradient will overwrite this tensor."""
 
     @abstractmethod
-    def _owned(self, param: Param) -> Tensor: ...
+    def owned(self, param: Param) -> Tensor: ...
+
+    def editable(self, param: Param) -> Tensor:
+        return self.owned(param)
 
     def read(self, param: Param) -> Owned:
-        return Owned(param, torch.float32, lambda run: self._owned(param).narrow(0, run.owned, run.length).float())
+        return Owned(param, torch.float32, lambda run: self.owned(param).narrow(0, run.owned, run.length).float())
 
     def measure(self, bucket: Bucket | None = None) -> None:
         """Take the squares of a bucket or, where nothing travels, of the whole arena in one launch."""

@@ -3,6 +3,7 @@
 import os
 import time
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -14,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 
 from .boxes import Box, Boxed
-from .private import default_timeout, nccl_options
-from .tensors import as_bytes, unexpanded
+from .private import copy_all, default_timeout, nccl_options
+from .tensors import as_bytes, copied, unexpanded
 
 Ranks = tuple[int, ...]
 # NCCL's first all-to-all connects each of its channels to every peer, with buffers that torch's allocator never sees.
@@ -61,12 +62,17 @@ class Team:
 
     def copy_from_first(self, tensors: Sequence[Tensor], device: torch.device) -> None:
         """Overwrite tensors with the first rank's. They travel together, as bytes."""
-        if self.size > 1 and (tensors := [tensor for tensor in tensors if tensor.numel()]):
+        if self.size == 1 or not (tensors := [tensor for tensor in tensors if tensor.numel()]):
+            return
+        tensors = sorted(tensors, key=lambda tensor: -tensor.itemsize)  # so that each part is aligned
+        with torch.inference_mode():  # in which some may have been made
             packed = torch.cat([as_bytes(tensor).to(device) for tensor in tensors])
             dist.broadcast(packed, self.ranks[0], group=self.group)
-            parts = packed.split([tensor.numel() * tensor.element_size() for tensor in tensors])
-            for tensor, part in zip(tensors, parts) if self.position else ():
-                _overwrite(tensor, part.clone().view(tensor.dtype).view(tensor.shape))
+            if self.position:
+                parts = packed.split([tensor.numel() * tensor.itemsize for tensor in tensors])
+                _overwrite(
+                    tensors, [part.view(tensor.dtype).view(tensor.shape) for tensor, part in zip(tensors, parts)]
+                )
 
     def assemble(self, given: Boxed, zeros: Box) -> Tensor:
         """Fill `zeros`, which has no gaps, with the boxes that the ranks give. No two give the same element."""
@@ -118,11 +124,18 @@ class Team:
         ]
 
 
-def _overwrite(tensor: Tensor, values: Tensor) -> None:
-    if tensor.layout != torch.strided:
-        tensor.copy_(values.to_sparse(layout=tensor.layout))
-        return
-    tensor[unexpanded(tensor)].copy_(values[unexpanded(tensor)])
+def _overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
+    """With a launch for each type. The first rank's version counters stay, and so do these."""
+    alike: dict[Any, list[tuple[Tensor, Tensor]]] = defaultdict(list)
+    for tensor, new in zip(tensors, values):
+        if tensor.layout != torch.strided:
+            tensor.copy_(new.to_sparse(layout=tensor.layout))
+        elif tensor.is_contiguous():
+            alike[tensor.dtype, tensor.device].append((tensor.data, new))
+        else:
+            tensor.data[unexpanded(tensor)].copy_(new[unexpanded(tensor)])
+    for pairs in alike.values():
+        copy_all([tensor for tensor, _ in pairs], [new for _, new in pairs])
 
 
 def _is_even(bounds: Sequence[int]) -> bool:
@@ -282,6 +295,21 @@ def together(team: Team, work: Callable[[], Any]) -> list[Any]:
     except Exception as failure:  # the other ranks must hear of it, or they would wait for this one
         error = failure
     return raise_together(team, error, result)
+
+
+def put_together(host: Team, give: Callable[[], dict[Any, Any]]) -> Iterator[tuple[Any, Any, bool]]:
+    """All that the ranks give, one at a time, and whether it was assembled from boxes. Every rank goes through it."""
+    parts: dict[Any, Any] = {}
+
+    def offer() -> dict[Any, Any]:
+        parts.update(give())
+        return {k: Boxed(v.shape, v.dtype, []) if isinstance(v, Boxed) else copied(v, "cpu") for k, v in parts.items()}
+
+    for key, found in {key: found for theirs in together(host, offer) for key, found in theirs.items()}.items():
+        if isinstance(found, Boxed):
+            yield key, host.assemble(parts.get(key, found), found.whole("cpu")), True
+        else:
+            yield key, found, False
 
 
 def init() -> torch.device:

@@ -32,6 +32,12 @@ _UNUSED_KEY = torch._C._dispatch_key_parse("TESTING_ONLY_GenericWrapper")
 _BELOW_CPU_AUTOCAST = torch._C._dispatch_keyset_full_after(torch._C._dispatch_key_parse("AutocastCPU"))
 _users, _storage_users = Tensor._use_count, torch._C._storage_Use_Count  # type: ignore[attr-defined]
 copy_all, add_all = torch._foreach_copy_, torch._foreach_add_
+FOREACH_IN_CLIPS: dict[Any, Any] = {
+    torch._foreach_norm: torch.linalg.vector_norm,
+    torch._foreach_mul_: Tensor.mul_,
+    torch._foreach_clamp_min_: Tensor.clamp_min_,
+    torch._foreach_clamp_max_: Tensor.clamp_max_,
+}
 leaves, map_leaves = pytree.tree_leaves, pytree.tree_map_only  # of nested containers
 flatten, unflatten = pytree.tree_flatten, pytree.tree_unflatten
 
@@ -98,6 +104,10 @@ def holders(grads: tuple[Any, ...]) -> tuple[int, ...] | None:
     base = tensor._base
     own = sys.getrefcount(tensor), _users(tensor), sys.getrefcount(storage), _storage_users(storage._cdata)
     return own if base is None else (*own, sys.getrefcount(base), _users(base))
+
+
+def is_mutating(operator: Any) -> bool:
+    return operator._schema.is_mutable
 
 
 def is_view(tensor: Tensor) -> bool:
@@ -194,6 +204,11 @@ def is_persistent(module: nn.Module, buffer_name: str) -> bool:
     return buffer_name not in module._non_persistent_buffers_set
 
 
+def buffer_tables(module: nn.Module) -> tuple[dict[str, Tensor | None], set[str]]:
+    """Its own buffers, and the names of those that are not persistent. Both stay live."""
+    return module._buffers, module._non_persistent_buffers_set
+
+
 def before_compiling(callback: Callable[[Any], None]) -> Callable[[], None]:
     """Run `callback` whenever torch.compile is about to trace. Returns the function that stops this."""
     from torch._dynamo import callback_handler
@@ -278,10 +293,6 @@ def nccl_options(channels: int, timeout: timedelta | None) -> Any:
 def note_step(optimizer: torch.optim.Optimizer) -> None:
     """Tell a scheduler on `optimizer` that a step was taken, so that it does not warn about the order."""
     optimizer._opt_called = True  # type: ignore[attr-defined]
-
-
-def step_pre_hooks(optimizer: Any) -> list[Any]:
-    return list(optimizer._optimizer_step_pre_hooks.values())
 
 
 def step_hook_keys(optimizer: Any) -> list[int]:

@@ -9,6 +9,7 @@ from torch import Tensor
 from .private import cpu_capabilities, leaves, map_leaves
 
 HALVES = (torch.bfloat16, torch.float16)
+_HASHED_AT_ONCE, _ODD = 2**20, 0x2545F4914F6CDD1D
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
@@ -18,6 +19,23 @@ def as_bytes(tensor: Tensor) -> Tensor:
 
 def checksum(tensor: Tensor) -> int:
     return zlib.crc32(as_bytes(tensor).cpu().numpy().data)
+
+
+def fingerprint(tensor: Tensor) -> Tensor:
+    """A checksum of a flat tensor of floats that stays on its device."""
+    total = tensor.new_zeros((), dtype=torch.int64)
+    for part in _bits(tensor).split(_HASHED_AT_ONCE):
+        mixed = (part + (torch.arange(len(part), device=part.device) << 32)) * _ODD
+        total = total * _ODD + ((mixed ^ (mixed >> 29)) * _ODD).sum()
+    return total
+
+
+def same_bits(one: Tensor, other: Tensor) -> bool:
+    return _bits(one).equal(_bits(other))
+
+
+def _bits(floats: Tensor) -> Tensor:
+    return floats.view(torch.int32 if floats.itemsize == 4 else torch.int16)
 
 
 def is_dense(tensor: Tensor) -> bool:

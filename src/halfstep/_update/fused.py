@@ -36,13 +36,15 @@ class FusedRule:
                 if _is_on_device(value):
                     options[row, column].copy_(value.detach().reshape(()))
         for arena, table in self._tables.items():
-            state, weights = store.flat_states[arena], store.masters[arena].to_update(draw)
+            state, weights = store.flat_states[arena], store.masters[arena].operands(draw)
             if average := store.averages.get(arena):
                 weights = average.beside(weights, order.totals.outcome[Outcome.AVERAGE_REST])
             arguments = table, state.operands(), draw if arena.packs_moments else None
             clips = order.device_clips[arena.indices]
-            slots = Slots(table, state.counts, weights.prints, clips, self._rows[arena], options)
+            slots = Slots(table, state.counts, clips, self._rows[arena], options)
             store.kernels.coefficients(order.totals, slots)
+            if order.own_factors is not None:
+                table[:, Adam.FACTOR].mul_(order.own_factors[arena.indices])  # SGD's is in the same column
             writers[arena] = partial(self._write, weights, store.sums[arena].operands(), arguments)
         return writers
 

@@ -18,6 +18,7 @@ class Order(NamedTuple):
     totals: Totals
     clips: np.ndarray  # by a parameter's index, its place in `totals.factors`, or UNUSED
     device_clips: Tensor
+    own_factors: Tensor | None  # by index, on top of those: what torch's `clip_grad_norm_` chose
 
 
 Evaluate = Callable[[], AbstractContextManager[tuple[Tensor, Order]]]  # a loss, and gradients while the context lasts

@@ -22,9 +22,11 @@ _SEES = {"element": "flat slices", "parameter": "whole parameters", "model": "th
 
 
 class StockRule:
-    """Stand-ins are flat slices for an element-wise rule, and otherwise whole tensors."""
+    """Stand-ins are flat slices for an element-wise rule, and otherwise whole tensors, or the `own` parameters."""
 
-    def __init__(self, store: Store, optimizer: torch.optim.Optimizer, arenas: Sequence[Arena], scope: str) -> None:
+    def __init__(
+        self, store: Store, optimizer: torch.optim.Optimizer, arenas: Sequence[Arena], scope: str, own: bool
+    ) -> None:
         self._store, self._optimizer, self._arenas, self._scope = store, optimizer, arenas, scope
         self.description = f"{type(optimizer).__name__}, its own step() on {_SEES[scope]}"
         self.modes: Mapping[str, Callable[[], Writers]] = {
@@ -35,7 +37,7 @@ class StockRule:
         self._stand_ins = {p: stand_in for a in arenas for p, stand_in in store.stock_states[a].stand_ins.items()}
         by_id = {id(param.tensor): stand_in for param, stand_in in self._stand_ins.items()}
         self._other_lists: list[dict[str, list[Any]]] = []
-        for group in optimizer.param_groups:
+        for group in () if own else optimizer.param_groups:
             lists: dict[str, list[Any]] = {"params": [by_id[id(p)] for p in group["params"] if id(p) in by_id]}
             if "param_names" in group:
                 lists["param_names"] = [n for n, p in zip(group["param_names"], group["params"]) if id(p) in by_id]
@@ -113,8 +115,9 @@ class StockRule:
         self._present = {p: self._stand_ins[p] for some in params.values() for p in some if p in self._stand_ins}
         for arena, some in params.items():
             self._store.stock_states[arena].fetch(some)
+        before = {param: (stand_in.data, stand_in.grad) for param, stand_in in self._present.items()}
         for param, stand_in in self._present.items():
-            stand_in.data = self._master(param)
+            stand_in.grad, stand_in.data = None, self._master(param)
         self._swap()
         try:
             yield
@@ -123,17 +126,17 @@ class StockRule:
             self._lent = {}
             for param, stand_in in self._present.items():
                 self._copy_borrowed(param, self._optimizer.state.get(stand_in, {}))
-                stand_in.grad = None
-                stand_in.data = stand_in.new_empty(0)
+                stand_in.data, stand_in.grad = before[param]
             for arena, some in params.items():
                 self._store.stock_states[arena].put_away(some)
 
     def _give_gradients(self, order: Order) -> None:
         factors, clips = order.totals.factors.tolist(), order.clips.tolist()
+        own = [1.0] * len(clips) if order.own_factors is None else order.own_factors.tolist()
         for param, stand_in in self._present.items():
             stand_in.grad = None
             if clips[param.index] != UNUSED:
-                grad = self._store.sums[param.arena].lend(param, factors[clips[param.index]])
+                grad = self._store.sums[param.arena].lend(param, factors[clips[param.index]] * own[param.index])
                 stand_in.grad = self._shaped(param, grad)
 
     def _writers(self) -> Writers:

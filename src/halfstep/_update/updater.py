@@ -63,7 +63,10 @@ class Updater:
             if optimizers.is_fused(position):
                 self.rules.append(FusedRule(store, optimizer, arenas))
                 continue
-            self.rules.append(rule := StockRule(store, optimizer, arenas, optimizers.scopes[position]))
+            rule = StockRule(
+                store, optimizer, arenas, optimizers.scopes[position], optimizers.sees_own_parameters(position)
+            )
+            self.rules.append(rule)
             if optimizers.by_closure:
                 self.search = partial(rule.search, publish=self.publish)
 

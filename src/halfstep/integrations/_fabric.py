@@ -59,9 +59,6 @@ class FabricStrategy(DDPStrategy):
             )
         return norm
 
-    def clip_gradients_value(self, module: nn.Module, optimizer: Any, clip_val: float) -> None:
-        raise ValueError("halfstep cannot honour clip_gradients(clip_val=). Pass max_norm instead.")
-
     def get_module_state_dict(self, module: nn.Module) -> dict[str, Any]:
         with self._loop.showing_masters("fabric.save", of=module):
             return super().get_module_state_dict(module)

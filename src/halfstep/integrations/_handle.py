@@ -6,8 +6,8 @@ from typing import Any
 import torch
 
 from ._loop import Loop
-from ._shares import ids_in, parameters_of
-from ._wrapping import STATE_KEY, Wrapping
+from ._shares import ids_in
+from ._wrapping import STATE_KEY, Wrapping, holds_gradients
 
 
 class Handle(torch.optim.Optimizer):
@@ -66,7 +66,7 @@ class Handle(torch.optim.Optimizer):
             return loss
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        if self._stock not in waiting or any(p.grad is not None for p in parameters_of([self._stock])):
+        if self._stock not in waiting or holds_gradients([self._stock]):
             raise RuntimeError(
                 f"{' and '.join(type(stock).__name__ for stock in wrapping.stocks)} train parts of the same layers or "
                 "blocks, so halfstep updates them together. Call each one's step() after the same backward or, for "
@@ -77,7 +77,7 @@ class Handle(torch.optim.Optimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         wrapping = self._loop.wrapping_of(self._stock)
-        (wrapping.optimizer if wrapping and len(wrapping.stocks) == 1 else self._stock).zero_grad()
+        (wrapping.optimizer if wrapping and len(wrapping.stocks) == 1 else self._stock).zero_grad(set_to_none)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """A parameter from outside the wrapper's modules changes what is wrapped."""
@@ -87,7 +87,7 @@ class Handle(torch.optim.Optimizer):
         ids = {id(item[1] if isinstance(item, tuple) else item) for item in listed}
         if len(wrapping.stocks) == 1 and ids <= ids_in(wrapping.modules):
             wrapping.optimizer.add_param_group(group)
-        elif wrapping.on_any_rank(any(p.grad is not None for p in parameters_of(wrapping.stocks))):
+        elif wrapping.on_any_rank(holds_gradients(wrapping.stocks)):
             raise RuntimeError(
                 "add_param_group was called in the middle of an accumulation window, and the gradients so far would be "
                 "lost. Call it after step(), or discard them with zero_grad()."

@@ -1,10 +1,10 @@
 """All the models and optimizers of somebody else's loop, and the calls that may concern several wrappers."""
 
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -14,7 +14,7 @@ from halfstep import Optimizer
 
 from ._options import known_scope
 from ._shares import Share, divide, ids_in, matching, parameters_of
-from ._wrapping import Wrapping
+from ._wrapping import HALVES, Wrapping
 
 _BACKWARD_ARGUMENTS = ("gradient", "retain_graph", "create_graph", "inputs")
 
@@ -36,6 +36,12 @@ class Loop:
         self._untrained: dict[nn.Module, ExitStack] = {}
         self._limits: dict[torch.optim.Optimizer, float | None] = {}  # the skip_norm_above of released wrappers
         self._showing_masters = False
+        # Releasing a model widens its trained weights, so these names were 16-bit before that.
+        self._narrow: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+
+    @property
+    def _keeps_types(self) -> bool:
+        return self.options.get("storage", "auto") == "auto" and self.options.get("autocast", True)
 
     # What is wrapped
 
@@ -72,12 +78,10 @@ class Loop:
     def release(self, wrappings: Iterable[Wrapping], for_good: bool = False) -> None:
         for wrapping in list(wrappings):
             self._limits |= dict.fromkeys(wrapping.stocks, wrapping.optimizer.skip_norm_above)
-            if not for_good and wrapping.averages and wrapping.optimizer.last_step:
-                warnings.warn(
-                    "This change wraps the model anew, so the average of ema_decay starts again from the weights. To "
-                    "keep it, put all that will train in the optimizer from the start, frozen until it is due.",
-                    stacklevel=2,
-                )
+            if self._keeps_types:
+                for module in (inner for root in wrapping.modules for inner in root.modules()):
+                    own = module.named_parameters(recurse=False)
+                    self._narrow[module] = {name for name, p in own if p.dtype in HALVES}
             wrapping.release(for_good)
             self.yet_to_step -= set(self.shares.pop(wrapping).stocks)
 
@@ -119,9 +123,25 @@ class Loop:
             id(p) for module in share.modules if self._open_ended for p in module.parameters() if p.requires_grad
         }
         awaited -= set(map(id, parameters_of(share.stocks)))
+        if self._keeps_types:
+            awaited = self._keep_narrow(share, options)
         if awaited or share.is_listed or share.modules != self.models:
             options["keep_fp32"] = share.names_of(awaited | matching(options.get("keep_fp32", ()), self.models))
         return options
+
+    def _keep_narrow(self, share: Share, options: dict[str, Any]) -> set[int]:
+        """Have weights that a release has widened narrowed again. Returns the ids of those that must then stay fp32."""
+        modules = [inner for root in share.modules for inner in root.modules()]
+        wide = {
+            p: name in self._narrow.get(module, ())
+            for module in modules
+            for name, p in module.named_parameters(recurse=False)
+            if p.dtype == torch.float32
+        }
+        if not any(wide.values()):
+            return set()
+        options["storage"] = "master"
+        return {id(p) for p, was_narrow in wide.items() if not was_narrow}
 
     # The step
 
@@ -160,17 +180,19 @@ class Loop:
             optimizer.backward(loss, inputs=reached, **kwargs | ({"retain_graph": True} if left else {}))
 
     def clip(self, parameters: Iterable[Tensor], max_norm: float, norm_type: float) -> Tensor | None:
-        """By one norm over these parameters. None if no wrapper trains any of them."""
-        given, optimizers = set(map(id, parameters)), []
+        """By one norm over these parameters. None leaves it to torch, as for a part of a wrapper's."""
+        given, optimizers = set(parameters), []
+        rest = set(given)
         for wrapping, share in self.shares.items():
             groups = [g for stock in share.stocks for g in stock.param_groups if g.get("clip_grad_norm") is None]
-            trained = {id(p) for group in groups for p in group["params"] if p.requires_grad}
-            if not given.isdisjoint(map(id, parameters_of(share.stocks))):
-                if not trained.difference(map(id, share.loose)) <= given:
-                    raise ValueError(
-                        'halfstep clips all parameters together. To clip some, give their group "clip_grad_norm".'
-                    )
+            trained = {p for group in groups for p in group["params"] if p.requires_grad}
+            if not given.isdisjoint(own := parameters_of(share.stocks)):
+                if not trained <= given:
+                    return None
                 optimizers.append(wrapping.optimizer)
+                rest.difference_update(own)
+        if any(p.grad is not None for p in rest):
+            return None
         if len(optimizers) <= 1:
             return optimizers[0].clip_grad_norm(max_norm, norm_type) if optimizers else None
         norms = torch.stack([optimizer.clip_grad_norm(max_norm, norm_type) for optimizer in optimizers])

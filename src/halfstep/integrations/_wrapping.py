@@ -15,6 +15,7 @@ from halfstep import Optimizer
 from ._shares import parameters_of
 
 STATE_KEY = "halfstep_state"  # one level down, so that a stock optimizer cannot take it for its own
+HALVES = (torch.bfloat16, torch.float16)
 _PATIENCE = timedelta(minutes=5)  # for ranks that a roll call waits for
 _UNWRAPPED_BYTES = 16  # for each trained element: an fp32 weight and up to three moments
 _DOES_NOT_FIT = "The checkpoint's optimizer state does not fit this model and optimizer. Build them as they were."
@@ -31,20 +32,14 @@ class Wrapping:
         self.alone = not dist.is_initialized() or dist.get_world_size() == 1
         self.host_group: Any = _new_host_group() if dist.is_initialized() else None
         self.is_sharded = any(hasattr(p, "to_local") for module in self.modules for p in module.parameters())
-        self._ever_trained = self._trained()
-
-    def _trained(self) -> set[int]:
-        return {id(p) for p in parameters_of(self.stocks) if p.requires_grad}
-
-    def follow_unfreezing(self) -> None:
-        if unfrozen := self._trained() - self._ever_trained:
-            self.optimizer.sync_masters()
-            self._ever_trained |= unfrozen
+        self.broadcasts_buffers = options.get("broadcast_buffers", True)
+        self._trained = {p for p in parameters_of(self.stocks) if p.requires_grad}  # they keep their masters if frozen
 
     @property
     def has_masters(self) -> bool:
         """Whether the model's own weights are only a rounded copy, or a part."""
-        return self.is_sharded or (self.optimizer.precision != "fp32" and self.optimizer.storage == "master")
+        is_narrow = any(p.dtype in HALVES for p in parameters_of(self.stocks) if p.requires_grad or p in self._trained)
+        return self.is_sharded or (is_narrow and self.optimizer.storage != "stochastic")
 
     @property
     def skipped(self) -> bool:
@@ -114,19 +109,14 @@ class Wrapping:
         return stays
 
     def release(self, for_good: bool = True) -> None:
-        """Leave a plain fp32 model, and the stock optimizer with its state. Only `for_good` may drop that."""
+        """Leave a plain fp32 model, and the stock optimizer with its state. `for_good` may leave that in shards."""
         self.optimizer.zero_grad()  # training may have stopped inside a window
-        if for_good and self.averages:  # which unwrapping would drop
+        if for_good and self.averages:
             vars(self.stocks[0])["ema_state_dict"] = self.optimizer.export(ema=True)
-        if lacks_room := for_good and self.on_any_rank(self._lacks_room()):
-            warnings.warn(
-                "The optimizer's whole state does not fit on one device, so it is dropped now that training has "
-                "ended. The weights are kept. To train on with that state, resume from a checkpoint of this run.",
-                stacklevel=2,
-            )
+        lacks_room = for_good and self.on_any_rank(self._lacks_room())
         # Beside halfstep's buffers there may be no room for fp32 weights either, so they go by way of the host.
         device = parameters_of(self.stocks)[0].device
-        self.optimizer.unwrap(keep_state=not lacks_room, widen_frozen=False, on_cpu=lacks_room)
+        self.optimizer.unwrap(keep_state="sharded" if lacks_room else True, widen_frozen=False, on_cpu=lacks_room)
         if lacks_room:
             self._return_to(device)
         self.close()
@@ -161,13 +151,18 @@ def moves_by_itself(model: nn.Module, options: Mapping[str, Any]) -> bool:
     return (options.get("zero_stage") == 3 and has_gpus) or any(p.is_meta for p in model.parameters())
 
 
+def holds_gradients(stocks: list[torch.optim.Optimizer]) -> bool:
+    """After a step, `p.grad` stands for a gradient that is gone."""
+    return any(p.grad is not None and getattr(p.grad, "is_held", True) for p in parameters_of(stocks))
+
+
 def _whole_bytes(params: list[nn.Parameter]) -> int:
     return 4 * sum(p.numel() for p in params)
 
 
 @torch.no_grad()
 def share_statistics(model: nn.Module) -> None:
-    """Give every rank the first one's batch norm statistics, as DDP does, so that all evaluate one model."""
+    """Give every rank the first one's batch norm statistics, also within a window, or outside every wrapper."""
     for module in model.modules() if dist.is_initialized() and dist.get_world_size() > 1 else ():
         if getattr(module, "track_running_stats", False):
             for buffer in module.buffers(recurse=False):

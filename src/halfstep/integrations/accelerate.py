@@ -140,11 +140,6 @@ class Accelerator(accelerate.Accelerator):
         norm = self._loop.clip(parameters, max_norm, norm_type)
         return super().clip_grad_norm_(parameters, max_norm, norm_type) if norm is None else norm
 
-    def clip_grad_value_(self, parameters: Any, clip_value: float) -> None:
-        if self._loop.shares:
-            raise ValueError("halfstep cannot honour clip_grad_value_. Use clip_grad_norm_.")
-        super().clip_grad_value_(parameters, clip_value)
-
     def join_uneven_inputs(self, joinables: Any, even_batches: bool | None = None) -> Any:
         if self._loop.shares and self.num_processes > 1:
             raise ValueError(
@@ -194,7 +189,7 @@ class _Prepared(Handle, AcceleratedOptimizer):
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if self.gradient_state.sync_gradients:
-            super().zero_grad()
+            super().zero_grad(True if set_to_none is None else set_to_none)
 
     def train(self) -> None:
         self._switch("train")
@@ -262,6 +257,7 @@ def _own_options(accelerator: Any, given: Mapping[str, Any]) -> dict[str, Any]:
         if refused:
             raise ValueError(f"halfstep cannot honour {name}: {why}")
     options = {"precision": _PRECISIONS[precision], "bucket_mb": ddp.get("bucket_cap_mb")}
+    options["broadcast_buffers"] = ddp.get("broadcast_buffers", True)
     if scaler and precision == "fp16":
         rule = accelerator.scaler_handler.to_dict()
         options["loss_scale"] = loss_scale(rule["init_scale"], rule) if rule["enabled"] else None

@@ -151,14 +151,12 @@ class Strategy(DDPStrategy):
             self._requeue = _DeferredSignal(environment.requeue_signal)
 
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
-        for wrapping in self._loop.shares if self._loop else ():
-            wrapping.follow_unfreezing()  # training_step need not call the module's forward, which would
         # Lightning saves inside SLURM's signal handler, wherever each rank happens to be.
         if self._requeue and self._wrapping and self._wrapping.on_any_rank(self._requeue.received):
             self._requeue.handle()
 
     def on_validation_start(self) -> None:
-        if self._wrapping and self.lightning_module is not None:
+        if self._wrapping and self._wrapping.broadcasts_buffers and self.lightning_module is not None:
             share_statistics(self.lightning_module)
 
     def on_train_end(self) -> None:
@@ -233,10 +231,8 @@ class _Precision(Precision):
         self.loop.backward(tensor, *args, **kwargs)
 
     def clip_grad_by_norm(self, optimizer: Any, clip_val: float) -> None:
-        self.loop.clip(self.main_params(optimizer), clip_val, 2.0)
-
-    def clip_grad_by_value(self, optimizer: Any, clip_val: float) -> None:
-        raise ValueError(_NO_CLIP_BY_VALUE)
+        if self.loop.clip(self.main_params(optimizer), clip_val, 2.0) is None:
+            super().clip_grad_by_norm(optimizer, clip_val)
 
 
 class _DeferredSignal:
@@ -253,9 +249,6 @@ class _DeferredSignal:
             self._handler(self._number, None)
 
 
-_NO_CLIP_BY_VALUE = "halfstep cannot honour gradient_clip_algorithm='value'. Clip by 'norm'."
-
-
 def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
     """From keys such as "optimizer.state.net.0.weight.exp_avg", in which a parameter's name has dots of its own."""
     nested: dict[str, Any] = {}
@@ -267,9 +260,8 @@ def _nested(flat: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _refuse_settings(trainer: Any, options: Mapping[str, Any]) -> None:
-    if trainer.gradient_clip_val and trainer.gradient_clip_algorithm == "value":
-        raise ValueError(_NO_CLIP_BY_VALUE)
-    rounded = options["precision"] != "fp32" and options.get("storage") != "fp32"
+    narrows = options.get("storage") in ("master", "stochastic") or not options.get("autocast", True)
+    rounded = options["precision"] != "fp32" and narrows
     inexact = rounded or bool(options.get("overlap_gather"))
     for callback in trainer.callbacks:
         on_exception = isinstance(callback, callbacks.OnExceptionCheckpoint) or (
@@ -282,7 +274,7 @@ def _refuse_settings(trainer: Any, options: Mapping[str, Any]) -> None:
             ),
             (
                 inexact and isinstance(callback, callbacks.WeightAveraging | callbacks.StochasticWeightAveraging),
-                "it would average rounded or stale weights. Use Strategy(storage='fp32'), without overlap_gather.",
+                "it would average rounded or stale weights. Leave out storage, autocast and overlap_gather.",
             ),
             (
                 options.get("zero_stage") == 3

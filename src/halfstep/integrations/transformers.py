@@ -154,7 +154,7 @@ class Trainer(transformers.Trainer):
         return result
 
     def _share_statistics(self) -> None:
-        if self._wrapping and self.args.ddp_broadcast_buffers is not False:
+        if self._wrapping and self._wrapping.broadcasts_buffers:
             share_statistics(self.model)
 
     def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
@@ -265,7 +265,6 @@ def _refuse_arguments(args: Any, options: Mapping[str, Any]) -> None:
         ("lomo" in optim or "layerwise" in optim, f"optim={optim!r}", "it steps during backward. Choose another."),
         (args.enable_jit_checkpoint, "enable_jit_checkpoint", "each rank would save at its own time. Use save_steps."),
         (several and args.save_on_each_node, "save_on_each_node", "ranks save together. Use a shared output_dir."),
-        (several and args.ddp_broadcast_buffers, "ddp_broadcast_buffers", "forwards send no buffers. Leave it out."),
         (args.ddp_bucket_cap_mb and "bucket_mb" in options, "ddp_bucket_cap_mb", "bucket_mb is set too. Keep one."),
     ):
         if refused:

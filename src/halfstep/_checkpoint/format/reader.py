@@ -135,7 +135,8 @@ class Checkpoint(AbstractContextManager["Checkpoint"]):
     def weights(self, averaged: bool = False) -> Iterator[tuple[str, Tensor]]:
         """The tensors of the model's state dict, tied names included, one at a time."""
         for name, found in self._model_tensors():
-            if averaged and (key := ("average", self.aliases.get(name, name))) in self.entries:
+            key = ("average", self.aliases.get(name, name))
+            if averaged and key in self.entries and self.kinds[key[1]] == "trained":
                 found = self.get(key)
             if isinstance(found, Tensor):
                 yield name, found.to_dense()

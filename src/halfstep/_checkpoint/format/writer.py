@@ -17,6 +17,7 @@ import torch
 from torch import Tensor
 
 from ..._torch.boxes import Boxed
+from ..._torch.signals import holding_signals
 from ..._torch.tensors import as_bytes
 from .index import FORMAT, INDEX_FILE, OWN_FILE, Key, crc32, encode, is_whole, read_index
 from .lock import locked
@@ -185,7 +186,8 @@ class _Output:
         """As torch.save writes it, noting where in that zip archive the elements lie."""
         start, self._head = self.size, b""
         memory = as_bytes(values.resolve_conj().resolve_neg().cpu()).numpy()
-        torch.save(torch.from_numpy(memory).view(values.dtype).view(values.shape), self)  # type: ignore[arg-type]
+        with holding_signals():  # an error from a handler would become one about torch.save's position
+            torch.save(torch.from_numpy(memory).view(values.dtype).view(values.shape), self)  # type: ignore[arg-type]
         self.raise_error()
         header = self._head.rindex(b"PK\x03\x04", 0, self._head.index(b"/data/0"))
         data = header + 30 + sum(struct.unpack_from("<HH", self._head, header + 26))
