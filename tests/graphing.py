@@ -11,7 +11,7 @@ import torch.nn.functional as F
 from harness import pretend_cuda, pretend_graphs
 from internals import nccl_branches, torch_kernels, using_kernels
 from reference import assert_equal, batch, masters, two_groups
-from small import NARROW, rank_and_world
+from small import NARROW, rank_and_world, summary_entry
 from torch import nn
 
 import halfstep
@@ -90,3 +90,7 @@ def doing(extra, calls=5):
         return [step(*data(number)) for number in range(calls)]
 
     return script
+
+
+def captured(opt):
+    return int(summary_entry(opt, "graphs").split()[0])

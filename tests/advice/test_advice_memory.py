@@ -92,7 +92,7 @@ def takes_what_fits(size, words, settings):
         run.train_with(**settings)
 
 
-PACKED, NARROW = {"moments": "packed"}, {"grad_dtype": torch.bfloat16}
+PACKED, BF16_SUMS = {"moments": "packed"}, {"grad_dtype": torch.bfloat16}
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ PACKED, NARROW = {"moments": "packed"}, {"grad_dtype": torch.bfloat16}
     [
         (0, 9, "moments='packed'", PACKED),
         (0, 5, "moments='packed' and offload=True", PACKED | {"offload": True}),
-        (2, 5, "moments='packed' and grad_dtype=torch.bfloat16", PACKED | NARROW),
+        (2, 5, "moments='packed' and grad_dtype=torch.bfloat16", PACKED | BF16_SUMS),
     ],
 )
 def test_the_settings_that_are_said_to_fit_train(ranks, world, size, words, settings):
