@@ -12,7 +12,7 @@ import torch
 
 from benchmarks import long_run, peak_memory, phases, ranks, scaling, step_time, traffic
 from benchmarks.contenders import CONTENDERS
-from benchmarks.options import Options
+from benchmarks.options import Options, Size
 from benchmarks.report import describe_machine, progress
 from benchmarks.work import CASES, DTYPES
 
@@ -44,7 +44,9 @@ def parse() -> argparse.Namespace:
     add("--rounds", type=int, help="measured steps for time (default: by the clock), bytes, scaling, profile")
     add("--device", choices=["cpu", "cuda"], default="cuda" if torch.cuda.is_available() else "cpu")
     add("--out", type=Path, default=Path("runs/benchmark"), help="default: %(default)s")
+    Size.add_flags(parser)
     args = parser.parse_args()
+    args.size = Size.read(parser, args)
     if unknown := [name for name in args.sections if name not in SECTIONS]:
         parser.error(f"no section is named {', '.join(unknown)}; choose from {', '.join(SECTIONS)}")
     if args.rounds is not None and args.rounds < 1:
@@ -67,7 +69,7 @@ def run_section(name: str, options: Options, machine: str, out: Path) -> list[st
     (out / f"{name}.md").write_text(text)
     if hasattr(section, "draw"):
         if importlib.util.find_spec("matplotlib") is None:
-            progress(f"{name}: no chart, because matplotlib is not installed")
+            progress(f"{name}: no chart without matplotlib; pip install '.[plot]' adds it")
         else:
             section.draw(results, machine, out / f"{name}.png")
     return problems
@@ -75,7 +77,7 @@ def run_section(name: str, options: Options, machine: str, out: Path) -> list[st
 
 def main() -> int:
     args = parse()
-    options = Options(args.device, args.case, args.precision, args.contenders, args.rounds)
+    options = Options(args.device, args.case, args.precision, args.contenders, args.rounds, args.size)
     args.out.mkdir(parents=True, exist_ok=True)
     ranks.prepare(options)
     machine = describe_machine(options)

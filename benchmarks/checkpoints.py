@@ -49,7 +49,7 @@ def extra_peak(rank: Rank, function: Callable[[], Any]) -> float:
 
 def measure(rank: Rank, case: Case, folder: str, rounds: int) -> dict[str, Any]:
     model = make_model(case, rank.device)
-    opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision=case.precision)
+    opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision=case.precision, storage="master")
     opt.minimize(sum(p.sum(dtype=torch.float32) for p in model.parameters()))
     # Torch's easiest case: whole tensors of each rank's own, so nothing to cut, gather or deduplicate.
     # The three kinds share memory, so that the large case fits beside the wrapper.
@@ -109,9 +109,9 @@ def main() -> None:
             lines += rows(case, launch(options, measure, case, folder, arguments.rounds))
     print(f"{describe_machine(options)}\n")
     print(
-        f"AdamW in bf16 on {arguments.ranks} ranks, {arguments.rounds} alternating rounds: medians, and quartiles of "
-        "the ratio. Both sync to disk, and read from the page cache. The peak's share is of a rank's masters and "
-        "moments.\n"
+        f"AdamW in bf16 with storage=master on {arguments.ranks} ranks, {arguments.rounds} alternating rounds: "
+        "medians, and quartiles of the ratio. Both sync to disk, and read from the page cache. The peak's share is "
+        "of a rank's masters and moments.\n"
     )
     print(table(["parameters", "", "MB, halfstep / dcp", "halfstep, s", "dcp, s", "ratio", "extra peak"], lines))
 

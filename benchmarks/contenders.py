@@ -183,7 +183,8 @@ class Contender:
     on_many_ranks: bool = True
     package: str = "torch"
     settings: dict[str, Any] | None = None  # halfstep's keywords
-    lean: bool = False  # It rounds what the others keep, so only its memory is compared.
+    lean: bool = False  # It rounds what the others keep, or repeats another's step, so only its memory is compared.
+    loaded: torch.dtype = torch.float32  # The model's type when the wrapper meets it.
     on_meta: bool = False  # Its memory is measured from a model on the meta device.
 
     @property
@@ -191,14 +192,29 @@ class Contender:
         return importlib.util.find_spec(self.package) is not None
 
     def runs(self, case: Case) -> bool:
+        if self.loaded not in (torch.float32, DTYPES[case.precision]):
+            return False
         return self.on_one_rank if case.ranks == 1 else self.on_many_ranks
 
 
-def ours(label: str, settings: dict[str, Any], *, on_one_rank: bool = True, **traits: bool) -> Contender:
-    build = partial(halfstep_step, **settings)
-    return Contender(label, build, peer=False, on_one_rank=on_one_rank, settings=settings, **traits)
+def ours(
+    detail: str,
+    settings: dict[str, Any],
+    *,
+    on_one_rank: bool = True,
+    loaded: torch.dtype = torch.float32,
+    **traits: bool,
+) -> Contender:
+    def build(model: nn.Module, case: Case, device: torch.device) -> Step:
+        return halfstep_step(model if loaded == torch.float32 else model.to(loaded), case, device, **settings)
+
+    label = ", ".join(filter(None, ["halfstep", f"storage={settings.get('storage', 'auto')}", detail]))
+    return Contender(label, build, peer=False, on_one_rank=on_one_rank, settings=settings, loaded=loaded, **traits)
 
 
+MASTER: dict[str, Any] = {"storage": "master"}
+PACKED: dict[str, Any] = {"moments": "packed"}
+UNFUSED: dict[str, Any] = {"fuse_wgrad": False}
 CONTENDERS = {
     "floor": Contender("floor", floor, peer=False, on_one_rank=True),
     "plain": Contender("plain loop", plain, on_one_rank=True, on_many_ranks=False),
@@ -208,20 +224,25 @@ CONTENDERS = {
     "fsdp2-stage3": Contender("FSDP2, resharding", partial(fsdp2, reshards=True), on_meta=True),
     "deepspeed1": Contender("DeepSpeed 1", partial(deepspeed_zero, stage=1), package="deepspeed"),
     "deepspeed2": Contender("DeepSpeed 2", partial(deepspeed_zero, stage=2), package="deepspeed"),
-    "halfstep": ours("halfstep", {}),
-    "halfstep-unfused": ours("halfstep, fuse_wgrad=False", {"fuse_wgrad": False}),
-    "halfstep-packed": ours("halfstep, packed", {"moments": "packed"}, on_many_ranks=False, lean=True),
-    "halfstep-stochastic": ours(
-        "halfstep, packed, stochastic", {"moments": "packed", "storage": "stochastic"}, on_many_ranks=False, lean=True
+    "halfstep-default": ours("fp32 model", {}),
+    "halfstep": ours("", MASTER),
+    "halfstep-unfused": ours("fuse_wgrad=False", MASTER | UNFUSED),
+    "halfstep-packed": ours("packed", MASTER | PACKED, on_many_ranks=False, lean=True),
+    "halfstep-stochastic": ours("packed", PACKED | {"storage": "stochastic"}, on_many_ranks=False, lean=True),
+    "halfstep-bf16": ours(
+        "bf16 model, fuse_wgrad=False", UNFUSED, loaded=torch.bfloat16, on_many_ranks=False, lean=True
+    ),
+    "halfstep-bf16-packed": ours(
+        "bf16 model, fuse_wgrad=False, packed", UNFUSED | PACKED, loaded=torch.bfloat16, on_many_ranks=False, lean=True
     ),
     "halfstep-stage2": ours(
-        "halfstep, stage 2, packed, bf16 gradients",
-        {"zero_stage": 2, "moments": "packed", "grad_dtype": torch.bfloat16},
+        "stage 2, packed, bf16 gradients",
+        MASTER | PACKED | {"zero_stage": 2, "grad_dtype": torch.bfloat16},
         on_one_rank=False,
         lean=True,
     ),
-    "halfstep-stage3": ours("halfstep, stage 3", {"zero_stage": 3}, on_one_rank=False, on_meta=True),
+    "halfstep-stage3": ours("stage 3", MASTER | {"zero_stage": 3}, on_one_rank=False, on_meta=True),
     "halfstep-stage3-packed": ours(
-        "halfstep, stage 3, packed", {"zero_stage": 3, "moments": "packed"}, on_one_rank=False, lean=True, on_meta=True
+        "stage 3, packed", MASTER | PACKED | {"zero_stage": 3}, on_one_rank=False, lean=True, on_meta=True
     ),
 }

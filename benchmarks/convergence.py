@@ -40,8 +40,10 @@ def adamw(model: nn.Module, task: Task, **options: Any) -> torch.optim.AdamW:
     return torch.optim.AdamW(model.parameters(), task.lr, betas=(0.9, task.beta2), weight_decay=0.01, **options)
 
 
-def with_halfstep(model: nn.Module, task: Task, **settings: Any) -> Trainer:
-    opt = halfstep.Optimizer(model, adamw(model, task), precision="bf16", max_grad_norm=MAX_NORM, **settings)
+def with_halfstep(model: nn.Module, task: Task, storage: str = "master", **settings: Any) -> Trainer:
+    opt = halfstep.Optimizer(
+        model, adamw(model, task), precision="bf16", storage=storage, max_grad_norm=MAX_NORM, **settings
+    )
 
     def step(losses: Iterable[torch.Tensor]) -> None:
         for loss in losses:
@@ -129,7 +131,8 @@ def report(tasks: list[Task], losses: dict[str, dict[str, float]]) -> str:
         baseline = after[BASELINE]
         others = [f"{after[v]:.4f} ({after[v] / baseline - 1:+.3%})" for v in VARIANTS if v != BASELINE]
         rows.append([task.name, len(task.batches), f"{held_out_loss(task):.4f}", f"{baseline:.4f}", *others])
-    return table(["", "steps", "before", *VARIANTS], rows)
+    storages = 'halfstep has storage=master, and storage=stochastic where a column says "stochastic".'
+    return table(["", "steps", "before", *VARIANTS], rows) + f"\n\n{storages}"
 
 
 def main() -> int:

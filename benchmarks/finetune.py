@@ -37,7 +37,8 @@ Weights = Callable[[], dict[str, torch.Tensor]]
 
 
 def with_halfstep(model: nn.Module) -> tuple[Step, Weights]:
-    opt = halfstep.Optimizer(model, torch.optim.AdamW(model.parameters(), LR), precision="bf16", max_grad_norm=MAX_NORM)
+    stock = torch.optim.AdamW(model.parameters(), LR)
+    opt = halfstep.Optimizer(model, stock, precision="bf16", storage="master", max_grad_norm=MAX_NORM)
 
     def step(ids: torch.Tensor) -> None:
         opt.minimize(model(ids, labels=ids, use_cache=False).loss)
@@ -60,7 +61,7 @@ def with_ddp(model: nn.Module) -> tuple[Step, Weights]:
     return step, model.state_dict
 
 
-CONTENDERS = {"DDP with autocast": with_ddp, "halfstep": with_halfstep}
+CONTENDERS = {"DDP with autocast": with_ddp, "halfstep, storage=master": with_halfstep}
 
 
 def read_text(tokens: int) -> tuple[torch.Tensor, torch.Tensor]:

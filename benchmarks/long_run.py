@@ -39,4 +39,6 @@ def render(results: dict[str, dict[str, list[float]]]) -> str:
         for case, samples in results.items()
         for kind, values in samples.items()
     ]
-    return f"MiB on the largest rank, after {WARM_UP_STEPS} steps of warm-up.\n\n" + table(header, rows)
+    return f"MiB on the largest rank, with storage=master, after {WARM_UP_STEPS} steps of warm-up.\n\n" + table(
+        header, rows
+    )

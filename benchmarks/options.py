@@ -1,10 +1,39 @@
 """What the command line chose, and what each section makes of it."""
 
+import argparse
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from benchmarks.contenders import CONTENDERS
-from benchmarks.work import CASES, Case, fit_to_cards
+from benchmarks.work import CASES, HEAD_WIDTH, MAX_TOKENS, Case, fit_to_cards
+
+
+@dataclass(frozen=True)
+class Size:
+    """What replaces the GPT's own size. Where bf16 is emulated, a step of the usual one takes minutes."""
+
+    width: int | None = None
+    tokens: int | None = None
+
+    @staticmethod
+    def add_flags(parser: argparse.ArgumentParser) -> None:
+        parser.add_argument("--width", type=int, help=f"of the GPT, a multiple of {HEAD_WIDTH} (default: the case's)")
+        parser.add_argument("--tokens", type=int, help="in each of the GPT's sequences (default: the case's)")
+
+    @classmethod
+    def read(cls, parser: argparse.ArgumentParser, args: argparse.Namespace) -> "Size":
+        if args.width is not None and (args.width < 1 or args.width % HEAD_WIDTH):
+            parser.error(f"--width must be a positive multiple of {HEAD_WIDTH}")
+        if args.tokens is not None and not 1 <= args.tokens <= MAX_TOKENS:
+            parser.error(f"--tokens must be from 1 to {MAX_TOKENS}")
+        return cls(args.width, args.tokens)
+
+    def apply(self, case: Case) -> Case:
+        changes = {name: value for name, value in vars(self).items() if value is not None}
+        if case.model != "gpt" or not changes:
+            return case
+        told = ", ".join(f"{name}={value}" for name, value in changes.items())
+        return replace(case, name=f"{case.name} ({told})", **changes)
 
 
 @dataclass(frozen=True)
@@ -14,12 +43,13 @@ class Options:
     precision: Sequence[str] | None
     contenders: Sequence[str]
     rounds: int | None
+    size: Size = field(default_factory=Size)
 
     def fit(self, cases: Iterable[Case], precisions: Iterable[str] = ("bf16",)) -> list[Case]:
         """`cases` on this machine, in the chosen precisions or else in `precisions`."""
         fitted: dict[Case, Case] = {}
         for case in cases:
-            case = fit_to_cards(case) if self.device == "cuda" else case
+            case = self.size.apply(fit_to_cards(case) if self.device == "cuda" else case)
             # On a single card the one-rank cases repeat others.
             fitted.setdefault(replace(case, name=""), case)
         return [replace(case, precision=p) for p in self.precision or precisions for case in fitted.values()]

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from benchmarks.contenders import CONTENDERS
+from benchmarks.contenders import CONTENDERS, Contender
 from benchmarks.options import Options
 from benchmarks.ranks import Rank, launch
 from benchmarks.report import progress, table
@@ -20,6 +20,7 @@ TITLE = "Peak memory"
 
 DEPTHS = {"gpt": (2, 10), "stack": (199, 999)}
 STEPS = 3
+AUTOCAST = ("plain", "ddp")  # with fused AdamW, on one rank and on several
 M_MMAP_THRESHOLD = -3  # from glibc's malloc.h
 
 
@@ -62,12 +63,12 @@ def peak_of_training(rank: Rank, case: Case, name: str, folder: str) -> float:
     return rank.largest((torch.cuda.max_memory_allocated() if cuda else process_bytes("VmHWM")) - start)
 
 
-def estimated(case: Case, settings: dict[str, Any]) -> int:
+def estimated(case: Case, contender: Contender) -> int:
     import halfstep
 
-    model, accumulating = make_model(case, "meta"), case.micro_batches > 1
+    model, accumulating = make_model(case, "meta").to(contender.loaded), case.micro_batches > 1
     return halfstep.estimate(
-        model, ranks=case.ranks, accumulating=accumulating, precision=case.precision, **settings
+        model, ranks=case.ranks, accumulating=accumulating, precision=case.precision, **contender.settings
     ).total
 
 
@@ -82,8 +83,8 @@ def measure(options: Options) -> dict[str, Any]:
                 peaks = [launch(options, peak_of_training, size, name, folder) for size in sizes]
             added = parameters[1] - parameters[0]
             result = {"parameters": parameters, "peaks": peaks, "growth": (peaks[1] - peaks[0]) / added}
-            if (settings := CONTENDERS[name].settings) is not None:
-                result["estimates"] = estimates = [estimated(size, settings) for size in sizes]
+            if CONTENDERS[name].settings is not None:
+                result["estimates"] = estimates = [estimated(size, CONTENDERS[name]) for size in sizes]
                 result["estimate"] = (estimates[1] - estimates[0]) / added
             results[case.label][name] = result
             progress(f"{case.label}, peak bytes per parameter: {name} {result['growth']:.2f}")
@@ -91,12 +92,16 @@ def measure(options: Options) -> dict[str, Any]:
 
 
 def render(results: dict[str, Any]) -> str:
-    rows = (
-        [case, CONTENDERS[name].label, f"{r['growth']:.2f}", f"{r['estimate']:.2f}" if "estimate" in r else ""]
-        for case, row in results.items()
-        for name, r in row.items()
-    )
+    rows = []
+    for case, row in results.items():
+        base = next((row[name]["peaks"][-1] for name in AUTOCAST if name in row), None)
+        for name, result in row.items():
+            peak = result["peaks"][-1]
+            estimate = f"{result['estimate']:.2f}" if "estimate" in result else ""
+            whole = [f"{peak / 2**20:.1f}", f"{peak / base:.3f}" if base else ""]
+            rows.append([case, CONTENDERS[name].label, f"{result['growth']:.2f}", estimate, *whole])
     return (
         "Bytes by which a rank's peak grows for each added parameter, construction and activations included "
-        "(the GPT goes from {} to {} layers), each size in fresh processes.\n\n".format(*DEPTHS["gpt"])
-    ) + table(["", "", "measured", "halfstep.estimate"], rows)
+        "(the GPT goes from {} to {} layers), each size in fresh processes. Then the larger size's whole peak, "
+        "and its ratio to that of autocast with fused AdamW, in DDP on several ranks.\n\n".format(*DEPTHS["gpt"])
+    ) + table(["", "", "measured", "halfstep.estimate", "peak MiB", "over autocast"], rows)

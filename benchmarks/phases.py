@@ -52,7 +52,10 @@ def problems(results: dict[str, Any]) -> list[str]:
 
 
 def render(results: dict[str, Any]) -> str:
-    parts = ["Means per step on rank 0, under the profiler. A range's own time leaves out those inside it."]
+    parts = [
+        "Means per step on rank 0, with storage=master, under the profiler. "
+        "A range's own time leaves out those inside it."
+    ]
     for case, result in results.items():
         on_card = any(phase["card_ms"] for phase in result["phases"].values())
         header = ["range", "calls", "ms", "own ms", "own share of the step", *["ms on the card"] * on_card]

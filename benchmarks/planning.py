@@ -21,7 +21,7 @@ DP, TP, PP = 32, 8, 4
 LAYERS, WIDTH, KEYS, HIDDEN, VOCABULARY = 80, 8192, 1024, 28672, 128256
 MESH = Mesh(("pp", "dp", "tp"), (PP, DP, TP), tuple(range(DP * TP * PP)))
 BUCKET = 50 * 2**20 // 2  # a GPU's default, in bf16 elements
-# Bytes for each element with AdamW and bf16: (on every rank, shared out among the data-parallel ranks).
+# Bytes for each element with AdamW and bf16 weights: (on every rank, shared out among the data-parallel ranks).
 BYTES = {"weights": (2, 0), "gradients": (0, 4), "masters and moments": (0, 10)}
 ROUNDS = 5
 
@@ -109,7 +109,8 @@ def main() -> int:
         print(f"| {layers} | {planned.parameters / 1e9:.1f}B | {planned.tensors} | {planned.buckets} | {taken:.3f} |")
     print(f"\nTen times the layers take {times[0] / times[1]:.1f} times as long.\n")
 
-    print(f"With {LAYERS} layers the rank holds {planned.held:,} parameters. AdamW, bf16, no accumulator:\n")
+    print(f"With {LAYERS} layers the rank holds {planned.held:,} parameters.")
+    print("AdamW, bf16 weights with masters (a bf16 model, or storage=master), no accumulator:\n")
     print("| | GiB | bytes per parameter | at best |\n|---|---|---|---|")
     excess = 0.0
     for kind, (everywhere, shared) in BYTES.items():

@@ -54,4 +54,4 @@ def render(results: dict[str, list[dict[str, Any]]]) -> str:
             growth = f"{after / before:.1f}" if min(before, after) > 0 else "none: not above the floor"
             rows.append([name, " to ".join(sizes), cost, f"{before * 1e3:.1f}", f"{after * 1e3:.1f}", growth])
     header = ["", "parameters in tensors", "cost", "small, ms", "large, ms", "ratio"]
-    return "Medians for halfstep on a stack of linear layers.\n\n" + table(header, rows)
+    return "Medians for halfstep with storage=master on a stack of linear layers.\n\n" + table(header, rows)

@@ -139,13 +139,13 @@ def draw(runs: list[Run], machine: str, path: Path) -> None:
     precisions = list(dict.fromkeys(run["case"]["precision"] for run in runs))
     rows = len(runs) // len(precisions)
     heights = [len(run["seconds"]) for run in runs[:rows]]
-    figure = Figure(figsize=(max(9, 6 * len(precisions)), 1.4 + 0.27 * sum(heights)), layout="constrained")
+    figure = Figure(figsize=(max(9, 7 * len(precisions)), 1.4 + 0.27 * sum(heights)), layout="constrained")
     grid = figure.subplots(rows, len(precisions), squeeze=False, height_ratios=heights)
     for axes, run in zip(grid.T.flat, runs, strict=True):
         names = [name for name in run["seconds"] if name != "floor"]
         for position, name in enumerate(names):
             low, median, high = quartiles(ratios(run, name, "floor"))
-            colour = {"halfstep": "#0b6fb8", "halfstep-unfused": "#8fc1e6"}.get(name, "#b5b5b5")
+            colour = "#b5b5b5" if CONTENDERS[name].peer else "#0b6fb8" if name == "halfstep" else "#8fc1e6"
             axes.barh(position, median, color=colour, xerr=[[median - low], [high - median]])
             axes.annotate(f"{median:.2f}", (high, position), (4, 0), textcoords="offset points", va="center")
         axes.axvline(1, color="black", linestyle=":", linewidth=1)

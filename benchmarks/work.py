@@ -46,6 +46,11 @@ CASES = {
         stack_case("small-tensors", tensors=2000, width=32, tokens=128),
     )
 }
+# For ZeRO stage 3, where each block is a unit: so small that what a unit costs beside its products decides.
+SMALL_UNITS = {
+    name: Case(name, micro_batches, 16, model="small-gpt", width=HEAD_WIDTH, layers=32, vocabulary=256)
+    for name, micro_batches in (("32-units", 1), ("4x32-units", 4))
+}
 
 
 def fit_to_cards(case: Case) -> Case:
@@ -125,7 +130,7 @@ def make_model(case: Case, device: torch.device | str) -> nn.Module:
     """The same fp32 weights on every call and every rank."""
     torch.manual_seed(0)
     with torch.device(device):
-        model = {"gpt": GPT, "stack": Stack}[case.model](case)
+        model = {"gpt": GPT, "small-gpt": GPT, "stack": Stack}[case.model](case)
     # DeepSpeed makes its masters from the rounded weights, so all start from weights that bf16 can hold.
     for p in model.parameters():
         p.detach().copy_(p.detach().bfloat16())

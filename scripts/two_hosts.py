@@ -118,7 +118,7 @@ def run_rank(report: str) -> None:
     lines = [
         f"The slowed link carries {probe.nbytes * 8 / seconds / 1e9:.2f} Gbit/s.",
         f"A step of {count_parameters(CASES[CASE]):,} parameters on {CASE} tokens a rank, median of {ROUNDS} (range).",
-        "The floor is a bare forward and backward.",
+        "The floor is a bare forward and backward, and halfstep has storage=master.",
     ]
     for precision in DTYPES:
         case = replace(CASES[CASE], precision=precision)

@@ -22,7 +22,7 @@ from benchmarks.report import progress  # noqa: E402
 SMOKE = [
     *(("llama-4x2048", name) for name in CONTENDERS),
     *((case, "plain") for case in ("gpt2", "bert", "llama-2048-compiled")),
-    *((case, "halfstep") for case in ("lora", "resnet")),
+    *((case, name) for case in ("lora", "resnet") for name in ("halfstep", "halfstep-default")),
 ]
 
 

@@ -175,6 +175,12 @@ def ours(model: nn.Module, case: Case, device: torch.device, **settings: Any) ->
     return Loop(learn, optimizer.step, lambda step: optimizer.graphed(step))
 
 
+def ours_by_default(model: nn.Module, case: Case, device: torch.device) -> Loop:
+    """The model of the plain loop, and no option."""
+    widen(model)
+    return ours(model, case, device)
+
+
 @dataclass(frozen=True)
 class Contender:
     name: str
@@ -194,7 +200,8 @@ class Contender:
         return "needs a GPU" if self.needs_gpu and device != "cuda" else None
 
 
-_lean = partial(ours, autocast=False)
+_master = partial(ours, storage="master")
+_lean = partial(_master, autocast=False)
 CONTENDERS = {
     contender.name: contender
     for contender in (
@@ -205,17 +212,21 @@ CONTENDERS = {
         Contender("flashoptim", "FlashOptim", flashoptim, package="flashoptim", needs_gpu=True),
         Contender("bitsandbytes", "bitsandbytes 8-bit AdamW (no masters)", bitsandbytes, package="bitsandbytes"),
         Contender("bf16", "pure bf16 AdamW (no masters)", pure_bf16),
-        Contender("halfstep", "halfstep", ours),
-        Contender("halfstep-packed", "halfstep, packed", partial(ours, moments="packed")),
+        Contender("halfstep-default", "halfstep, storage=auto, fp32 model", ours_by_default),
+        Contender("halfstep", "halfstep, storage=master", _master),
+        Contender("halfstep-packed", "halfstep, storage=master, packed", partial(_master, moments="packed")),
         Contender("floor-graphed", "graphed floor", floor, graphed=True),
         Contender("plain-graphed", "graphed autocast + fused AdamW", partial(plain, graphed=True), graphed=True),
-        Contender("halfstep-graphed", "graphed halfstep", _lean, graphed=True),
+        Contender("halfstep-graphed", "graphed halfstep, storage=master", _lean, graphed=True),
         Contender(
-            "halfstep-graphed-packed", "graphed halfstep, packed", partial(_lean, moments="packed"), graphed=True
+            "halfstep-graphed-packed",
+            "graphed halfstep, storage=master, packed",
+            partial(_lean, moments="packed"),
+            graphed=True,
         ),
         Contender(
             "halfstep-graphed-fused",
-            "graphed halfstep, fuse_wgrad",
+            "graphed halfstep, storage=master, fuse_wgrad",
             partial(_lean, fuse_wgrad=True),
             graphed=True,
             only_accumulating=True,

@@ -11,6 +11,7 @@ from benchmarks.gpu.isolation import Result
 Results = dict[str, dict[str, Result]]
 
 RELATIONS = {"at least": operator.ge, "over": operator.gt, "at most": operator.le, "under": operator.lt}
+FIGURES = {"ms": "", "update_host_ms": ": the host's ms in step()", "peak_bytes": ": peak memory"}
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Target:
     @property
     def quantity(self) -> str:
         labels = [CONTENDERS[name].label for name in self.contenders]
-        return " / ".join(labels) if len(labels) == 2 else f"{labels[0]}: the host's ms in step()"
+        return " / ".join(labels) + FIGURES[self.figure]
 
 
 # In the order in which a run with little time should measure them.
@@ -53,6 +54,8 @@ TARGETS = [
             Target(case, ("plain", "halfstep"), "at least", 1),
             Target(case, ("flashoptim", "halfstep-packed"), "over", 1),
             Target(case, ("bf16", "halfstep-packed"), "over", 1),
+            Target(case, ("plain", "halfstep-default"), "at least", 0.97),
+            Target(case, ("halfstep-default", "plain"), "at most", 1, figure="peak_bytes"),
         )
     ),
 ]

@@ -20,6 +20,30 @@ def test_it_times_pairs_of_steps_on_two_ranks():
     assert "bf16 small-tensors, 2 pairs: " in done.stdout and "an interval needs 4 copies" in done.stdout
 
 
+def test_it_pairs_each_chosen_stage():
+    chosen = ["--case", "32-units", "--stage", "0", "3", "--precision", "fp32"]
+    done = python("-m", "benchmarks.against", "HEAD", *chosen, "--copies", "1", "--rounds", "1")
+    assert done.returncode == 0, done.stderr
+    assert all(f"fp32 32-units, stage {stage}, 1 pairs: " in done.stdout for stage in (0, 3))
+
+
+def test_both_versions_get_the_same_storage_and_stage():
+    script = """
+import sys, torch
+from benchmarks import against, ranks
+def build(model, case, device, package, storage=None, zero_stage=None):
+    print("built", package, storage, zero_stage)
+    return lambda batches: None
+against.halfstep_step = build
+ranks.launch = lambda options, race, case, *args: race(ranks.Rank(0, 1, torch.device("cpu")), case, *args)
+sys.argv[1:] = "HEAD --stage 2 --width 64 --copies 1 --rounds 1".split()
+against.main()
+"""
+    done = python("-c", script)
+    built = {line for line in done.stdout.splitlines() if line.startswith("built")}
+    assert built == {"built earlier_halfstep master 2", "built halfstep master 2"}, done.stderr
+
+
 def test_the_commit_trains_without_any_module_of_the_working_tree(tmp_path):
     script = f"""
 import sys, torch

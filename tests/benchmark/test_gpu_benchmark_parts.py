@@ -103,7 +103,7 @@ def train_like_the_reference(names):
 
 
 def test_contenders_clip_and_train_like_plain_pytorch(ranks):
-    ranks.run(1, train_like_the_reference, ["plain", "fsdp2", "bf16", "halfstep"], timeout=180)
+    ranks.run(1, train_like_the_reference, ["plain", "fsdp2", "bf16", "halfstep", "halfstep-default"], timeout=180)
 
 
 @pytest.mark.cuda
@@ -115,6 +115,24 @@ def test_they_do_so_on_a_gpu(ranks):
 @pytest.mark.parametrize("name", ["plain-graphed", "halfstep-graphed", "halfstep-graphed-fused"])
 def test_graphed_contenders_are_replayed_on_new_data(ranks, name):
     ranks.run(0, train_like_the_reference, [name], device="cuda", timeout=240)
+
+
+def types_of_weights():
+    from benchmarks.gpu.cases import CASES
+    from benchmarks.gpu.contenders import CONTENDERS, trained
+
+    case, types = CASES["lora"].shrunk(), {}
+    for name in ("plain", "halfstep-default", "halfstep", "halfstep-packed"):
+        model = case.make_model(harness.device)
+        CONTENDERS[name].build(model, case, harness.device)
+        types[name] = {p.dtype for p in trained(model)}
+    return types
+
+
+def test_only_the_default_trains_fp32_weights_as_the_plain_loop_does(ranks):
+    [types] = ranks.run(0, types_of_weights, timeout=180)
+    assert types["plain"] == types["halfstep-default"] == {torch.float32}
+    assert types["halfstep"] == types["halfstep-packed"] == {torch.bfloat16}
 
 
 def time_a_slow_device():
@@ -157,6 +175,7 @@ def judge():
 
     results = {
         "llama-8192": {"plain": took(109), "halfstep": took(100, update_host_ms=1.5)},
+        "resnet": {"plain": took(96, peak_bytes=100), "halfstep-default": took(100, peak_bytes=99)},
         "bert": {"floor-graphed": took(100), "halfstep-graphed": took(105)},
         "gpt2": {"floor-graphed": took(100), "halfstep-graphed": took(107)},
         "lora": {"floor-graphed": took(100), "halfstep-graphed": race.missing("hung", "not done")},
@@ -165,8 +184,10 @@ def judge():
     rows = [line.split("|")[1:-1] for line in tables.render(results, "a card", judge=True).splitlines()]
     verdicts = [tuple(cell.strip() for cell in row[2:]) for row in rows if len(row) == 5]
     assert sorted(row for row in verdicts if row[2] in ("met", "MISSED")) == [
+        ("at least 0.97", "0.960", "MISSED"),
         ("at least 1", "1.090", "met"),
         ("at least 1.1", "1.090", "MISSED"),
+        ("at most 1", "0.990", "met"),
         ("at most 1.06", "1.050", "met"),
         ("at most 1.06", "1.070", "MISSED"),
         ("over 1", "1.000", "MISSED"),
