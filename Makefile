@@ -9,9 +9,9 @@ FAST := tests/plan tests/store tests/gradients tests/update tests/torch_api test
 	tests/checkpoint/test_checkpoint_format.py tests/checkpoint/test_checkpoint_resume.py \
 	--deselect tests/gradients/test_rounds.py::test_random_schedules_give_the_right_gradient
 
-.PHONY: train test test-fast test-downstream test-pretrained bench
+.PHONY: train test test-fast test-benchmarks test-downstream test-pretrained bench
 
-train: .venv/.base-installed
+train: .venv/.plot-installed
 	$(BIN)/halfstep train --nproc 2 --out runs/demo --overwrite
 
 test: .venv/.dev-installed
@@ -19,10 +19,13 @@ test: .venv/.dev-installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
-	$(PYTEST)
+	$(PYTEST) --ignore tests/benchmark
 
 test-fast: .venv/.dev-installed
 	$(PYTEST) $(FAST)
+
+test-benchmarks: .venv/.dev-installed
+	$(PYTEST) tests/benchmark
 
 # TRL and sentence-transformers, with tiny models that the tests build.
 test-downstream: .venv/.downstream-installed
@@ -32,7 +35,7 @@ test-downstream: .venv/.downstream-installed
 test-pretrained: .venv/.dev-installed
 	$(BIN)/python -m pytest tests/pretrained/check_models.py
 
-bench: .venv/.deepspeed-installed
+bench: .venv/.plot-installed .venv/.deepspeed-installed
 	PYTHONPATH=.venv/deepspeed $(BIN)/python -m benchmarks $(ARGS)
 
 # DeepSpeed lives apart, where the tests' transformers does not find it.
@@ -47,6 +50,10 @@ bench: .venv/.deepspeed-installed
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) torch
 	$(INSTALL) -e .
+	touch $@
+
+.venv/.plot-installed: .venv/.base-installed
+	$(INSTALL) -e '.[plot]'
 	touch $@
 
 .venv/.dev-installed: .venv/.base-installed

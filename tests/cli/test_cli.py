@@ -144,6 +144,18 @@ def test_the_plot_has_the_norm_and_skipped_steps_under_the_loss(tmp_path):
     assert list(skipped.get_xdata()) == [2]
 
 
+def test_without_matplotlib_it_trains_and_says_how_to_get_the_plot(tmp_path, capsys, monkeypatch):
+    for name in ["matplotlib", *(name for name in sys.modules if name.startswith("matplotlib."))]:
+        monkeypatch.setitem(sys.modules, name, None)
+    assert main(["train", "text.txt", *TINY]) == 0
+    printed = capsys.readouterr().out
+    [advice] = [line for line in printed.splitlines() if "matplotlib" in line]
+    assert "pip install '.[plot]'" in advice
+    assert "held-out loss" in printed and "loss.png" not in printed
+    assert len(metrics(tmp_path / "runs/train")) == 3
+    assert not (tmp_path / "runs/train/loss.png").exists()
+
+
 def gpu_job(folder):
     run_steps = train._run_steps
 

@@ -1,5 +1,6 @@
 """One rank's part of `halfstep train`: the loop that a user of the library would write."""
 
+import importlib.util
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing, nullcontext
@@ -73,8 +74,7 @@ def train(settings: Settings, corpus: Path, device: torch.device, ranks: Ranks, 
             if stop_signal:
                 then = "--resume goes on from there" if can_save else "not saved, as the hosts do not share --out"
                 print(f"stopped after step {step} of {settings.steps}; {then}")
-            record.plot_loss(out, title, None if stop_signal else _evaluate(settings, weights, batches))
-            print(f"wrote {out / record.METRICS} and {out / record.PLOT}")
+            _plot(out, title, None if stop_signal else _evaluate(settings, weights, batches))
             if saved := checkpoints.finished(out):
                 print(f"newest checkpoint: {saved[-1]}")
         ranks.wait_for_all()  # A launcher kills the rest as soon as one rank leaves with a signal's status.
@@ -110,6 +110,15 @@ def _run_steps(
             if stop_signal:
                 return step, stop_signal
     return settings.steps, 0
+
+
+def _plot(out: Path, title: str, held_out_loss: float | None) -> None:
+    if importlib.util.find_spec("matplotlib") is None:
+        print(f"wrote {out / record.METRICS}")
+        print("no plot without matplotlib: to get one next time, run pip install '.[plot]' in your clone of halfstep")
+    else:
+        record.plot_loss(out, title, held_out_loss)
+        print(f"wrote {out / record.METRICS} and {out / record.PLOT}")
 
 
 def _is_save_due(settings: Settings, step: int) -> bool:
