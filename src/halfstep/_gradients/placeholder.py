@@ -81,8 +81,8 @@ class Detached(Source):
 
 
 class Placeholder(Tensor):
-    own_source: Source
-    original: "Placeholder | None"  # of an alias, such as `.data` and `.detach()` make
+    # One source, shared with aliases such as `.data` makes. They cannot refer to each other: a cast may swap them.
+    cell: list[Source]
 
     @staticmethod
     def __new__(cls, like: Tensor, source: Source | None = None, **changes: Any) -> "Placeholder":
@@ -90,7 +90,7 @@ class Placeholder(Tensor):
         with without_torch_function():
             options = {"dtype": like.dtype, "device": like.device} | changes
             self = hollow_tensor(cls, like.shape, strides=like.stride(), **options)
-        self.own_source, self.original = source, None if source else like
+        self.cell = [source] if source else like.cell  # type: ignore[attr-defined]
         return self
 
     def __init__(self, *_: Any, **__: Any) -> None:
@@ -98,7 +98,7 @@ class Placeholder(Tensor):
 
     @property
     def source(self) -> Source:
-        return self.own_source if self.original is None else self.original.source
+        return self.cell[0]
 
     @property
     def is_held(self) -> bool:

@@ -137,7 +137,7 @@ class Placeholders:
             if not leaves_them or is_dtensor(param.tensor):
                 param.tensor.grad = None
                 continue
-            self.own[param.index].own_source = Detached(GONE, param.tensor)
+            self.own[param.index].cell[0] = Detached(GONE, param.tensor)
             if state == ZEROS or self.touched[param.index] == ZEROED:
                 param.tensor.grad = torch.zeros_like(param.tensor)
 
@@ -168,7 +168,7 @@ class Placeholders:
         for param, old in zip(self.params, self.own):
             grad = param.tensor.grad
             self.own[param.index] = new = Placeholder(param.tensor, old.source)
-            old.original = new
+            new.cell = old.cell
             if self.shown[param.index] is not None:
                 self.shown[param.index] = new
                 if isinstance(grad, Placeholder) and grad.source is new.source:
@@ -200,7 +200,7 @@ class Placeholders:
 
     def _retire(self, param: Param, source: Source) -> None:
         old = self.own[param.index]
-        self.own[param.index], old.own_source = Placeholder(old, old.source), source
+        self.own[param.index], old.cell[0] = Placeholder(old, old.source), source
 
 
 @cache
