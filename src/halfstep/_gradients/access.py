@@ -84,7 +84,10 @@ class Access:
         return True
 
     def clamp(self, param: Param, low: float | None, high: float | None) -> bool:
+        assigned = self._placeholders.changes()[1] if self._is_alone and not self._is_current(param) else []
         reduced = self._agree(param, f"clip_grad_value_ to {low}, {high}", needs_norms=False).reduced
+        for other, grad in assigned:  # torch has listed these tensors, and may have yet to clamp them
+            self._values.views[other], self._placeholders.touched[other.index] = grad, VIEWED
         if reduced.used[param.role.index]:
             bounds = -math.inf if low is None else low, math.inf if high is None else high
             self._values.clamp(param, reduced.unscale, *bounds)
