@@ -39,7 +39,7 @@ def state_dict(store: Store) -> dict[str, Any]:
     run, loose = store.describe_run(), copied(store.loose_state(), "cpu")
     params = {param.role.name: param for param in store.plan.trained.values()}
     kept = store.kept_by_name()
-    run["with_state"] = [*(params if store.counters.steps else ()), *kept]
+    run["with_state"] = [*(params if store.counters.steps else ()), *(name for name in kept if kept[name].state)]
     result = frame(run, loose, copied(describe_groups(store.plan), "cpu"), params)
     expected: dict[int, dict[str, torch.dtype]] = {}  # by id of a group
     for name, param in params.items():
