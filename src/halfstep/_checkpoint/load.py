@@ -91,7 +91,7 @@ class _Loading:
                     self._check_shape(name, held, stored)
                 if param:
                     self._open_for(param, saved, state)
-                elif state and held.names[0] in plan.frozen:
+                elif (state or checkpoint.kinds.get(saved_name) == "trained") and held.names[0] in plan.frozen:
                     self._keep(held, saved, state)
         self._options = match_groups(plan, checkpoint.groups(), checkpoint.aliases)
         same_ranks = checkpoint.index["meshes"] == describe_meshes(plan)

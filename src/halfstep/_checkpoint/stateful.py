@@ -167,7 +167,7 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
                 f"{name!r} was saved with optimizer state, which torch.distributed.checkpoint does not read while it "
                 "is frozen. Wrap it unfrozen and freeze it after the load, or use opt.save and opt.load."
             )
-        if state := _saved_state(given, role.name, role.shape, share):
+        if (state := _saved_state(given, role.name, role.shape, share)) or name in frozen:
             if name in frozen and tensor.dtype in HALVES:
                 state[MASTER] = Boxed(role.shape, torch.float32, [Box(role.offset, frozen[name])])
             kept[tensor] = Kept.of_frozen(plan, name, state)
