@@ -15,7 +15,7 @@ from .._plan.model import Shard, dense_strides
 from .._plan.optimizers import Optimizers
 from .._plan.plan import Plan
 from .._plan.units import sharded_units, tops
-from .._store.leftover import follow_parameters
+from .._store.leftover import follow_parameters, held_state
 from .._torch import fsdp
 from .._torch.boxes import Box, Boxed
 from .._torch.collectives import Team
@@ -81,7 +81,7 @@ def shard(cuts: Cuts, given_mesh: Any) -> None:
 
 def _state(optimizers: Optimizers, param: Tensor) -> dict[str, Tensor]:
     """What has a value for each element."""
-    states = (optimizer.state.get(param, {}) for optimizer in optimizers.stock)
+    states = (held_state(optimizer).get(param, {}) for optimizer in optimizers.stock)
     return {k: v for state in states for k, v in state.items() if isinstance(v, Tensor) and v.shape == param.shape}
 
 
@@ -104,8 +104,8 @@ def _replace(optimizers: Optimizers, new: Mapping[Tensor, Tensor], convert: Call
             param.register_hook(hook)
         converted = {key: convert(param, value) for key, value in _state(optimizers, old).items()}
         for optimizer in optimizers.stock:
-            if old in optimizer.state:
-                optimizer.state[param] = optimizer.state.pop(old) | converted
+            if old in (state := held_state(optimizer)):
+                state[param] = state.pop(old) | converted
 
 
 def check_unsharding(plan: Plan, on_cpu: bool) -> None:

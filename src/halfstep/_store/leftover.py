@@ -92,6 +92,11 @@ def _before_step(optimizer: Optimizer, *_: Any) -> None:
                 state.update({key: state[key].to(param.dtype) for key in wide})
 
 
+def held_state(optimizer: Optimizer) -> dict[Any, Any]:
+    """Its `state`, without what a wrapper has left for it."""
+    return optimizer.state.rest if isinstance(optimizer.state, LeftState) else optimizer.state
+
+
 def follow_parameters(optimizer: Optimizer, new: Mapping[Tensor, Tensor]) -> None:
     """Sharding, and undoing that, replace them."""
     if leftover := LEFTOVERS.get(optimizer):
