@@ -15,7 +15,7 @@ from ._hooks.filling import Unfilled
 from ._hooks.foreign_graphs import refuse_foreign_graphs
 from ._hooks.gathering import Gathering
 from ._hooks.guard import Guard
-from ._hooks.homes import Homes
+from ._hooks.homes import Homes, widen_statistics
 from ._hooks.linear import FusedLinears
 from ._hooks.overlap import Overlap
 from ._hooks.preparing import prepare
@@ -82,6 +82,8 @@ class Parts:
         except BaseException:
             self.undo.run(lasting_too=True)
             raise
+        widen_statistics(plan.model)
+        self.entry.buffers.take_as_compared()
         for position, optimizer in enumerate(plan.optimizers.stock):
             if plan.optimizers.sees_own_parameters(position):
                 widen_inner_state(optimizer)

@@ -302,13 +302,14 @@ def test_a_graph_follows_zeros_and_holds_torchs_clip(ranks):
 def test_after_the_step_it_raises_until_it_is_cleared_or_a_backward_has_run():
     run = Run(True, model=Heads).train(1)
     first, second = (head[0].bias for head in run.model)
-    kept = first.grad
+    kept = first.grad, run.model[0][0].weight.grad.data
     for use in (first.grad.norm, lambda: first.grad.cpu().sum(), lambda: clip_grad_norm_(first, 1)):
         with pytest.raises(RuntimeError, match="last_step"):
             use()
     run.backward(1)
-    with pytest.raises(RuntimeError, match="clone"):
-        kept.sum()
+    for stale in kept:
+        with pytest.raises(RuntimeError, match="clone"):
+            stale.sum()
     run.opt.step()
     run.model.used = 1
     run.backward(2)
@@ -347,3 +348,21 @@ def test_alone_a_second_optimizer_works_unless_the_loss_is_scaled():
     assert_same_result(script, **settings)
     with pytest.raises(RuntimeError, match=r"'5.weight' is in no parameter group"):
         script(Run(True, loss_scale=8, **settings))
+
+
+def test_a_view_follows_later_backwards_and_torchs_clip():
+    def script(run):
+        run.backward(0)
+        view = run.model[0].weight.grad.view(-1)
+        run.backward(1)
+        CLIPS["norm"](run)
+        return view.clone(), CLIPS["norm"](run)
+
+    assert_same_result(script)
+
+
+def test_a_gradient_that_lacks_the_loss_scale_cannot_be_read():
+    run = Run(True, loss_scale=8)
+    run.loss(0).backward()
+    with pytest.raises(RuntimeError, match=r"opt.backward\(loss\)"):
+        run.model[0].bias.grad.sum()

@@ -136,3 +136,13 @@ def test_packed_moments_refuse_betas_that_they_cannot_hold(betas):
 
     with pytest.raises(ValueError, match=r"betas=.*cycle_momentum=False"):
         Run(True, stock=stock, moments="packed")
+
+
+def test_an_encoder_that_was_evaluated_outside_autocast_still_takes_a_padding_mask():
+    def model():
+        return nn.TransformerEncoder(nn.TransformerEncoderLayer(8, 2, 16, batch_first=True), 1).eval()
+
+    run, mask = Run(True, model, precision="bf16"), torch.tensor([[False, False, True]])
+    with torch.no_grad():
+        assert run.model(torch.randn(1, 3, 8), src_key_padding_mask=mask)[0, :2].isfinite().all()
+    assert torch.backends.mha.get_fastpath_enabled()

@@ -54,6 +54,7 @@ class Access:
             is_gone = placeholders.states[param.index] in (NONE, CONSUMED) and not placeholders.touched[param.index]
             raise RuntimeError(GONE if is_gone else _SPREAD + _INSIDE_DDP * (running_backward() >= 0))
         self._store.require_unparked()
+        self._values.require_scale()
         if placeholders.touched[param.index] == ZEROED:
             self._holdings.review()
         self._holdings.inboxes[param.arena].deliver()
@@ -64,7 +65,8 @@ class Access:
         )
         yield values
         if outlives:
-            self._values.views[param], placeholders.touched[param.index] = values, VIEWED
+            self._values.note_view(param, values)
+            placeholders.touched[param.index] = VIEWED
         elif writes and param not in self._values.views:
             self._holdings.write(param, values)
 
@@ -79,12 +81,18 @@ class Access:
         """The factor of a clip waits for the update, which applies it as it reads."""
         if not (self._clip and self._clip.norms and self._is_current(param)):
             return False
-        self._values.clip_later(param, factor)
+        if not self._values.clip(param, factor):
+            self._clip.stale.add(param)
         self._holdings.note_clip(param)
         return True
 
     def clamp(self, param: Param, low: float | None, high: float | None) -> bool:
-        assigned = self._placeholders.changes()[1] if self._is_alone and not self._is_current(param) else []
+        assigned = [] if self._is_current(param) else self._placeholders.changes()[1]
+        if assigned and not self._is_alone:
+            raise RuntimeError(
+                f"A tensor was assigned to the gradient of {assigned[0][0].name!r}, and has yet to be averaged over "
+                "the ranks. Call opt.grad_norms() on every rank before clipping by value."
+            )
         reduced = self._agree(param, f"clip_grad_value_ to {low}, {high}", needs_norms=False).reduced
         for other, grad in assigned:  # torch has listed these tensors, and may have yet to clamp them
             self._values.views[other], self._placeholders.touched[other.index] = grad, VIEWED

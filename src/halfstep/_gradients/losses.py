@@ -12,6 +12,10 @@ from .._store.counters import Counters
 from .._torch.private import is_dtensor
 from .agreement import Corrupted, Facts, Flag
 
+SCALE_IT = (
+    "Call opt.backward(loss), or opt.scale(loss).backward(), in place of loss.backward() or a GradScaler. A pipeline "
+    "schedule needs opt.attach(schedule)."
+)
 _MIXED_FORMS = "Some backward calls of this step have a weight and some have none. Pass weight= to all or to none."
 
 
@@ -103,11 +107,7 @@ def refuse_mixtures(facts: Facts) -> None:
             "step's gradients are dropped. Change a gradient with p.register_hook, or with opt.clip_grad_norm."
         )
     if facts.flags[Flag.UNSCALED]:
-        raise Corrupted(
-            "A backward ran without the loss scale, so this step's gradients are dropped. Call "
-            "opt.backward(loss), or opt.scale(loss).backward(), in place of loss.backward(). "
-            "A pipeline schedule needs opt.attach(schedule)."
-        )
+        raise Corrupted(f"A backward ran without the loss scale, so this step's gradients are dropped. {SCALE_IT}")
     if facts.flags[Flag.WEIGHTED] and facts.flags[Flag.UNWEIGHTED]:
         raise Corrupted(f"{_MIXED_FORMS} This step's gradients are dropped.")
 

@@ -10,7 +10,9 @@ from torch import Tensor
 from .._torch.private import (
     FOREACH_IN_CLIPS,
     hollow_tensor,
+    is_dtensor,
     is_mutating,
+    leaves,
     map_leaves,
     running_backward,
     without_torch_function,
@@ -110,6 +112,8 @@ class Placeholder(Tensor):
         with without_torch_function():
             if (special := _SPECIAL.get(func)) and (result := special(*args, **(kwargs or {}))) is not NotImplemented:
                 return result
+            if any(map(is_dtensor, leaves(args))):  # which would be asked first, and know of no other tensors
+                args = map_leaves(cls, Tensor.clone, args)
             return func(*args, **(kwargs or {}))
 
     @classmethod

@@ -26,7 +26,7 @@ GONE = (
     "step, or clone p.grad before it. To begin a new one by hand, call zero_grad() first."
 )
 _CONSUMING = bytes([NONE, CONSUMED, ZEROS, CONSUMED]).ljust(256)
-_grad_of = attrgetter("grad")
+_grad_of, _cell_of = attrgetter("grad"), attrgetter("cell")
 
 
 class _Live(Source):
@@ -81,7 +81,7 @@ class Placeholders:
         self.own = [Placeholder(param.tensor, _Live(self, param)) for param in params]
         self.shown: list[Placeholder | None] = [None] * len(params)  # what p.grad is unless the user changed it
         self.has_seen_zeros = False
-        self._references = _references_to_a_placeholder()
+        self._usual = _usual_references()
 
     def having(self, state: int) -> list[Param]:
         return list(compress(self.params, map(state.__eq__, self.states))) if state in self.states else []
@@ -115,16 +115,17 @@ class Placeholders:
                 self.states[index], self.touched[index], self.has_seen_zeros = ZEROS, 0, True
                 continue
             param.tensor.grad = self.shown[index] = None
-            if getrefcount(self.own[index]) > self._references[0]:
+            if _references([self.own[index]]) > self._usual[0]:
                 self._retire(param, Detached(GONE, local_part(param.tensor), copy_of(param)))
             self.hide([param])
 
     def retire_kept(self) -> None:
         """Before a step's first gradient, which a `p.grad` that the user has kept must not come to show."""
-        hidden, shown = self._references
-        if sum(map(getrefcount, self.own)) != shown * len(self.own) - (shown - hidden) * self.states.count(NONE):
+        hidden, shown = self._usual
+        usual = (shown - 1) * len(self.own) - (shown - hidden) * self.states.count(NONE)  # less the list of one
+        if _references(self.own) != usual:
             for param in (*self.having(NONE), *self.having(CONSUMED)):
-                if getrefcount(self.own[param.index]) > (hidden if self.states[param.index] == NONE else shown):
+                if _references([self.own[param.index]]) > (hidden if self.states[param.index] == NONE else shown):
                     self.hide([param])
                     self._retire(param, Source(GONE))
 
@@ -203,12 +204,17 @@ class Placeholders:
         self.own[param.index], old.cell[0] = Placeholder(old, old.source), source
 
 
+def _references(placeholders: list[Placeholder]) -> int:
+    """Their aliases' too."""
+    return sum(map(getrefcount, placeholders)) + sum(map(getrefcount, map(_cell_of, placeholders)))
+
+
 @cache
-def _references_to_a_placeholder() -> tuple[int, int]:
-    """While it is hidden and while it is shown, if the user has none. That differs between versions of torch."""
+def _usual_references() -> tuple[int, int]:
+    """To one that is hidden, and to one that is shown, if the user has none. That differs between versions of torch."""
     with torch.inference_mode(False):
         leaf = torch.ones((), device="cpu")
         own = [Placeholder(leaf, Source())]
-        hidden, shown = getrefcount(own[0]), [own[0]]
+        hidden, shown = _references([own[0]]), [own[0]]
         leaf.grad = shown[0]
-        return hidden, getrefcount(own[0])
+        return hidden, _references([own[0]])

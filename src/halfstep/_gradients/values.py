@@ -5,7 +5,8 @@ from torch import Tensor
 
 from .._plan.arena import Param
 from .._store.store import Store
-from .losses import Losses
+from .agreement import Flag
+from .losses import SCALE_IT, Losses
 from .reduction import Reduction
 
 
@@ -18,6 +19,7 @@ class Values:
         self.shared_clip: Tensor | None = None  # the factor that `clip_grad_norm` chose
         self.clips: dict[Param, Tensor] = {}  # those that torch's `clip_grad_norm_` chose
         self.views: dict[Param, Tensor] = {}  # what the user may still be writing to
+        self.aliased: set[Param] = set()  # whose stored gradient the user has been given a view of
 
     # Clips
 
@@ -25,9 +27,14 @@ class Values:
         is_shared = param.options.get("clip_grad_norm") is None
         return _product(self.clips.get(param), self.shared_clip if is_shared else None)
 
-    def clip_later(self, param: Param, factor: Tensor) -> None:
+    def clip(self, param: Param, factor: Tensor) -> bool:
+        """Returns whether that can wait for the update. It cannot if the user may have a view of what is stored."""
         factor = factor.detach().to(self._store.plan.device, torch.float32)
+        if param in self.aliased and self.is_stored(param):
+            self._reduction.editable(param).mul_(factor)
+            return False
         self.clips[param] = self.clips[param] * factor if param in self.clips else factor
+        return True
 
     def clips_by_index(self) -> Tensor | None:
         if not self.clips:
@@ -50,6 +57,10 @@ class Values:
 
     # On one rank
 
+    def require_scale(self) -> None:
+        if Flag.UNSCALED in self._losses.flags:
+            raise RuntimeError(f"A backward ran without the loss scale, so p.grad has no right value. {SCALE_IT}")
+
     def is_stored(self, param: Param) -> bool:
         return bool(self._reduction.ledger.is_used(param.index))
 
@@ -65,6 +76,11 @@ class Values:
             return torch.zeros_like(self._store.view(param), dtype=dtype)
         stored = self._reduction.editable(param) if editable else self._store.sums[param.arena].owned(param)
         return param.shaped(self._unscaled(param, stored).to(dtype))
+
+    def note_view(self, param: Param, values: Tensor) -> None:
+        self.views[param] = values
+        if self.is_stored(param) and values.data_ptr() == self._store.sums[param.arena].owned(param).data_ptr():
+            self.aliased.add(param)
 
     def write(self, param: Param, values: Tensor) -> None:
         """Elements that read as they did keep what was rounded away for the reading."""

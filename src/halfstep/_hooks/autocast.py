@@ -39,6 +39,8 @@ def install_autocast(plan: Plan, undo: Undo) -> None:
         for module in modules:
             if isinstance(module, nn.LSTM):
                 patch(module, "forward", _run_on_cast_inputs)
+            elif isinstance(module, nn.TransformerEncoder):
+                patch(module, "forward", _run_without_fast_path)
     for kept in plan.precision.fp32_modules.values():
         for module in _entry_points(kept):
             patch(module, "forward", _run_in_fp32, device_type)
@@ -175,6 +177,17 @@ def _run_on_cast_inputs(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     if torch.is_autocast_enabled("cpu"):
         args, kwargs = cast_tensors((args, kwargs), torch.get_autocast_dtype("cpu"), (torch.float32,))
     return run(*args, **kwargs)
+
+
+def _run_without_fast_path(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Torch leaves that path under CUDA's autocast. Under the CPU's it takes it, and fails on mixed types."""
+    if torch.compiler.is_compiling() or not torch.backends.mha.get_fastpath_enabled():
+        return run(*args, **kwargs)
+    torch.backends.mha.set_fastpath_enabled(not torch.is_autocast_enabled("cpu"))
+    try:
+        return run(*args, **kwargs)
+    finally:
+        torch.backends.mha.set_fastpath_enabled(True)
 
 
 def _entry_points(module: nn.Module) -> Iterator[nn.Module]:

@@ -23,8 +23,11 @@ class Buffers:
         self._tables = [(name, *buffer_tables(module)) for module, name in modules.items() if is_on]
         self._found: dict[Ranks, dict[str, Tensor]] = {}
         self._compared: Any = None
+
+    def take_as_compared(self) -> None:
+        """As construction has done."""
         self.look()
-        self._compared = self._sizes()  # by construction
+        self._compared = self._sizes()
 
     @property
     def nbytes(self) -> int:

@@ -8,8 +8,18 @@ import torch
 from torch import Tensor, nn
 
 from .._plan.arena import Param
+from .._plan.model import Model
 from .._store.store import Store
-from .._torch.private import CASTS_MODULE, is_dtensor, local_part, point_at, rehouse_aliases, without_torch_function
+from .._torch.private import (
+    CASTS_MODULE,
+    NormWithStatistics,
+    is_dtensor,
+    local_part,
+    point_at,
+    rehouse_aliases,
+    without_torch_function,
+)
+from .._torch.tensors import HALVES
 from .undo import Link, Undo
 
 
@@ -52,6 +62,7 @@ class Homes:
         self.has_left = bool(away)
         if not away:
             self._alarms.run(lasting_too=True)
+            widen_statistics(self._store.plan.model)
             self._on_return()
         return away
 
@@ -110,6 +121,14 @@ class Homes:
     def _addresses_now(self) -> list[int]:
         with without_torch_function():  # which would wait for weights that are travelling
             return list(map(Tensor.data_ptr, map(local_part, self._tensors) if self._distributed else self._tensors))
+
+
+def widen_statistics(model: Model) -> None:
+    """A norm's weights stay fp32, and torch takes those only beside fp32 statistics."""
+    for module in model.distinct_modules():
+        if isinstance(module, NormWithStatistics) and any(p.dtype == torch.float32 for p in module.parameters()):
+            for buffer in (buffer for buffer in module.buffers() if buffer.dtype in HALVES):
+                buffer.data = buffer.data.float()
 
 
 def _describe(tensor: Tensor) -> str:

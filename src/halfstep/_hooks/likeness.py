@@ -12,6 +12,7 @@ from .._plan.survey import CLAIMED
 from .._torch.private import local_part, point_at, uncompiled
 from .._torch.tensors import HALVES
 from .autocast import install_autocast
+from .homes import widen_statistics
 from .undo import Undo, strip_patches
 
 
@@ -36,6 +37,7 @@ def cast_like(plan: Plan, module: nn.Module) -> None:
             has_master = id(tensor) in trained and trained[id(tensor)].arena.forms.masters is not None
             tensor.grad = None
             point_at(tensor, weight_of(local.float(), dtype) if has_master and dtype in HALVES else local.to(dtype))
+    widen_statistics(model)
     for part in set(model.distinct_modules()).difference(plan.model.distinct_modules()):
         strip_patches(part)
     if plan.settings.precision != torch.float32:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any, NoReturn
-from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
@@ -37,7 +36,7 @@ class Loop:
         self._limits: dict[torch.optim.Optimizer, float | None] = {}  # the skip_norm_above of released wrappers
         self._showing_masters = False
         # Releasing a model widens its trained weights, so these names were 16-bit before that.
-        self._narrow: WeakKeyDictionary[nn.Module, set[str]] = WeakKeyDictionary()
+        self.were_narrow: dict[nn.Module, set[str]] = {}
 
     @property
     def _keeps_types(self) -> bool:
@@ -62,6 +61,8 @@ class Loop:
         """A wrapper whose share has changed is made anew, and its state carries over."""
         wanted = {share.key: share for share in divide(self.models, self.stocks) if self._is_ready(share)}
         self.release(wrapping for wrapping, share in self.shares.items() if share.key not in wanted)
+        known = {module for share in wanted.values() for root in share.modules for module in root.modules()}
+        self.were_narrow = {module: names for module, names in self.were_narrow.items() if module in known}
         held = {share.key for share in self.shares.values()}
         for share in (share for key, share in wanted.items() if key not in held):
             for module in share.modules if self._before_wrapping else ():
@@ -81,7 +82,7 @@ class Loop:
             if self._keeps_types:
                 for module in (inner for root in wrapping.modules for inner in root.modules()):
                     own = module.named_parameters(recurse=False)
-                    self._narrow[module] = {name for name, p in own if p.dtype in HALVES}
+                    self.were_narrow[module] = {name for name, p in own if p.dtype in HALVES}
             wrapping.release(for_good)
             self.yet_to_step -= set(self.shares.pop(wrapping).stocks)
 
@@ -133,7 +134,7 @@ class Loop:
         """Have weights that a release has widened narrowed again. Returns the ids of those that must then stay fp32."""
         modules = [inner for root in share.modules for inner in root.modules()]
         wide = {
-            p: name in self._narrow.get(module, ())
+            p: name in self.were_narrow.get(module, ())
             for module in modules
             for name, p in module.named_parameters(recurse=False)
             if p.dtype == torch.float32

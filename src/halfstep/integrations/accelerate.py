@@ -116,6 +116,7 @@ class Accelerator(accelerate.Accelerator):
             vars(model).pop("_is_accelerate_prepared", None)  # or no later accelerator would add DDP and autocast
             self._remove_autocast(model)
         self._loop.close()
+        self._loop.were_narrow = {}
 
     # The step
 
