@@ -5,8 +5,11 @@
     HALFSTEP_SEEDS=1234 pytest tests/sequences      # one seed
     HALFSTEP_SEEDS=0:99 pytest tests/sequences -k cuda    # those of a range that run on a GPU, real or pretend
 
+`test_sequences.py` draws every setting, and judges by an oracle. `test_twin.py` keeps the defaults, and runs the same
+script without halfstep beside it, in DDP on several ranks. Name either file to run it alone.
+
 A seed decides the world, the settings and every action. Each rank draws the same numbers and keeps an oracle of the
-whole world, so a draw must never depend on the rank, or on what the wrapper answers.
+whole world, so a draw must never depend on the rank, or on an answer that ranks may differ in.
 
 | File          | Its job                                               | Edit it to add                     |
 |---------------|-------------------------------------------------------|------------------------------------|
@@ -20,4 +23,7 @@ whole world, so a draw must never depend on the rank, or on what the wrapper ans
 | `formats.py`  | Bounds what packed moments and bf16 sums round away   | a narrow format                    |
 | `checks.py`   | Compares the two, and derives the tolerances          | the error that an option may cause |
 | `trial.py`    | Holds the two sides of a sequence                     |                                    |
+| `habits.py`   | Each does one thing to both twins                     | a habit of plain scripts           |
+| `twins.py`    | The twins, their model, and their tolerances          | a kind of layer                    |
+| `running.py`  | Deals seeds out to jobs, and keeps the journal        |                                    |
 """

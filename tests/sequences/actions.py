@@ -1,6 +1,8 @@
 """What a sequence is made of. Each action takes the `Trial`, and does one thing to the wrapper and to the oracle."""
 
 import contextlib
+import gc
+import weakref
 from collections import Counter
 from collections.abc import Callable
 from typing import NamedTuple
@@ -8,6 +10,8 @@ from typing import NamedTuple
 import harness
 import pytest
 import torch
+import torch.distributed as dist
+from torch import nn
 
 from sequences import checks
 from sequences.model import FINE, MAX_MICRO_BATCHES, draw_micro_batch
@@ -58,7 +62,11 @@ def clipped(t):
 
 
 def not_clipped(t):
-    return not clipped(t)
+    return not (clipped(t) or t.oracle.window.factor is not None or t.oracle.window.clamped)
+
+
+def every_rank_has_gradients(t):
+    return len({rank for rank, _, gradients in t.oracle.window.batches if gradients}) == t.world
 
 
 def sums_stay_exact(t):
@@ -71,10 +79,6 @@ def nothing_shared(t):
 
 def has_checkpoint(t):
     return t.saved is not None
-
-
-def same_parameters_trained(t):
-    return t.saved.trained == t.oracle.trained
 
 
 # Gradients
@@ -120,16 +124,20 @@ def _plain(opt, loss, weight, sync):
         opt.scale(loss).backward()
 
 
-@action(2)
+@action(4)
 def zero_grad(t):
     owners = {"wrapper": [t.opt], "model": [t.model], "stock": t.stocks}
-    set_to_none = t.choose("set_to_none", (True, False))
-    for owner in owners[t.choose("on", owners)]:
-        owner.zero_grad(set_to_none=set_to_none)
-    t.oracle.discard()
+    set_to_none, owners = t.choose("set_to_none", (True, False)), owners[t.choose("on", owners)]
+    if not set_to_none:
+        for owner in owners:
+            owner.zero_grad(set_to_none=False)
+    if set_to_none or not t.oracle.zero_gradients():
+        for owner in owners:
+            owner.zero_grad()
+        t.oracle.forget_gradients()
 
 
-@action(3, has_gradients, nothing_shared)
+@action(3, has_gradients, nothing_shared, lambda t: not t.oracle.zeros)
 def zero_grad_on_one_rank(t):
     rank = t.choose("rank", range(t.world))
     if rank == t.rank:
@@ -137,13 +145,44 @@ def zero_grad_on_one_rank(t):
     t.oracle.discard(rank)
 
 
-@action(3, has_gradients, not_clipped)
+@action(3, has_gradients, lambda t: not clipped(t))
 def clip(t):
     max_norm = t.choose("max_norm", (0.25, 2.0, 100.0))
     norm = t.opt.clip_grad_norm(max_norm)
     checks.take_rounded_gradients(t)
     checks.norm("clip_grad_norm", norm, t.oracle.shared_norm())
     t.oracle.window.max_norm, t.oracle.window.shared = max_norm, True
+
+
+@action(6, has_gradients, not_clipped, every_rank_has_gradients)
+def clip_with_torch(t):
+    oracle, params = t.oracle, [t.param(name) for name in t.names]
+    checks.take_rounded_gradients(t)
+    gradients = oracle.gradients()
+    is_exact = not oracle.options["grad_dtype"] and all(each.isfinite().all() for each in gradients.values())
+    by_norm = t.choose("by norm", (True, True, not is_exact))
+    limit = t.choose("limit", (0.25, 2.0, 100.0) if by_norm else (0.125, 0.25))
+    clip = nn.utils.clip_grad_norm_ if by_norm else nn.utils.clip_grad_value_
+    lists = [{name for name, p in zip(t.names, params) if p.grad is not None}] * t.world
+    if t.world > 1:
+        dist.all_gather_object(lists, lists[0])
+    assert set().union(*lists) == gradients.keys()
+    oracle.window.shared = True
+    if any(names != lists[0] for names in lists):
+        with pytest.raises(RuntimeError, match="max_grad_norm"):
+            clip(params, limit)
+    elif by_norm:
+        checks.norm("clip_grad_norm_", clip(params, limit), oracle.clip_as_torch(limit))
+    else:
+        clip(params, limit)
+        oracle.window.clamped = {name: gradient.clamp(-limit, limit) for name, gradient in gradients.items()}
+
+
+@action(1, lambda t: t.oracle.consumed)
+def read_a_gradient_after_its_step(t):
+    grad = t.param(t.choose("of", sorted(t.oracle.consumed))).grad
+    with pytest.raises(RuntimeError, match="step"):
+        grad.sum()
 
 
 @action(2, has_gradients)
@@ -165,7 +204,6 @@ def grad_norms(t):
 
 @action(24, has_gradients)
 def step(t, context=None):
-    checks.choose_masters(t)
     checks.take_rounded_gradients(t)
     average = checks.average(t)
     with context or contextlib.nullcontext():
@@ -177,10 +215,11 @@ def step(t, context=None):
     checks.report(t.opt.last_step, expected)
 
 
-@action(1, lambda t: not has_gradients(t))
+@action(2, lambda t: not has_gradients(t))
 def idle_step(t):
-    """No rank has a gradient, or the weights add up to 0."""
-    checks.choose_masters(t)
+    """No backward gave a gradient, or the weights add up to 0."""
+    if t.oracle.zeros and t.oracle.divisor():
+        return step(t)
     expected = t.oracle.step()
     with contextlib.nullcontext() if expected else pytest.warns(UserWarning, match="gradient"):
         t.opt.step()
@@ -254,8 +293,9 @@ def parked(t):
 
 @action(1)
 def export(t):
-    checks.choose_masters(t)
-    checks.same("export", dict(t.opt.export(rank0_only=False)), dict(t.oracle.model.state_dict()))
+    t.oracle.read_masters()
+    expected = dict(t.oracle.model.state_dict()) | {"count": torch.tensor(t.oracle.counts[0])}
+    checks.same("export", dict(t.opt.export(rank0_only=False)), expected)
 
 
 # Checkpoints and wrapping
@@ -263,71 +303,82 @@ def export(t):
 
 @action(3, between_steps)
 def save(t):
-    checks.choose_masters(t)
     t.opt.save(t.directory, extra=t.rank, wait=t.choose("wait", (True, False)))
+    checks.note_averages(t)
     t.saved = t.oracle.snapshot()
-    t.saved.average = checks.average(t)
 
 
 @action(3, between_steps, lambda t: len(t.oracle.trained) < len(t.names))
 def unfreeze_what_was_wrapped_frozen(t):
     """The next call must be one that all ranks make."""
     (name,) = set(t.names).difference(t.oracle.trained)
-    checks.choose_masters(t)
     t.set_trainable(name, True)
     t.oracle.thaw(name)
     t.opt.save(t.directory)
+    checks.weights(t)
+    checks.averages_go_on(t, [name])
     checks.take_packed(t, [name], nearest=True)
     save(t)
 
 
-@action(2, has_checkpoint, same_parameters_trained)
+@action(2, has_checkpoint)
 def load(t):
     assert t.opt.load(t.directory) == t.rank
     t.oracle.restore(t.saved)
-    for name, average in (checks.average(t) or {}).items():
-        if name in t.oracle.trained:
-            checks.same(f"loaded average of {name}", average, (t.saved.average or t.saved.masters)[name].detach())
+    _goes_on(t)
+
+
+def _goes_on(t):
+    checks.averages_go_on(t, t.names)
     checks.take_packed(t, t.names, nearest=True)
 
 
 @action(2, between_steps, has_checkpoint)
 def resume(t):
-    """Load into a new model, with new options."""
+    """Load into a new model, with new options, in which another parameter may be frozen."""
     unwrap(t)
     t.build(t.choose("seed", range(1000)))
     t.oracle.scale = None
-    for name in t.names:
-        t.set_trainable(name, name in t.saved.trained)
-    t.wrap()
+    t.freeze_at_most_one()
+    t.wrap(t.cast(t.oracle.params))
     load(t)
 
 
 @action(1, between_steps)
 def reload_state_dict(t):
-    """`state_dict` does not communicate, so a rank whose part an edit left alone does not round its masters."""
     t.opt.load_state_dict(t.opt.state_dict())
-    weights = t.oracle.weights
-    checks.take_masters(t, {name: weight.masters_without_asking() for name, weight in weights.items()})
-    t.oracle.assign(t.oracle.params)
+    t.oracle.assign({name: t.oracle.weights[name].master() for name in t.oracle.trained})
+    t.oracle.forget_loads()
 
 
 @action(2, between_steps)
 def rewrap(t):
-    """With new options, and with at most one parameter that is frozen from the start."""
-    unwrap(t)
-    frozen = t.choose("frozen", [None] * len(t.names) + t.names)
-    for name in t.names:
-        t.set_trainable(name, name != frozen)
-    t.wrap()
-    checks.take_packed(t, t.names, nearest=True)
+    checks.note_averages(t)
+    unwrap(t, t.choose("keep_state", (True, "sharded")))
+    t.freeze_at_most_one()
+    t.wrap(t.cast(t.oracle.params))
+    _goes_on(t)
 
 
-def unwrap(t):
-    checks.choose_masters(t)
-    t.opt.unwrap()
+@action(2, between_steps)
+def drop_and_wrap_again(t):
+    """The model stays as the wrapper had it: in its types, and at stage 3 in shards."""
+    checks.note_averages(t)
+    wrapper, t.opt = weakref.ref(t.opt), None
+    if wrapper():  # an error's traceback holds it in a cycle
+        gc.collect()
+    t.oracle.drop()
+    t.freeze_at_most_one()
+    arriving = {name: weight.value for name, weight in t.oracle.weights.items()}
+    t.wrap(arriving, again=t.choose("same settings", (True, False)))
+    _goes_on(t)
+
+
+def unwrap(t, keep_state=True):
+    t.oracle.read_masters()
+    t.opt.unwrap(keep_state=keep_state)
     t.shards = {}
-    checks.unwrapped(t)
+    checks.unwrapped(t, with_state=keep_state is True)
 
 
 # Calls that raise, after which the sequence goes on as if they had not been made

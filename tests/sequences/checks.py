@@ -78,7 +78,7 @@ def take_rounded_gradients(t):
     if t.oracle.options["grad_dtype"] is None:
         return
     for name, expected in t.oracle.gradients().items():
-        if name in t.oracle.window.rounded or not expected.isfinite().all():
+        if name in t.oracle.window.rounded | t.oracle.window.clamped or not expected.isfinite().all():
             continue
         if (bound := t.oracle.rounding_error(name)).any():
             actual = t.opt.full_grad(t.param(name)).to("cpu", copy=True)
@@ -107,30 +107,6 @@ def state(t, name, actual):
         same(f"{key} of {name}", actual[key], value, 0.0 if exact else state_tolerance(t.oracle, value))
 
 
-def choose_masters(t):
-    """Bring the oracle's masters up to date with the edits. The wrapper is read only if the manual leaves a choice."""
-    allowed = {name: weight.masters() for name, weight in t.oracle.weights.items()}
-    if any(len(masters) > 1 for masters in allowed.values()):
-        take_masters(t, allowed)
-        return
-    for name, (master,) in allowed.items():
-        t.oracle.params[name].data.copy_(master)
-
-
-def take_masters(t, allowed):
-    exported = t.opt.export(rank0_only=False)
-    for name, masters in allowed.items():
-        _one_of(name, exported[name], masters)
-        t.oracle.params[name].data.copy_(exported[name])
-
-
-def _one_of(name, actual, masters):
-    expected = masters[0]
-    for master in masters[1:]:
-        expected = torch.where(actual == master, master, expected)
-    same(f"master of {name}", actual, expected)
-
-
 def weights(t, moved=()):
     """Compare weights and masters. Those that a step has just `moved` may differ, and the oracle takes them over."""
     # Read first: with overlap_gather each use must wait by itself, and export would wait for all.
@@ -139,17 +115,41 @@ def weights(t, moved=()):
     for name, weight in t.oracle.weights.items():
         if name in moved:
             _updated(t.oracle, name, exported[name])
-            t.oracle.assign({name: exported[name]})
-        _one_of(name, exported[name], weight.masters())
+            weight.reset(exported[name])
+        same(f"master of {name}", exported[name], weight.master())
         same(f"weight {name}", seen[name], weight.value)
+    t.oracle.read_masters()
+    assert t.model.count.item() == t.oracle.counts[t.rank]
     assert t.opt.loss_scale == t.oracle.scale.value
 
 
 def average(t):
     """The wrapper's own, if it keeps one. Each step and each load is judged from the one before."""
     if t.oracle.options["ema_decay"]:
-        return {name: value for name, value in t.opt.export(ema=True, rank0_only=False).items() if name in t.names}
+        exported = t.opt.export(ema=True, rank0_only=False)
+        return {name: exported[name] for name in t.oracle.trained}
     return None
+
+
+def note_averages(t):
+    """Before they are saved, or left for the next wrapper. None stands for one that nothing is promised of."""
+    oracle, averages = t.oracle, average(t)
+    frozen = {
+        name: value if averages else None for name, value in oracle.averages.items() if name not in oracle.trained
+    }
+    # Until its first update an average is the master itself, and follows it.
+    oracle.averages = frozen | {
+        name: (value, torch.equal(value, oracle.weights[name].master())) for name, value in (averages or {}).items()
+    }
+
+
+def averages_go_on(t, names):
+    for name, actual in (average(t) or {}).items():
+        master = t.oracle.weights[name].master()
+        if name in names and (noted := t.oracle.averages.get(name, (master, True))):
+            expected, may_follow = noted
+            if not (may_follow and torch.equal(actual, master)):
+                same(f"average of {name} that goes on", actual, expected)
 
 
 def moved_average(t, before, skipped):
@@ -160,12 +160,12 @@ def moved_average(t, before, skipped):
 
 
 def full_param(t, name):
-    _one_of(name, t.opt.full_param(t.param(name)).cpu(), t.oracle.weights[name].masters())
+    same(f"master of {name}", t.opt.full_param(t.param(name)), t.oracle.weights[name].master())
 
 
 def _updated(oracle, name, master):
     expected, tolerance = oracle.params[name].detach(), weight_tolerance(oracle, name)
-    if oracle.has_master(name) or oracle.dtype(name) == torch.float32:
+    if oracle.weights[name].has_master or oracle.dtype(name) == torch.float32:
         same(f"updated master of {name}", master, expected, atol=tolerance)
         return
     weight = master.to(oracle.dtype(name))
@@ -174,11 +174,13 @@ def _updated(oracle, name, master):
     assert neighbours.all(), f"{name}: {expected[~neighbours]} was rounded to {master[~neighbours]}"
 
 
-def unwrapped(t):
+def unwrapped(t, with_state):
     for name, expected in t.oracle.params.items():
         actual = t.param(name)
         same(f"unwrapped {name}", actual.detach(), expected.detach())
         assert (actual.stride(), actual.requires_grad) == (expected.stride(), expected.requires_grad), name
+        if not with_state:
+            continue
         held = [stock.state[actual] for stock in t.stocks if stock.state.get(actual)]
         owners = [bool(twin.state.get(expected)) for twin in t.oracle.optimizers]
         assert [bool(stock.state.get(actual)) for stock in t.stocks] == owners, f"state of {name}"

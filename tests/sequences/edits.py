@@ -13,12 +13,13 @@ CHANGES = {
     "clamp": lambda weight, _: weight.clamp(-0.375, 0.375),
     "clamp nothing": lambda weight, _: weight.clamp(-1000, 1000),
     "halve the first row": lambda weight, _: torch.cat([(rows := torch.atleast_1d(weight))[:1] / 2, rows[1:]]),
+    "prune": lambda weight, _: weight.where(weight.abs() > 0.25, 0),
+    "shrink below fp16": lambda weight, _: weight * 2.0**-24,
     "replace": lambda weight, generator: torch.randn(weight.shape, generator=generator),
 }
 ROUTES = ("in place", "through .data", "assigning .data", "load_state_dict", "load_state_dict in fp32")
 LOOKS = {
     "nothing": lambda t: None,
-    "sync_masters": lambda t: t.opt.sync_masters(),
     "full_param": lambda t: t.opt.full_param(t.param(t.choose("of", t.names))),
     "export": lambda t: t.opt.export(),
     "state_dict": lambda t: t.opt.state_dict(),
@@ -65,24 +66,21 @@ def _write_to_both(t, values):
     route = _draw_route(t)
     for name, value in _write(t, values, route).items():
         if route.startswith("load_state_dict"):
-            t.oracle.weights[name].load(value)
+            t.oracle.weights[name].load(value, t.world if isinstance(t.param(name), DTensor) else 1)
         else:
-            t.oracle.weights[name].write(value)
-    return route
+            t.oracle.weights[name].value = value.clone()
 
 
 @action(6)
 def edit(t):
-    if _write_to_both(t, _draw_values(t)) == "through .data":
-        t.opt.sync_masters()
+    _write_to_both(t, _draw_values(t))
 
 
 @action(3)
 def undo_edits(t):
-    """Write what the last update left: the weights, or in fp32 the masters."""
+    """Write the weights that go with the stored masters."""
     weights = {name: t.oracle.weights[name] for name in _some_names(t)}
-    _write_to_both(t, {name: weight.rounded(weight.settled).float() for name, weight in weights.items()})
-    t.opt.sync_masters() if t.choose("sync_masters", (True, False)) else None
+    _write_to_both(t, {name: weight.rounded(weight.stored).float() for name, weight in weights.items()})
 
 
 @action(3)
@@ -90,8 +88,7 @@ def edit_and_undo(t):
     kept = {name: weight.value.float() for name, weight in t.oracle.weights.items()}
     edit(t)
     LOOKS[t.choose("look", LOOKS)](t)
-    if _write_to_both(t, kept) == "through .data":
-        t.opt.sync_masters()
+    _write_to_both(t, kept)
 
 
 @action(1)
@@ -114,11 +111,17 @@ def edit_on_one_rank(t):
         _write(t, {name: kept}, route)
 
 
+@action(2)
+def write_the_buffer(t):
+    t.oracle.counts = [t.rng.randrange(100) for _ in range(t.world)]
+    t.model.count.fill_(t.oracle.counts[t.rank])
+
+
 # Casts
 
 
 def _can_cast_back(t):
-    return not (t.sharded and t.oracle.options["keep_fp32"])
+    return not (t.sharded and len({t.oracle.dtype(name) for name in t.names}) > 1)
 
 
 def _cast_back(t, module):
@@ -141,7 +144,7 @@ def cast_and_undo(t):
 def cast_that_stays_for_a_call(t):
     t.model.double()
     with pytest.raises(RuntimeError, match=r"'[\w.]+' changed after wrapping"):
-        getattr(t.opt, t.choose("call", ("step", "export", "sync_masters")))()
+        getattr(t.opt, t.choose("call", ("step", "export")))()
     t.oracle.window.shared |= not between_steps(t)
     _cast_back(t, t.model)
 
@@ -164,7 +167,8 @@ def temporary_weights(t):
             with pytest.raises(RuntimeError, match="inside temporary_weights"):
                 calls[refused]()
             t.oracle.window.shared |= not between_steps(t)
-        if dtype := t.choose("cast", (None, None, torch.float64, torch.bfloat16)):
+        keeps_gradients = t.world > 1 or between_steps(t)  # on one rank a cast rounds them, as in plain PyTorch
+        if dtype := t.choose("cast", (None, None, torch.float64, torch.bfloat16 if keeps_gradients else None)):
             t.model.to(dtype)
         if t.choose("raises", (True, False)):
             raise Left

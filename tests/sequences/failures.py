@@ -9,8 +9,8 @@ from unittest import mock
 import pytest
 import torch
 
-from sequences import actions, checks
-from sequences.actions import action, has_checkpoint, has_gradients, not_clipped, same_parameters_trained
+from sequences import actions
+from sequences.actions import action, has_checkpoint, has_gradients, not_clipped
 from sequences.model import Fault, draw_micro_batch
 
 # The function that a stock optimizer's own step() calls for each group.
@@ -30,6 +30,7 @@ def _draw_faults(t, places, error, alike=False):
     for rank in range(t.world) if alike else _some_ranks(t):
         faults[rank] = Fault(t.rng.choice(places), t.rng.randint(0, len(batches[rank].uses)), error)
     t.note(*batches, faults)
+    t.oracle.unsure = set(t.names)
     return batches, faults
 
 
@@ -58,6 +59,9 @@ def fail_in_forward_or_backward(t):
         with pytest.raises(RuntimeError, match="failed halfway"):
             t.opt.step()
         t.oracle.discard()
+        t.oracle.consumed = set()
+        if t.oracle.zeros:
+            actions.zero_grad(t)
     else:
         actions.zero_grad(t)
 
@@ -84,7 +88,7 @@ def _stock_steps(t):
     return [rule.name for rule in rules if any(name in gradients for group in rule.groups for name in group["params"])]
 
 
-@action(6, has_gradients, has_checkpoint, same_parameters_trained, _stock_steps)
+@action(6, has_gradients, has_checkpoint, _stock_steps)
 def run_out_of_memory_in_a_stock_optimizer(t):
     module, function = _GROUP_UPDATES[t.choose("in", _stock_steps(t))]
     update, fails = getattr(sys.modules[module], function), t.rank in _some_ranks(t)
@@ -94,7 +98,6 @@ def run_out_of_memory_in_a_stock_optimizer(t):
         if fails:
             raise torch.OutOfMemoryError("pretend")
 
-    checks.choose_masters(t)
     with mock.patch.object(sys.modules[module], function, update_one_group), _raises_if(fails, torch.OutOfMemoryError):
         t.opt.step()
     t.oracle.step()

@@ -83,6 +83,7 @@ class Model(Probe):
         self.linear = nn.Linear(_INPUTS, _OUTPUTS)
         self.tied = nn.Linear(_INPUTS, _OUTPUTS, bias=False)
         self.tied.weight = self.linear.weight
+        self.register_buffer("count", torch.tensor(0))
 
     def forward(self, batch, fault=None):
         device = self.matrix.device

@@ -10,7 +10,7 @@ import halfstep
 # The wrapper's options. They are drawn again at every wrap, so checkpoints and state cross between them.
 OPTIONS = {
     "precision": ("fp32", "bf16", "bf16", "fp16"),
-    "storage": ("master", "master", "fp32", "stochastic"),
+    "storage": ("auto", "auto", "master", "master", "fp32", "stochastic"),
     "zero_stage": (*STAGES, 3),
     "keep_fp32": ((), (), ("vector",), ("matrix", "linear.bias")),
     "loss_scale": (
@@ -28,9 +28,11 @@ OPTIONS = {
     "grad_dtype": (None, None, torch.bfloat16),
     "offload": (False, True),
     "autocast": (True, True, False),
-    "ema_decay": (None, None, 0.75),
+    "broadcast_buffers": (True, True, False),
+    "ema_decay": (None, 0.75),
     "skip_norm_above": (None, None, None, 3.1416),
 }
+ARRIVALS = (torch.float32, torch.float32, torch.bfloat16, torch.float16)  # the model's type before wrapping
 GROUP_MOMENTS = (None, None, None, None, "fp32", "packed")  # a group's own, also drawn at every wrap
 
 # Combinations that the manual refuses or warns of.
@@ -68,9 +70,9 @@ class Rule:
         return getattr(torch.optim, self.name)(groups, **self.options)
 
 
-def draw_options(rng):
+def draw_options(rng, **fixed):
     while True:
-        options = _draw(rng, OPTIONS)
+        options = _draw(rng, OPTIONS) | fixed
         if options["zero_stage"] == 3 and rng.random() < 0.9:
             options |= {"fuse_wgrad": False, "overlap_gather": False}
         if not any(ruled_out(options) for ruled_out in RULED_OUT):
@@ -108,6 +110,14 @@ def draw_rules(rng, names):
         groups = [{"params": part, **rng.choice(GROUP_OPTIONS)} for part in _deal(rng, share, rng.choice((1, 2)))]
         rules.append(Rule(name, {"lr": rng.choice(LEARNING_RATES), **_draw(rng, RULES[name])}, groups))
     return rules
+
+
+def draw_plain_rule(rng, names):
+    """One element-wise optimizer, with nothing in its groups that only halfstep reads."""
+    name = rng.choice([name for name in RULES if name != "Adafactor"])
+    first, second = _deal(rng, names, 2)
+    options = {"lr": rng.choice(LEARNING_RATES), **_draw(rng, RULES[name])}
+    return Rule(name, options, [{"params": first}, {"params": second, "lr": 0.02}])
 
 
 def _draw(rng, table):

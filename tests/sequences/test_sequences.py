@@ -1,30 +1,25 @@
 import contextlib
-import os
 import signal
 import sys
-import warnings
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
-from harness import RanksFailed
-from internals import as_on_nccl, patience, torch_kernels, using_kernels
-from small import rank_and_world, sgd
+from internals import as_on_nccl, patience
+from small import sgd
 
 import halfstep
 from sequences import actions, edits, failures  # noqa: F401  (importing registers their actions)
 from sequences.model import Fault
+from sequences.running import jobs, play, showing_the_journal
 from sequences.trial import Trial
 
 DEFAULT_SEEDS = "0:20"
 ACTIONS_PER_SEQUENCE = 40
-SEQUENCES_PER_JOB = 25
 # Seeds take these in turn: a world, of which 0 is one process with no group, and whether its groups are strict.
 WORLDS = (*[(0, False)] * 5, (1, False), (2, True), (2, False), (2, False), (3, False))
 WORLDS += (*WORLDS[:-1], (3, True))
-# Numba compiles for about a second for each new mix of options, so only every so many seeds use its kernels.
-NUMBA_EVERY = 23
 # `offload` and `parked` move nothing on a CPU. The pretend GPU is slow, so only every so many seeds use it.
 GPU_EVERY = 9
 
@@ -34,36 +29,9 @@ def place_of(seed):
     return (world, True, "cuda") if seed % GPU_EVERY == GPU_EVERY - 1 else (world, strict, "cpu")
 
 
-def jobs():
-    first, _, end = os.environ.get("HALFSTEP_SEEDS", DEFAULT_SEEDS).partition(":")
-    wanted = range(int(first), int(end or int(first) + 1))
-    for place in dict.fromkeys(map(place_of, wanted)):
-        world, _, device = place
-        seeds = [seed for seed in wanted if place_of(seed) == place]
-        for start in range(0, len(seeds), SEQUENCES_PER_JOB):
-            share = seeds[start : start + SEQUENCES_PER_JOB]
-            yield pytest.param(*place, share, id=f"{device}-world{world}-seeds{share[0]}to{share[-1]}")
-
-
-def play(seeds, directory):
-    with patience(0.05), mock.patch("os.fsync"), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*temporary_weights")  # random edits may look like a habit
-        _play(seeds, directory)
-
-
-def _play(seeds, directory):
-    rank, world = rank_and_world()
-    for seed in seeds:
-        kernels = using_kernels(torch_kernels()) if seed % NUMBA_EVERY else contextlib.nullcontext()
-        # A file, so that it outlives a rank that hangs or dies.
-        with kernels, open(directory / f"journal{rank}", "w", buffering=1) as journal:
-            print(f"Rerun with HALFSTEP_SEEDS={seed}. Rank {rank} of {world} got this far:\nwrap", file=journal)
-            t = Trial(seed, directory / "checkpoint", journal)
-            for action in sequence(t):
-                print(action.__name__, file=journal)
-                action(t)
-        if world > 1:
-            dist.barrier()  # no rank starts the next journal before all have passed
+def play_trials(seeds, directory):
+    with patience(0.05):
+        play(Trial, sequence, seeds, directory)
 
 
 def sequence(t):
@@ -73,14 +41,11 @@ def sequence(t):
     yield actions.unwrap
 
 
-@pytest.mark.parametrize(("world", "strict", "device", "seeds"), list(jobs()))
+@pytest.mark.parametrize(("world", "strict", "device", "seeds"), list(jobs(DEFAULT_SEEDS, place_of)))
 def test_random_sequences_match_plain_pytorch(ranks, tmp_path, world, strict, device, seeds):
-    job = (as_on_nccl, play) if device == "cuda" else (play,)
-    try:
+    job = (as_on_nccl, play_trials) if device == "cuda" else (play_trials,)
+    with showing_the_journal(tmp_path):
         ranks.run(world, *job, seeds, tmp_path, device=device, strict=strict, timeout=240)
-    except RanksFailed as failure:
-        failure.add_note(min((path.read_text() for path in tmp_path.glob("journal*")), key=len, default=""))
-        raise
 
 
 def test_a_checkpoint_keeps_the_state_of_a_frozen_parameter(tmp_path):
@@ -168,3 +133,26 @@ def test_accumulation_after_zeroing_in_place_and_loading(tmp_path):
     for _ in range(2):
         opt.backward(model(torch.ones(1)).sum())
     assert opt.full_grad(model.bias).item() == 2
+
+
+@pytest.mark.parametrize("by_state_dict", [False, True])
+def test_a_frozen_parameter_without_state_keeps_the_master_that_it_loads(tmp_path, by_state_dict):
+    first, second = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2)
+    master = first.bias.detach().clone()
+    second.bias.requires_grad_(False)
+    saving, loading = sgd(first, precision="bf16"), sgd(second, precision="bf16")
+    saving.save(tmp_path)
+    loading.load_state_dict(saving.state_dict()) if by_state_dict else loading.load(tmp_path)
+    loading.load_state_dict(loading.state_dict())
+    second.bias.requires_grad_(True)
+    loading.save(tmp_path)
+    assert torch.equal(loading.full_param(second.bias), master)
+
+
+def test_clip_grad_value_reaches_an_assigned_gradient():
+    model = torch.nn.Linear(1, 1)
+    opt = sgd(model)
+    model(torch.ones(1)).sum().backward()
+    model.bias.grad = torch.ones(1)
+    torch.nn.utils.clip_grad_value_(model.parameters(), 0.25)
+    assert opt.full_grad(model.bias).item() == 0.25

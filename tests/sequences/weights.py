@@ -1,68 +1,55 @@
-"""What the manual promises of one parameter's weight and master, from one update to the next."""
+"""What halfstep promises of one parameter's weight and master."""
 
 import torch
 
+_SMALLEST_FP16 = 2.0**-24
+
+
+def weight_of(master, dtype):
+    """In bf16 ties go away from zero, and in fp16 only zero gives zero."""
+    if dtype == torch.bfloat16:
+        master = ((master.view(torch.int32) + 0x8000) & ~0xFFFF).view(torch.float32)
+    elif dtype == torch.float16:
+        master = master.sign() * master.abs().clamp(min=_SMALLEST_FP16)
+    return master.to(dtype, copy=True)
+
 
 class Weight:
-    """`value` is what the model holds, and `settled` the master that the last update left."""
+    """`value` is what the model holds, and an edit changes nothing else. `stored` is the master as last written."""
 
-    def __init__(self, master, dtype, has_master):
+    def __init__(self, values, dtype, has_master):
         self.dtype, self.has_master = dtype, has_master and dtype != torch.float32
-        self._edit_has_stayed = False
-        self.reset(master)
+        self.aside = None  # the value and the stored master that the first load since a step replaced
+        self.reset(values)
 
-    def reset(self, master):
-        self.value = self.rounded(master.detach())
-        self.settled = master.detach().clone() if self.has_master else self.value.float()
-        self._loads, self._loaded_over_a_change, self._load_was_undone = [], False, False
+    def reset(self, values):
+        self.stored = values.detach().to(torch.float32, copy=True)
+        self.value = self.rounded(self.stored)
 
     def rounded(self, master):
-        if self.has_master and self.dtype == torch.bfloat16:  # ties go away from zero
-            master = ((master.view(torch.int32) + 0x8000) & ~0xFFFF).view(torch.float32)
-        return master.to(self.dtype, copy=True)
+        return weight_of(master, self.dtype) if self.has_master else master.to(self.dtype, copy=True)
 
-    def write(self, value):
-        self._load_was_undone |= bool(self._loads) and self._holds(self.settled)
-        self.value = value.clone()
-
-    def load(self, values):
-        self._load_was_undone = False
-        self._loaded_over_a_change = bool(self._loads) or not self._holds(self.settled)
-        self._loads.append(values.detach().clone())
-        self.value = self.rounded(values.detach().float())
-
-    def settle(self, master):
-        self._edit_has_stayed |= not any(map(self._holds, [self.settled, *self._loads[-1:]]))
-        self.reset(master)
-
-    def masters(self):
-        """What a read may show. Each element comes from one of these, and usually there is only one."""
+    def master(self):
+        value = self.value.float()
         if not self.has_master:
-            return [self.value.float()]
-        wide = [values for values in self._loads if values.dtype == torch.float32]
-        if self._holds(self.settled):  # nobody can tell whether a load that changed no weight was undone
-            return [self.settled, *filter(self._holds, wide)]
-        if not self._loads:
-            rounds_all = self.dtype == torch.bfloat16 and not self._edit_has_stayed
-            return [self.value.float() if rounds_all else self._where_unchanged(self.settled)]
-        # An edit may happen to repeat an undone load, which is forgotten only if something looked in between.
-        if self._holds(last := self._loads[-1]) and not self._load_was_undone:
-            if last.dtype == torch.float32:
-                return [last]
-            if not self._loaded_over_a_change:
-                return [self._where_unchanged(self.settled)]
-        return self._any_master()  # the manual does not say which of several changes in a row an element follows
+            return value.clone()
+        if self.dtype == torch.float16:
+            return torch.where(self.rounded(self.stored) == self.value, self.stored, value)
+        low_bits = self.stored.view(torch.int32) - self.rounded(self.stored).float().view(torch.int32)
+        return torch.where(
+            (value != 0) & value.isfinite(), (value.view(torch.int32) + low_bits).view(value.dtype), value
+        )
 
-    def masters_without_asking(self):
-        """The same, when each rank judges only the part that it owns."""
-        return self.masters() + ([self._where_unchanged(self.settled)] if self.has_master else [])
+    def load(self, values, shards=1):
+        """`load_state_dict` does not communicate, so each of the `shards` judges its own rows."""
+        self.aside = value, stored = self.aside or (self.value, self.stored)
+        self.reset(values)
+        rows = (torch.atleast_1d(each).chunk(shards) for each in (self.value, value, self.stored, stored))
+        for now, before, master, master_before in zip(*rows):
+            if values.dtype == self.dtype and torch.equal(now, before):
+                master.copy_(master_before)
 
-    def _any_master(self):
-        """The weight itself, or a master that it has had since the last update and that still rounds to it."""
-        return [self.value.float(), *(self._where_unchanged(each.float()) for each in (self.settled, *self._loads))]
-
-    def _holds(self, master):
-        return torch.equal(self.rounded(master.float()), self.value)
-
-    def _where_unchanged(self, master):
-        return torch.where(self.rounded(master) == self.value, master, self.value.float())
+    def refine(self, kept):
+        """A master that was kept while nothing trained the weight counts where it still rounds to it."""
+        if kept is not None and self.has_master:
+            self.stored = torch.where(self.rounded(kept) == self.value, kept, self.stored)
