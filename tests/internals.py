@@ -78,8 +78,3 @@ def fused_names(watched):
 
 def checkpoint_reader():
     return resolve_name(CHECKPOINT)
-
-
-def patience(seconds):
-    """A patch for how long a backward waits to meet the other ranks'."""
-    return mock.patch("halfstep._gradients.meeting.PATIENCE", seconds)

@@ -113,9 +113,10 @@ class Parts:
         self.after_own_code: Callable[[], None] = self.window.intake.watch if is_narrow else lambda: None
         mark_written = partial(after_replay, self.edits.mark_written)
         self.updater = Updater(self.store, self.gather, [mark_written, self.overlap.end_step, self.after_own_code])
-        self.guard = guard = Guard(plan, self.window.holdings.clear_by, self.undo)
+        self.guard = guard = Guard(plan, self.undo)
         self.entry = Entry(self.store, self.window, self.homes, self.edits, guard)
         self.step = Step(self.store, self.window, self.updater, self.entry, guard)
+        self.undo.set(self.gathering, "is_watched", partial(_is_watched, self.entry, self.step))
         self.graphs = Graphs(self.store, self.window, self.gather, self.edits, self.entry, self.step)
         self.undo.set(self.entry, "on_parking", self.graphs.clear)
         self.undo.push(self.graphs.clear)
@@ -136,7 +137,9 @@ class Parts:
     def extended(self) -> "Parts":
         """For parameters that have come to be trained. They get arenas of their own, so no older state moves."""
         plan = extend_plan(self.plan, self.store.teams)
+        shown = bytes(self.window.holdings.placeholders.states)
         parts = Parts(plan, self.store.teams, self.unfilled.names, self)
+        parts.window.holdings.placeholders.restore(shown.ljust(len(plan.params), b"\0"))
         parts.edits.edited = self.edits.edited
         parts.step.reports.take_over(self.step.reports)
         for schedule, weight_fn in self._schedules.items():
@@ -157,6 +160,11 @@ class Parts:
         self.window.abandon()
         self.undo.run(lasting_too=False)
         self.store.leave(keep_state="sharded", with_masters=True)
+
+
+def _is_watched(entry: Entry, step: Step) -> bool:
+    """A model that differs between ranks mostly does so from the start, and a closure's error must reach them all."""
+    return step.count < 2 or entry.in_closure
 
 
 def _call_each(*functions: Callable[[], None]) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 
 from ._checkpoint.plain import Export
-from ._gradients.agreement import Facts, Flag, Local, Row
+from ._gradients.message import Column, Flag, Local, Message, Row
 from ._gradients.window import Window
 from ._hooks.buffers import Buffers
 from ._hooks.edits import Edits
@@ -35,7 +35,7 @@ class Entry:
         self.buffers = Buffers(store)
         self.on_parking: Callable[[], None] = lambda: None
         self.stepping = False  # and perhaps in the step's closure or hooks
-        self._in_closure = False
+        self.in_closure = False
         self._temporary = self._averaged = 0  # how many contexts of `temporary_weights` and `ema_weights` are open
 
     @contextmanager
@@ -153,15 +153,15 @@ class Entry:
             raise RuntimeError(f"{member} was called from within step(), as by its closure. Call it between steps.")
 
     def outside_closure(self, member: str) -> None:
-        if self._in_closure:
+        if self.in_closure:
             raise RuntimeError(f"{member} was called by the closure of step(). Call it after step().")
 
     def run_closure(self, closure: Callable[[], Any]) -> Any:
-        self._in_closure = True
+        self.in_closure = True
         try:
             return closure()
         finally:
-            self._in_closure = False
+            self.in_closure = False
 
     # With the other ranks. An error from any rank's checks is raised on all.
 
@@ -173,7 +173,7 @@ class Entry:
                 check()
             return Local(edited=self._edits.edited if checks_copies else ())
 
-        self._compare_edits(self._window.catch_up(call, describe))
+        self._compare_edits(self._window.meet(call, describe))
 
     def ask_about(self, member: str, tensor: Any) -> Param | None:
         """Meet the ranks that hold a parameter. Returns it, unless it is frozen."""
@@ -186,7 +186,7 @@ class Entry:
             self.to_read()
         return param
 
-    def settle(self, call: str, groups: Groups) -> Facts:
+    def settle(self, call: str, groups: Groups) -> Message:
         """Finish the reduction too."""
 
         def describe() -> Local:
@@ -200,9 +200,9 @@ class Entry:
             flags = [Flag.RESIZED] if self.buffers.look() else []
             return Local(flags, self._rules(), self._edits.edited)
 
-        facts = self._window.settle(call, describe)
-        self._compare_edits(facts)
-        return facts
+        message = self._window.settle(call, describe)
+        self._compare_edits(message)
+        return message
 
     def agree_on(self, number: Callable[[], int], otherwise: int, groups: Groups) -> tuple[int, ...]:
         """The checks of a step, for one that may be replayed. Returns each rank's `number`."""
@@ -212,13 +212,13 @@ class Entry:
             if self._temporary:
                 return Local(number=otherwise)
             self.to_reduce(groups)
-            return Local(rules=self._rules(), edited=self._edits.edited, number=number())
+            return Local(options=self._rules(), edited=self._edits.edited, number=number())
 
-        self._compare_edits(facts := self._window.catch_up("graphed", describe))
-        return tuple(facts.numbers.tolist())
+        self._compare_edits(message := self._window.meet("graphed", describe))
+        return tuple(message.columns[Column.NUMBER].tolist())
 
     @contextmanager
-    def before_step(self) -> Iterator[None]:
+    def before_step(self, for_all_backwards: bool = False) -> Iterator[None]:
         """If this rank runs out of memory here, the others, which are on their way into the step, must hear of it."""
         try:
             yield
@@ -229,7 +229,8 @@ class Entry:
 
             if self._plan.topology.independent and not hasattr(error, HEARD_BY_ALL):
                 with suppress(RuntimeError):
-                    self._window.catch_up("step", fail)
+                    self._window.skip(for_all_backwards)
+                    self._window.meet("step", fail)
             raise
 
     def _rules(self) -> dict[int, int]:
@@ -241,6 +242,6 @@ class Entry:
         history = hash((counters.steps, counters.loaded_alone, rest, counters.skip_norm_above or 0, clipped))
         return {group: value + history for group, value in self._plan.optimizers.checksums().items()}
 
-    def _compare_edits(self, facts: Facts) -> None:
-        if (edited := facts.rows[Row.EDITED]).any():
+    def _compare_edits(self, message: Message) -> None:
+        if (edited := message.rows[Row.EDITED]).any():
             self._edits.compare([param for param in self._plan.params if edited[param.role.index]])

@@ -205,6 +205,16 @@ class Optimizer(torch.optim.Optimizer):
                 window.losses.retract()
                 raise
 
+    @outside_compiler
+    def skip(self) -> None:
+        """Void this step on all ranks. One rank may call it alone, and must then call `step` like the others.
+
+        It takes the place of a backward that has just failed, or that this rank does not run: at `zero_stage=2`, of
+        each. It allocates nothing.
+        """
+        self._parts.store.require_unparked()
+        self._parts.window.skip()
+
     def no_sync(self) -> AbstractContextManager[None]:
         """Within, every backward keeps its gradient local."""
         return self._parts.window.no_sync()

@@ -18,7 +18,7 @@ class StepReport:
 
     def __init__(self, names: Sequence[str], reduced: Reduced) -> None:
         self._names, self._used, self._has_loss = names, reduced.used, reduced.has_loss
-        self._weighted = reduced.weighted
+        self._weighted, self._is_requested = reduced.weighted, reduced.is_void
         self._ends = np.cumsum([len(part) for part in reduced.totals[:-1]])
         self._numbers = None if Tape.current() else Download(reduced.numbers)
         self._replayed: StepReport | None = None  # if this was made in a capture, that of the last replay
@@ -44,7 +44,9 @@ class StepReport:
 
     @property
     def reason(self) -> str | None:
-        """Why the step was skipped: "nonfinite", "spike" or "empty". None if it was not."""
+        """Why the step was skipped: "nonfinite", "spike", "empty" or "requested". None if it was not."""
+        if self._is_requested:
+            return "requested"
         return Reason(int(self._outcome(Outcome.SKIPPED))).name.lower() if self.skipped else None
 
     @property
@@ -136,6 +138,8 @@ def _culprits(report: StepReport) -> str:
     names = report.nonfinite
     if report.reason == "spike":
         return f"The gradient's norm, last {report.grad_norm:.3g}, is over skip_norm_above. Raise that."
+    if report.reason == "requested":
+        return "Some rank called skip() in them."
     if not names:
         return "They had no gradient, or no weight."
     more = f" and {len(names) - 10} more" if len(names) > 10 else ""

@@ -12,7 +12,7 @@ from torch import Tensor
 from ._checkpoint.state_check import StateCheck
 from ._entry import Entry, Groups
 from ._gradients.access import Access
-from ._gradients.agreement import Flag
+from ._gradients.message import Flag
 from ._gradients.norms import Norms, Reduced, clip_factor
 from ._gradients.window import Window
 from ._hooks.guard import Guard
@@ -34,6 +34,7 @@ class Step:
         self._host, self._values = store.teams.host, window.holdings.values
         reduce = partial(self.reduce, groups=store.plan.optimizers.groups)
         window.holdings.placeholders.access = Access(store, window.holdings, self._norms, reduce)
+        self.count = 0  # of steps, taken or skipped
         self.reports = Reports(store.plan.device)
         self.reduced: Reduced | None = None  # the last one
 
@@ -49,7 +50,7 @@ class Step:
             self._entry.stepping = False
 
     def _descend(self, closure: Callable[[], Any] | None, groups: Groups) -> Any:
-        with torch.enable_grad(), self._entry.before_step():
+        with torch.enable_grad(), self._entry.before_step(for_all_backwards=True):
             loss = None if closure is None else self._entry.run_closure(closure)
         with holding_signals(), torch.no_grad():
             # The host's part ends within this call. With a fused rule it then reads nothing back from the device.
@@ -75,11 +76,11 @@ class Step:
 
     def _total(self, call: str, groups: Groups) -> Reduced:
         with phase("halfstep.reduce"):
-            facts, commits = self._entry.settle(call, groups), call == "step"
+            message, commits = self._entry.settle(call, groups), call == "step"
             if commits:
-                self._entry.buffers.broadcast(facts.flags[Flag.RESIZED])
+                self._entry.buffers.broadcast(message.flags[Flag.RESIZED])
             options = {rule: rule.options for rule in self._updater.rules if commits}
-            self.reduced = self._norms.total(self._window.losses, facts, commits, options)
+            self.reduced = self._norms.total(self._window.losses, message, commits, options)
         return self.reduced
 
     def _decide(self, reduced: Reduced) -> tuple[Order, StepReport]:
@@ -97,7 +98,8 @@ class Step:
         self._counters.loaded_alone = False
         self._counters.note_outcome(lambda: report.skipped)
         self.reports.post(report)
-        if not report._used.any():
+        self.count += 1
+        if not (report._used.any() or report._is_requested):
             warnings.warn(
                 "step() found no gradient on any rank, and changed nothing. Call backward first.", stacklevel=6
             )

@@ -9,7 +9,6 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import collective_log, delay_completion
-from internals import patience
 from reference import Probe, assert_close, assert_equal, batch, exact_gradient, masters, mlp, twin, weights
 from small import STAGES, TINY_BUCKETS, adamw, gradients, rank_and_world, sgd, summary_rows
 from torch import nn
@@ -91,8 +90,7 @@ def random_schedules(stage, precision, seed, steps):
         events = draw_step(random.Random(f"{seed} {step}"), world, stage)
         clears = any(kind in CLEARS for kind, _ in events)
         try:
-            with patience(0.05):
-                sums = play(opt, model, events, (seed, step))
+            sums = play(opt, model, events, (seed, step))
             with contextlib.nullcontext() if sums else pytest.warns(UserWarning, match="no gradient"):
                 opt.step()
         except RuntimeError as error:

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from internals import as_on_nccl, patience
+from internals import as_on_nccl
 from small import sgd
 
 import halfstep
@@ -30,8 +30,7 @@ def place_of(seed):
 
 
 def play_trials(seeds, directory):
-    with patience(0.05):
-        play(Trial, sequence, seeds, directory)
+    play(Trial, sequence, seeds, directory)
 
 
 def sequence(t):
@@ -88,8 +87,7 @@ def cleared_on_a_rank_that_had_nothing():
     model = torch.nn.Linear(1, 1)
     opt = sgd(model, zero_stage=1)
     if dist.get_rank() == 0:
-        with patience(0.05):
-            opt.backward(model(torch.ones(1)).sum())
+        opt.backward(model(torch.ones(1)).sum())
     opt.export()  # the other rank joins the round here
     model.zero_grad()
     opt.backward(model(torch.ones(1)).sum())

@@ -12,7 +12,7 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
-from internals import as_on_nccl, patience
+from internals import as_on_nccl
 from reference import Probe, assert_close, assert_equal, batch, masters, mlp, weights
 from sampling import cases
 from small import TINY_BUCKETS, adamw, sgd, stock_adamw
@@ -48,7 +48,7 @@ def recover(sample):
             try:
                 for micro in range(2):
                     hit = (step, micro, dist.get_rank()) == (1, case["micro"], dist.get_world_size() - 1)
-                    with opt.no_sync() if micro == 0 and case["no_sync"] else torch.enable_grad(), patience(0.2):
+                    with opt.no_sync() if micro == 0 and case["no_sync"] else torch.enable_grad():
                         backward(loss(model, step, micro, fails=case["where"] if hit else None))
             except torch.OutOfMemoryError:
                 failed += 1
@@ -94,8 +94,7 @@ def one_rank_is_late(discards):
             if late and dist.get_rank() == 1:
                 dist.barrier()
             for micro in range(3):
-                with patience(0.01 if late else 20):
-                    opt.backward(model(batch(step, micro, dist.get_rank())[0]).square().mean())
+                opt.backward(model(batch(step, micro, dist.get_rank())[0]).square().mean())
                 if discards and micro == 0:
                     opt.zero_grad()
             if late and dist.get_rank() == 0:

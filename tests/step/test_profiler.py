@@ -3,14 +3,13 @@
 import pytest
 import torch
 from harness import delay_completion
-from internals import patience
 from reference import batch, mlp
 from torch.profiler import ProfilerActivity, profile
 
 import halfstep
 
-ALONE = {"backward", "reduce", "agree", "share_gradients", "norm", "decide", "update"}
-WITH_PEERS = {"pack", "send", "wait_for_gradients", "sum", "send_weights", "wait_for_weights"}
+ALONE = {"backward", "reduce", "share_gradients", "norm", "decide", "update"}
+WITH_PEERS = {"agree", "pack", "send", "wait_for_gradients", "sum", "send_weights", "wait_for_weights"}
 
 
 def profiled():
@@ -21,7 +20,7 @@ def profiled():
     loss = model(batch(0)[0]).sum()
     if torch.distributed.get_world_size() > 1:  # once the ranks have met, so that the step has something to wait for
         loss.register_hook(lambda _: delay_completion(seed=0, max_polls=10**6))
-    with patience(30), profile(activities=[ProfilerActivity.CPU]) as trace:  # a profiler is slow to start
+    with profile(activities=[ProfilerActivity.CPU]) as trace:
         opt.minimize(loss)
     events = sorted(trace.events(), key=lambda event: event.time_range.start)
     return [(event.name.removeprefix("halfstep."), outermost(event)) for event in events if is_phase(event)]

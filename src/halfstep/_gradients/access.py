@@ -11,8 +11,8 @@ from torch import Tensor
 from .._plan.arena import Param
 from .._store.store import Store
 from .._torch.private import running_backward
-from .agreement import TORCHS_CLIP
 from .holdings import Holdings
+from .message import TORCHS_CLIP
 from .norms import Norms, Reduced
 from .placeholders import CONSUMED, GONE, NONE, VIEWED, ZEROED
 
@@ -39,7 +39,7 @@ class Access:
         self._store, self._holdings, self._placeholders = store, holdings, holdings.placeholders
         self._norms, self._reduce, self._values = norms, reduce, holdings.values
         self._is_alone = len(store.plan.hosts) == 1
-        self._job_indices = np.array([param.role.index for param in store.plan.params], dtype=np.int64)
+        self._job_indices = store.plan.job_indices
         self._clip: _Clip | None = None
 
     def is_readable(self, param: Param) -> bool:

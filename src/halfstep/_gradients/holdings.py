@@ -1,32 +1,29 @@
 """The gradients that this rank holds in a window, kept in line with what the user does to `p.grad`."""
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import Tensor
 
 from .._plan.arena import Param
 from .._store.store import Store
+from .buffer import GradBuffer
 from .capture import plain_gradient
 from .inbox import Inbox
 from .losses import Losses
-from .outbox import Outbox
 from .placeholders import CONSUMED, HELD, VIEWED, ZEROS, Placeholders
-from .reduction import Reduction
-from .schedule import Schedule
+from .reducer import Reducer
 from .shards import USED_AS_A_SHARD
 from .values import Values
 
 
 class Holdings:
-    def __init__(self, store: Store, reduction: Reduction, schedule: Schedule, losses: Losses) -> None:
+    def __init__(self, store: Store, buffer: GradBuffer, reducer: Reducer, losses: Losses) -> None:
         self._params, self._require_unparked = store.plan.params, store.require_unparked
-        self._reduction, self._rounds, self._schedule, self._losses = reduction, reduction.rounds, schedule, losses
+        self._buffer, self._reducer, self._losses = buffer, reducer, losses
         self.placeholders = Placeholders(self._params)
-        self.values, self._is_alone = Values(store, reduction, losses), len(store.plan.hosts) == 1
-        self.inboxes = {arena: Inbox(arena, reduction, schedule, losses) for arena in store.plan.arenas}
+        self.values, self._is_alone = Values(store, buffer, reducer, losses), len(store.plan.hosts) == 1
+        self.inboxes = {arena: Inbox(arena, buffer, reducer, losses) for arena in store.plan.arenas}
         self.inside = False  # within the wrapper's own `backward`
         self.writes = 0  # of gradients, ever
+        self._is_marked = False
         self._open()
 
     def _open(self) -> None:
@@ -41,10 +38,10 @@ class Holdings:
 
     def close(self) -> None:
         self.empty_inboxes()
-        self._reduction.reset()
+        self._unmark()
+        self._reducer.reset()
         self.placeholders.consume()
         self._losses.forget()
-        self._schedule.begun = False
         self._open()
 
     # Adding
@@ -59,7 +56,7 @@ class Holdings:
                 "or call step() or zero_grad() first."
             )
         self.values.apply_clips()
-        self.is_local = not self._schedule.synced
+        self.is_local = not self._reducer.synced
         if HELD not in self.placeholders.states:
             self.placeholders.retire_kept()
 
@@ -67,26 +64,40 @@ class Holdings:
         self.deliver_all()
         self.placeholders.hide(self.placeholders.having(CONSUMED))
 
-    def claim(self, param: Param) -> Outbox:
-        """Before a write to the parameter's gradient, which the result takes."""
+    def mark(self) -> None:
+        """Show some placeholder, or `model.zero_grad()` could not be seen to discard a loss's weight, or a round."""
+        if HELD not in self.placeholders.states and self._params and self.placeholders.states[0] != ZEROS:
+            self.placeholders.show(self._params[:1])
+            self._is_marked = True
+
+    def _unmark(self) -> None:
+        if self._is_marked and not self._buffer.used[0]:
+            self.placeholders.hide(self._params[:1])
+        self._is_marked = False
+
+    def claim(self, param: Param) -> None:
+        """Before a write to the parameter's gradient."""
         if param.index in (inbox := self.inboxes[param.arena]).arrived:
             inbox.deliver()
         inbox.places.pop(param.index, None)
-        self._reduction.reopen()
+        self._reducer.reopen()
         self.settled, self.writes = False, self.writes + 1
         self.placeholders.show([param])
-        return self._rounds.outbox_of[param.index]
 
     def add(self, param: Param, grad: Tensor, synced: bool, may_keep: bool = False) -> None:
         if param.shard:
             raise RuntimeError(USED_AS_A_SHARD.format(param.name))
-        values = self._losses.gated({param: plain_gradient(grad, param)})
-        self.claim(param).take(values, synced, may_keep)
+        self.put(param, self._losses.gated({param: plain_gradient(grad, param)})[param], synced, may_keep)
+
+    def put(self, param: Param, values: Tensor, synced: bool, may_keep: bool) -> None:
+        """`add`, for values that are ready to be stored."""
+        self.claim(param)
+        self._buffer.add({param: values}, synced, may_keep)
 
     def count_zeros(self) -> None:
         """A gradient that was zeroed, and that nothing has been added to, is still a gradient."""
         if zeros := self.placeholders.having(ZEROS):
-            self._reduction.ledger.zeros[[param.index for param in zeros]] = True
+            self._buffer.add_zeros(zeros)
             self.placeholders.show(zeros)
 
     def deliver_all(self) -> None:
@@ -109,7 +120,7 @@ class Holdings:
         if self.values.is_stored(param):
             self.values.write(param, values)
         elif values.any():
-            self.claim(param).take({param: self.values.scaled(param, values)}, synced=False, may_keep=False)
+            self.put(param, self.values.scaled(param, values), synced=False, may_keep=False)
 
     def review(self) -> None:
         """Follow what the user did to `p.grad`: clearing discards, and an assigned tensor replaces."""
@@ -148,7 +159,7 @@ class Holdings:
                 self.write(param, grad)
                 self.placeholders.show([param])
             else:
-                self.claim(param).take({param: self.values.scaled(param, grad)}, synced=False, may_keep=True)
+                self.put(param, self.values.scaled(param, grad), synced=False, may_keep=True)
         return [param for param in cleared if param not in taken], [pair for pair in assigned if pair[0] not in taken]
 
     def zero_grad(self, set_to_none: bool) -> None:
@@ -162,31 +173,27 @@ class Holdings:
     def discard(self) -> None:
         """Forget the whole window."""
         self.empty_inboxes()
-        self._reduction.agreement.clearings += 1
-        self._drop(list(self._params) if self._rounds.number else self.placeholders.having(HELD))
+        self._drop(list(self._params) if self._reducer.rounds else self.placeholders.having(HELD), everything=True)
         self._losses.forget()
         self.values.forget()
         self.clipped, self.unfinished = set(), set()
 
-    def clear_by(self, zero_grad: Callable[[], Any]) -> None:
-        """Run the model's or a stock optimizer's `zero_grad`, which counts even if there is nothing to clear."""
-        clearings = self._reduction.agreement.clearings
-        # Other ranks may have sent gradients that this one never had. It must drop those too.
-        with self.placeholders.probing(self._params if self._rounds.number else ()) as cleared:
-            zero_grad()
-        if cleared:
-            self._drop(cleared)
-        self.review()
-        self._reduction.agreement.clearings = clearings + 1
+    def forget(self) -> None:
+        """As `discard`, for a step that no rank will take. This allocates nothing."""
+        self._unmark()
+        self.placeholders.hide(self.placeholders.having(HELD))
+        self._losses.forget()
+        self._open()
 
-    def _drop(self, params: list[Param]) -> None:
+    def _drop(self, params: list[Param], everything: bool = False) -> None:
         self.settled, self.admitted = False, None
+        if params and params[0].index == 0:
+            self._unmark()
         self.placeholders.let_go(params, self._copy_of)
-        self._reduction.discard(params)
+        self._reducer.discard(params, everything)
         for held in (self.values.clips, self.values.views):
             for param in params if held else ():
                 held.pop(param, None)
-        self._schedule.begun &= self._rounds.number > 0  # a round that was set aside may have gone too
 
     def _copy_of(self, param: Param) -> Tensor | None:
         if not self._is_alone:

@@ -7,53 +7,52 @@ from torch import Tensor
 
 from .._plan.arena import Arena
 from .._torch.private import graphs_reuse_memory
+from .buffer import BucketState, GradBuffer
 from .losses import Losses
-from .outbox import Outbox
-from .reduction import Reduction
-from .schedule import Schedule
+from .reducer import Reducer
 
 
 class Inbox:
     """For one bucket of an arena at a time, so that little memory waits. The intake's hook fills it, by index."""
 
-    def __init__(self, arena: Arena, reduction: Reduction, schedule: Schedule, losses: Losses) -> None:
-        self._reduction, self._schedule, self._losses = reduction, schedule, losses
+    def __init__(self, arena: Arena, buffer: GradBuffer, reducer: Reducer, losses: Losses) -> None:
+        self._buffer, self._reducer, self._losses = buffer, reducer, losses
         self._on_cpu = arena.forms.weights.place.type == "cpu"
-        self.outbox: Outbox | None = None
+        self.bucket: BucketState | None = None
         self.due = 0  # so many complete the bucket
         self.arrived: dict[int, Tensor | None] = {}
         # A CPU has no launches to save, and copies faster while a gradient is in its cache: straight to these.
         self.places: dict[int, Tensor] = {}
         self.placed: list[int] = []
-        self._visits: Counter[Outbox] = Counter()  # in this backward
+        self._visits: Counter[BucketState] = Counter()  # in this backward
 
-    def turn_to(self, outbox: Outbox) -> None:
+    def turn_to(self, state: BucketState) -> None:
         self.deliver()
-        self.outbox, self.due = outbox, outbox.awaited if outbox.open else len(outbox.bucket.params)
+        self.bucket, self.due = state, state.awaited if state.open else len(state.bucket.params)
         unchanged = self._losses.gate is None and not torch.is_grad_enabled()
-        self._visits[outbox] += 1
+        self._visits[state] += 1
         # Backward turns back once where a layer lies in two buckets. Looking at every turn could take quadratic time.
-        if self._on_cpu and unchanged and self._schedule.sends and self._visits[outbox] <= 2:
-            self.places = outbox.free_places()
+        if self._on_cpu and unchanged and self._reducer.sends and self._visits[state] <= 2:
+            self.places = self._buffer.free_destinations(state)
 
     def deliver(self) -> None:
-        outbox, arrived, placed = self.outbox, self.arrived, self.placed
-        self.outbox, self.arrived, self.places, self.placed = None, {}, {}, []
-        if outbox is None or not arrived:
+        state, arrived, placed = self.bucket, self.arrived, self.placed
+        self.bucket, self.arrived, self.places, self.placed = None, {}, {}, []
+        if state is None or not arrived:
             return
-        indices, params, first = list(arrived), outbox.bucket.params, outbox.bucket.indices.start
+        indices, params, first = list(arrived), state.bucket.params, state.bucket.indices.start
         values = {params[index - first]: grad for index, grad in arrived.items() if grad is not None}
         del arrived
         if values or placed:
-            self._reduction.reopen()
+            self._reducer.reopen()
         if placed:
-            self._reduction.ledger.stage(placed)
+            self._buffer.note_staged(placed)
         if values:
-            outbox.take(self._losses.gated(values), self._schedule.sends, may_keep=not graphs_reuse_memory())
+            self._buffer.add(self._losses.gated(values), self._reducer.sends, may_keep=not graphs_reuse_memory())
             values.clear()  # sending may wait
-        self._schedule.arrive(indices)
+        self._reducer.arrive(indices)
 
     def empty(self) -> None:
         """At the end of a backward. What has not been delivered is dropped."""
-        self.outbox, self.arrived, self.places, self.placed = None, {}, {}, []
+        self.bucket, self.arrived, self.places, self.placed = None, {}, {}, []
         self._visits.clear()

@@ -1,7 +1,7 @@
 """What autograd calls: the hook on each parameter, and the ways in for fused linear layers and for stage 3."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
@@ -16,26 +16,26 @@ from .._torch.private import (
     after_whole_backward,
     graphs_reuse_memory,
     holders,
+    however_backward_ends,
     is_marked_backward,
     running_backward,
     under_compiled_autograd,
 )
+from .buffer import BucketState, GradBuffer
 from .capture import Capture
 from .holdings import Holdings
 from .inbox import Inbox
 from .losses import Losses
-from .outbox import Outbox
 from .placeholders import HELD
-from .rounds import Rounds
-from .schedule import Schedule
+from .reducer import Reducer
 
 _NO_GRADIENT = (None,)
 
 
 class Intake:
-    def __init__(self, store: Store, holdings: Holdings, rounds: Rounds, schedule: Schedule, losses: Losses) -> None:
+    def __init__(self, store: Store, holdings: Holdings, buffer: GradBuffer, reducer: Reducer, losses: Losses) -> None:
         self._params, self._holdings, self._placeholders = store.plan.params, holdings, holdings.placeholders
-        self._rounds, self._schedule, self._losses = rounds, schedule, losses
+        self._buffer, self._reducer, self._losses = buffer, reducer, losses
         self.capture = Capture(self._params, store.plan.device)
         self._last_backward = -1
         self.is_abandoned = False  # the wrapper was dropped
@@ -57,18 +57,19 @@ class Intake:
         """Whether the running backward is another wrapper's."""
         return not self._holdings.inside and is_marked_backward()
 
-    def claim(self, param: Param) -> Outbox:
+    def claim(self, param: Param) -> None:
         """For a gradient that does not come through the parameter's hook."""
         self._admit(param)
-        return self._holdings.claim(param)
+        self._holdings.claim(param)
 
     def destination(self, param: Param, dtype: torch.dtype) -> tuple[Tensor, bool] | None:
         """Where backward can put a product of this type, and whether it adds rather than overwrites."""
-        return self.claim(param).destination(param, self._schedule.sends, dtype)
+        self.claim(param)
+        return self._buffer.destination(param, self._reducer.sends, dtype)
 
     def take_product(self, param: Param, product: Tensor) -> None:
         """One that has no `destination`."""
-        self._holdings.claim(param).take({param: product}, self._schedule.sends, may_keep=True)
+        self._holdings.put(param, product, self._reducer.sends, may_keep=True)
 
     @contextmanager
     def taking_assigned(self) -> Iterator[None]:
@@ -91,7 +92,7 @@ class Intake:
             self.capture.attach(self._hook_for)
             self._holdings.review()
             for param, _ in strays:
-                self._schedule.arrive([param.index])
+                self._reducer.arrive([param.index])
 
     def on_scaled_backward(self, _: Tensor) -> None:
         holdings = self._holdings
@@ -102,17 +103,17 @@ class Intake:
         after_this_backward(partial(after_this_backward, partial(setattr, holdings, "inside_scaled", False)))
 
     def _hook_for(self, param: Param) -> Callable[..., Any]:
-        inbox, outbox = self._holdings.inboxes[param.arena], self._rounds.outbox_of[param.index]
-        return partial(self._on_gradient, param.tensor, param.index, inbox, outbox)
+        inbox, bucket = self._holdings.inboxes[param.arena], self._buffer.bucket_of[param.index]
+        return partial(self._on_gradient, param.tensor, param.index, inbox, bucket)
 
-    def _on_gradient(self, tensor: Tensor, index: int, inbox: Inbox, outbox: Outbox, grads: Any) -> tuple[None]:
+    def _on_gradient(self, tensor: Tensor, index: int, inbox: Inbox, bucket: BucketState, grads: Any) -> tuple[None]:
         """Runs for every parameter, so it calls little. Only a gradient that nothing else can reach may wait."""
         holdings, placeholders = self._holdings, self._placeholders
         is_usual = tensor.grad is placeholders.shown[index] and not placeholders.touched[index] and tensor.requires_grad
         if not (is_usual and (holdings.inside or running_backward() == holdings.admitted)) or index in inbox.arrived:
             return self._take_now(self._params[index], grads)
-        if inbox.outbox is not outbox:
-            inbox.turn_to(outbox)
+        if inbox.bucket is not bucket:
+            inbox.turn_to(bucket)
         if index in inbox.places and type(grads[0]) is Tensor and grads[0].layout is torch.strided:
             inbox.places[index].copy_(grads[0])
             inbox.placed.append(index)
@@ -135,8 +136,8 @@ class Intake:
             self._admit(param)
             self._holdings.inboxes[param.arena].deliver()
             if grads[0] is not None and param.tensor.requires_grad:  # it may have been frozen since the forward
-                self._holdings.add(param, grads[0], self._schedule.sends, may_keep)
-            self._schedule.arrive([param.index])
+                self._holdings.add(param, grads[0], self._reducer.sends, may_keep)
+            self._reducer.arrive([param.index])
         return _NO_GRADIENT
 
     def _admit(self, param: Param) -> None:
@@ -152,13 +153,21 @@ class Intake:
             self._last_backward = running_backward()
             holdings.unfinished.add(self._last_backward)
             after_whole_backward(partial(self._end_plain_backward, self._last_backward))
+            if self._reducer.begin_backward(is_plain=True):
+                however_backward_ends(partial(self._end_round, self._reducer.rounds_ever))
         self._losses.note_plain_backward(scaled=holdings.inside_scaled)
-        self._schedule.meet_plain_backward()
         holdings.admitted = self._last_backward
 
     def _end_plain_backward(self, backward: int) -> None:
         self._holdings.end_backward()
         self._holdings.unfinished.discard(backward)
+
+    def _end_round(self, number: int, finished: bool) -> None:
+        if finished:
+            self._reducer.end_backward()
+        elif number == self._reducer.rounds_ever:
+            with suppress(RuntimeError):  # the first error says more
+                self._reducer.end_failed_backward(interrupted=False)
 
 
 def refuse_compiled_autograd() -> None:

@@ -10,7 +10,7 @@ from .._plan.arena import Param
 from .._plan.settings import is_number
 from .._store.counters import Counters
 from .._torch.private import is_dtensor
-from .agreement import Corrupted, Facts, Flag
+from .message import Corrupted, Flag, Message
 
 SCALE_IT = (
     "Call opt.backward(loss), or opt.scale(loss).backward(), in place of loss.backward() or a GradScaler. A pipeline "
@@ -94,21 +94,21 @@ class Losses:
             self.values = [torch.as_tensor(loss).detach().reshape(()).to(self._counters.scale.device)]
 
 
-def refuse_mixtures(facts: Facts) -> None:
+def refuse_mixtures(message: Message) -> None:
     """The gradients of all ranks' losses must be whole, and have one scale."""
-    if facts.flags[Flag.SPOILED]:
+    if message.flags[Flag.SPOILED]:
         raise Corrupted(
             "A backward failed halfway, and only some parameters got its gradient, so this step's gradients are "
             "dropped. After catching an error from backward, call zero_grad() on every rank."
         )
-    if facts.flags[Flag.REPLACED]:
+    if message.flags[Flag.REPLACED]:
         raise Corrupted(
             "p.grad was replaced by a tensor that may lack the loss scale or the weight of the others, so this "
             "step's gradients are dropped. Change a gradient with p.register_hook, or with opt.clip_grad_norm."
         )
-    if facts.flags[Flag.UNSCALED]:
+    if message.flags[Flag.UNSCALED]:
         raise Corrupted(f"A backward ran without the loss scale, so this step's gradients are dropped. {SCALE_IT}")
-    if facts.flags[Flag.WEIGHTED] and facts.flags[Flag.UNWEIGHTED]:
+    if message.flags[Flag.WEIGHTED] and message.flags[Flag.UNWEIGHTED]:
         raise Corrupted(f"{_MIXED_FORMS} This step's gradients are dropped.")
 
 

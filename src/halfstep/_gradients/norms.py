@@ -18,14 +18,15 @@ from .._store.store import Store
 from .._torch.collectives import waiting_for
 from .._torch.private import phase
 from .._torch.uploads import upload, upload_together
-from .agreement import Facts, Flag
 from .losses import Losses
+from .message import Flag, Message
 
 
 class Reduced(NamedTuple):
     """A step's gradient, summed up. Tensors are on the device, and all but `uploaded` the same on every rank."""
 
     used: np.ndarray  # by index in the job
+    is_void: bool  # a rank has called `skip`, so no other is waiting to add up totals
     has_loss: bool
     weighted: bool
     clips: np.ndarray  # by index on this rank
@@ -46,7 +47,7 @@ class Norms:
         self._groups = {group: param.options for group, param in zip(groups, self._params)}
         self._shared = topology.group_count  # the clip of all groups that have none of their own
         self._group_of = np.array(groups, dtype=np.int64)
-        self._job_indices = np.array([param.role.index for param in self._params], dtype=np.int64)
+        self._job_indices = plan.job_indices
         # One more index than parameters stands for those that other ranks hold.
         indices = np.full(len(topology.trained), len(self._params))
         indices[self._job_indices] = np.arange(len(self._params))
@@ -58,7 +59,7 @@ class Norms:
         self._constants = _constants(store)
 
     def total(
-        self, losses: Losses, agreed: Facts, commits: bool, along: Mapping[Any, Callable[[], np.ndarray]]
+        self, losses: Losses, agreed: Message, commits: bool, along: Mapping[Any, Callable[[], np.ndarray]]
     ) -> Reduced:
         """Begins with the step's one upload, which takes `along` what others need on the device."""
         store, device, used, weighted = self._store, self._store.plan.device, agreed.used, agreed.flags[Flag.WEIGHTED]
@@ -85,10 +86,11 @@ class Norms:
         on_device = self._stack(losses.values), self._stack([w for w in losses.weights if isinstance(w, Tensor)])
         mine = Tally(squares, self._counted, uploaded["clips"], self._indices, *on_device)
         store.kernels.tally(totals, uploaded["given"], mine)
-        with waiting_for("the other ranks' norms"):
-            self._everyone.sum(numbers[self.sizes.outcome + self.sizes.factors :])
+        if not (is_void := bool(agreed.flags[Flag.SKIPPED])):
+            with waiting_for("the other ranks' norms"):
+                self._everyone.sum(numbers[self.sizes.outcome + self.sizes.factors :])
         has_loss = not agreed.flags[Flag.PLAIN] and agreed.flags[[Flag.WEIGHTED, Flag.UNWEIGHTED]].any()
-        return Reduced(used, bool(has_loss), bool(weighted), self._clips(used), uploaded, numbers, totals)
+        return Reduced(used, is_void, bool(has_loss), bool(weighted), self._clips(used), uploaded, numbers, totals)
 
     def decide(self, reduced: Reduced, shared_clip: Tensor | None, clips: Tensor | None) -> None:
         """Whether to skip, by what to multiply each gradient and, in a step, the next loss scale.
@@ -131,7 +133,8 @@ class Norms:
 
         norms = torch.stack([*map(own, self._params), self._zero[0]])[self._indices]
         norms = norms if is_max else norms.pow(order)
-        (self._everyone.max if is_max else self._everyone.sum)(norms)
+        if not reduced.is_void:
+            (self._everyone.max if is_max else self._everyone.sum)(norms)
         norms = norms if is_max else norms.pow(1 / order)
         return norms.masked_fill(norms.isinf() & reduced.totals.squares.isnan(), math.nan)
 

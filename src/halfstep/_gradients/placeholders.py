@@ -1,8 +1,8 @@
 """What each trained parameter shows in `p.grad`, and what the user has done to that."""
 
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager
 from functools import cache
 from itertools import compress
 from operator import attrgetter, is_
@@ -62,13 +62,6 @@ class _Live(Source):
 
     def clamp(self, low: float | None, high: float | None) -> bool:
         return bool(self._call("clamp", low, high))
-
-
-class _Probe(Source):
-    zeroed = False
-
-    def zero(self) -> None:
-        self.zeroed = True
 
 
 class Placeholders:
@@ -146,23 +139,6 @@ class Placeholders:
         for param, now, wanted in zip(self.params, self.states, states) if states != self.states else ():
             if now != wanted:
                 self.hide([param]) if wanted == NONE else self.show([param], wanted)
-
-    @contextmanager
-    def probing(self, params: Iterable[Param]) -> Iterator[list[Param]]:
-        """On exit the list holds those of `params` that had no gradient, and would have lost one inside."""
-        empty = [p for p in params if self.states[p.index] != HELD and p.tensor.grad is self.shown[p.index]]
-        probes = {param: _Probe() for param in empty if param.tensor.grad is None}
-        cleared: list[Param] = []
-        try:
-            for param, probe in probes.items():
-                param.tensor.grad = Placeholder(param.tensor, probe)
-            yield cleared
-            for param in empty:
-                zeroed = probes[param].zeroed if param in probes else self.touched[param.index] == ZEROED
-                cleared += [param] * (zeroed or param.tensor.grad is None)
-        finally:
-            for param in probes:
-                param.tensor.grad = None
 
     def renew(self) -> None:
         """After the parameters were cast or moved and came back, perhaps with their placeholders."""

@@ -19,8 +19,8 @@ from .._store.buffer import only
 from .._store.store import Store
 from .._torch.collectives import Ranks, Team, waiting_for
 from .._torch.private import hook_functions, phase
+from .buffer import GradBuffer
 from .capture import plain_gradient
-from .ledger import Ledger
 from .wire import PolledWire, Shipment, StreamWire
 
 _ALIGNED = 8  # elements
@@ -48,24 +48,24 @@ class _Parcel:
 
 
 class ShardReduction:
-    """All ranks send the same units at the same points, so nothing is announced, and nothing waits in a queue."""
+    """All ranks send the same units at the same points, so nothing waits in a queue."""
 
-    def __init__(self, store: Store, ledger: Ledger) -> None:
-        self._store, self._ledger, self._device = store, ledger, store.plan.device
+    def __init__(self, store: Store, buffer: GradBuffer) -> None:
+        self._store, self._buffer, self._device = store, buffer, store.plan.device
         streamed = store.plan.nccl and store.plan.gathers
         self._wire = StreamWire(self._device, store.pool.in_flight) if streamed else PolledWire(store.pool)
         self._parcels = lru_cache(len(store.plan.params))(_parcels)
         self.progress = 0, 0  # units sent, and parcels of the next. Ranks along tp may cut a unit differently
 
     @torch.no_grad()
-    def send(self, ranks: Ranks, terms: Mapping[Param, Tensor | None], round_number: int, synced: bool) -> None:
+    def send(self, ranks: Ranks, terms: Mapping[Param, Tensor | None], synced: bool) -> None:
         with waiting_for("the other ranks' gradients"):
             self._wire.poll()
             for parcel in self._parcels(tuple(terms), len(ranks)):
                 while len(self._wire.flying) >= self._store.pool.in_flight:
                     self._wire.wait_for_oldest()
                 own = [terms[param] for param in parcel.params]
-                self._send(self._store.teams[ranks], parcel, own, round_number, synced)
+                self._send(self._store.teams[ranks], parcel, own, synced)
                 self.progress = self.progress[0], self.progress[1] + 1
         self.progress = self.progress[0] + 1, 0
 
@@ -75,13 +75,13 @@ class ShardReduction:
             while self._wire.flying:
                 self._wire.wait_for_oldest()
 
-    def _send(self, team: Team, parcel: _Parcel, terms: list[Tensor | None], round_number: int, synced: bool) -> None:
+    def _send(self, team: Team, parcel: _Parcel, terms: list[Tensor | None], synced: bool) -> None:
         params, arena, width = parcel.params, parcel.arena, parcel.width
         with phase("halfstep.pack"):
             data, _, give_back = self._store.pool.take(team.size * width, arena.family.wire_dtype)
             for param, term, rows in zip(params, terms, data.view(team.size, width).split(parcel.cuts, 1)[::2]):
                 _pack(rows, term, param)
-        adds = [self._ledger.receive(p.index, round_number, term is not None) for p, term in zip(params, terms)]
+        adds = [self._buffer.note_reduced(p.index, term is not None) for p, term in zip(params, terms)]
         # More is likely to follow a backward that is not synced, and then nothing need be rounded.
         dtype = torch.bfloat16 if arena.narrows_sums and synced and not any(adds) else torch.float32
         add_up = partial(self._add_up, parcel, adds, dtype)

@@ -5,14 +5,15 @@ from torch import Tensor
 
 from .._plan.arena import Param
 from .._store.store import Store
-from .agreement import Flag
+from .buffer import GradBuffer
 from .losses import SCALE_IT, Losses
-from .reduction import Reduction
+from .message import Flag
+from .reducer import Reducer
 
 
 class Values:
-    def __init__(self, store: Store, reduction: Reduction, losses: Losses) -> None:
-        self._store, self._reduction, self._losses = store, reduction, losses
+    def __init__(self, store: Store, buffer: GradBuffer, reducer: Reducer, losses: Losses) -> None:
+        self._store, self._buffer, self._reducer, self._losses = store, buffer, reducer, losses
         self.forget()
 
     def forget(self) -> None:
@@ -31,7 +32,7 @@ class Values:
         """Returns whether that can wait for the update. It cannot if the user may have a view of what is stored."""
         factor = factor.detach().to(self._store.plan.device, torch.float32)
         if param in self.aliased and self.is_stored(param):
-            self._reduction.editable(param).mul_(factor)
+            self._reducer.editable(param).mul_(factor)
             return False
         self.clips[param] = self.clips[param] * factor if param in self.clips else factor
         return True
@@ -47,10 +48,10 @@ class Values:
         while self.clips:
             param, factor = self.clips.popitem()
             if self.is_stored(param):
-                self._reduction.editable(param).mul_(factor)
+                self._reducer.editable(param).mul_(factor)
 
     def clamp(self, param: Param, unscale: Tensor, low: float, high: float) -> None:
-        stored, factor = self._reduction.editable(param), _product(unscale, self.clip_of(param))
+        stored, factor = self._reducer.editable(param), _product(unscale, self.clip_of(param))
         assert factor is not None
         bounds = ((bound / factor).nan_to_num(0, torch.inf, -torch.inf).to(stored.dtype) for bound in (low, high))
         self._overwrite(stored, stored.clamp(*bounds))
@@ -62,7 +63,7 @@ class Values:
             raise RuntimeError(f"A backward ran without the loss scale, so p.grad has no right value. {SCALE_IT}")
 
     def is_stored(self, param: Param) -> bool:
-        return bool(self._reduction.ledger.is_used(param.index))
+        return self._buffer.holds(param)
 
     def factor_of(self, param: Param) -> Tensor | None:
         return _product(self._losses.unscale(), self.clip_of(param))
@@ -74,7 +75,7 @@ class Values:
             dtype, param.tensor.grad_dtype = torch.float32, None
         if not self.is_stored(param):
             return torch.zeros_like(self._store.view(param), dtype=dtype)
-        stored = self._reduction.editable(param) if editable else self._store.sums[param.arena].owned(param)
+        stored = self._reducer.editable(param) if editable else self._store.sums[param.arena].owned(param)
         return param.shaped(self._unscaled(param, stored).to(dtype))
 
     def note_view(self, param: Param, values: Tensor) -> None:
@@ -84,7 +85,7 @@ class Values:
 
     def write(self, param: Param, values: Tensor) -> None:
         """Elements that read as they did keep what was rounded away for the reading."""
-        stored = self._reduction.editable(param)
+        stored = self._reducer.editable(param)
         if values.data_ptr() != stored.data_ptr() or values.stride() != param.strides:
             new = param.flattened(values, values.dtype, stored.device)
             is_same = new == self._unscaled(param, stored).to(new.dtype)

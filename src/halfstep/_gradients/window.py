@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -12,38 +13,51 @@ from .._store.store import Store
 from .._torch.collectives import Ranks
 from .._torch.private import marking_backward, running_backward
 from .._torch.uploads import after_replay
-from .agreement import Corrupted, Facts, Flag, Local, Script
+from .buffer import GradBuffer
 from .holdings import Holdings
 from .intake import Intake, refuse_compiled_autograd
 from .losses import Losses, refuse_mixtures
+from .message import Column, Corrupted, Flag, Local, Message, Messenger, Row, Script
 from .placeholders import HELD
-from .reduction import Reduction
-from .schedule import Schedule
+from .reducer import Reducer
 from .shards import ShardReduction
+
+_COUNTS_DIFFER = (
+    "Ranks have run different numbers of backward passes at zero_stage=2, or only some have discarded gradients that "
+    "were already sent, so this step's gradients are dropped. A rank that cannot run a backward calls opt.skip() in "
+    "its place, and then step() like the others. To discard a batch on all ranks, call zero_grad() after the same "
+    "backward."
+)
+_UNITS_DIFFER = (
+    "At zero_stage=3 every rank must run the same modules, and they have not, so what they computed is wrong and any "
+    "gradients are dropped. Run with TORCH_DISTRIBUTED_DEBUG=DETAIL to see where they part. If some ranks failed while "
+    "a unit was gathered or reduced, start the job again from its last checkpoint."
+)
 
 
 class Window:
     def __init__(self, store: Store) -> None:
         self._params, self._counters = store.plan.params, store.counters
         self._teams, self._device = store.teams, store.plan.device
-        self._reduction = Reduction(store)
-        self._rounds, self.agreement = self._reduction.rounds, self._reduction.agreement
-        self._schedule = Schedule(store.plan, self._reduction)
-        self.shards = ShardReduction(store, self._reduction.ledger)
+        self._buffer = buffer = GradBuffer(store)
+        self._reducer = reducer = Reducer(store, buffer)
+        self.messenger = Messenger(store.plan, store.teams.host)
+        self.shards = ShardReduction(store, buffer)
         self.losses = Losses(self._counters)
-        self.holdings = Holdings(store, self._reduction, self._schedule, self.losses)
-        self.intake = Intake(store, self.holdings, self._rounds, self._schedule, self.losses)
+        self.holdings = Holdings(store, buffer, reducer, self.losses)
+        self.intake = Intake(store, self.holdings, buffer, reducer, self.losses)
+        self.units_run: Callable[[], int] = lambda: 0  # at stage 3, a checksum of those since the last message
 
     def has_gradients(self) -> bool:
         self.holdings.review()
         return bool(self.losses.values or HELD in self.holdings.placeholders.states)
 
     def forward_order(self) -> list[Bucket]:
-        return [outbox.bucket for outbox in reversed(self._rounds.outboxes)]
+        return [state.bucket for state in reversed(self._reducer.order)]
 
     def abandon(self) -> None:
         self.intake.is_abandoned = True
-        self._teams.abandon(*self._reduction.abandoned(), self._device)
+        self._teams.abandon((self.messenger.count, self._reducer.rounds), self._reducer.unposted(), self._device)
 
     def close(self) -> None:
         self.holdings.close()
@@ -52,11 +66,11 @@ class Window:
 
     @property
     def synced(self) -> bool:
-        return self._schedule.synced
+        return self._reducer.synced
 
     @property
     def rounds_begun(self) -> int:
-        return self._rounds.begun
+        return self._reducer.rounds_ever
 
     @property
     def idle_gradients(self) -> bytes:
@@ -65,22 +79,22 @@ class Window:
 
     @contextmanager
     def captured(self, script: Script) -> Iterator[None]:
-        self.agreement.script, order = script, list(self._rounds.outboxes)
+        self.messenger.script, order = script, list(self._reducer.order)
         states = bytes(self.holdings.placeholders.states)
         try:
             yield
             after_replay(partial(self.holdings.placeholders.restore, bytes(self.holdings.placeholders.states)))
         finally:
             with suppress(RuntimeError):  # after an error too, a capture ends well only if every stream has come back
-                self._rounds.drain()
-            self.agreement.script = None
-            self._rounds.forget(order)
+                self._reducer.drain()
+            self.messenger.script = None
+            self._reducer.forget_capture(order)
             self.close()
             self.holdings.placeholders.changes()
             self.holdings.placeholders.restore(states)
 
     def refuse_foreign_graph(self) -> None:
-        if self._device.type == "cuda" and self.agreement.script is None and torch.cuda.is_current_stream_capturing():
+        if self._device.type == "cuda" and self.messenger.script is None and torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
                 "A model that halfstep trains cannot be trained in another CUDA graph than its wrapper's own. Put "
                 "forward, backward and step in a function, and call opt.graphed(function) in its place."
@@ -96,12 +110,12 @@ class Window:
 
     @contextmanager
     def no_sync(self, sync: bool = False) -> Iterator[None]:
-        outer = self._schedule.synced
-        self._schedule.synced = outer and sync
+        outer = self._reducer.synced
+        self._reducer.synced = outer and sync
         try:
             yield
         finally:
-            self._schedule.synced = outer
+            self._reducer.synced = outer
 
     @contextmanager
     def backward(self, sync: bool) -> Iterator[None]:
@@ -111,20 +125,19 @@ class Window:
         holdings.inside, writes = True, holdings.writes
         try:
             with self.no_sync(sync), marking_backward():
-                self._schedule.enter_own_backward()
+                self._reducer.begin_backward(is_plain=False)
                 yield
-                holdings.is_local = not self._schedule.synced
+                holdings.is_local = not self._reducer.synced
                 holdings.end_backward()
                 self.intake.take_strays()
-                if HELD not in holdings.placeholders.states:
-                    # So that model.zero_grad() is seen, and drops this loss's weight.
-                    holdings.placeholders.show(self._params[:1])
-                self._schedule.leave_backward()
+                holdings.mark()
+                self._reducer.end_backward()
         except BaseException as error:
             holdings.empty_inboxes()
             if holdings.writes != writes or holdings.placeholders.changes()[1]:
                 self.losses.flags.add(Flag.SPOILED)
-            self._schedule.leave_failed_backward(interrupted=not isinstance(error, Exception))
+            with suppress(RuntimeError):  # the first error says more
+                self._reducer.end_failed_backward(interrupted=not isinstance(error, Exception))
             raise
         finally:
             holdings.inside, self.losses.gate = False, None
@@ -148,44 +161,110 @@ class Window:
             self.intake.claim(param)
         self.holdings.settled = False
         terms |= self.losses.gated({param: term for param, term in terms.items() if term is not None})
-        self.shards.send(ranks, terms, self._reduction.count_round(), self._schedule.synced)
+        self._reducer.count_round()
+        self.shards.send(ranks, terms, self._reducer.synced)
+
+    def skip(self, for_all_backwards: bool = False) -> None:
+        self.holdings.empty_inboxes()
+        self._reducer.skip(for_all_backwards)
+        self._drop_all()
+
+    def _drop_all(self) -> None:
+        self.holdings.forget()
+        self._buffer.reset(is_void=True)
 
     # With the other ranks
 
-    def catch_up(self, call: str, check: Callable[[], Local]) -> Facts:
-        """Meet the other ranks, with no round in flight. An error from any rank's `check` is raised on all."""
+    def meet(self, call: str, check: Callable[[], Local]) -> Message:
+        """Afterwards no round is in flight. An error from any rank's `check` is raised on all."""
         self.refuse_foreign_graph()
-        if self.agreement.script is not None:
+        if self.messenger.script is not None:
             raise RuntimeError(f"it calls {call.partition('(')[0]}. Do that between the calls")
-        return self._reduction.catch_up(call, *_outcome(check))
+
+        def describe() -> Local:
+            mine = check()
+            if self._reducer.rounds and running_backward() < 0:
+                self.holdings.review()
+            return mine
+
+        rounds, message = self._reducer.rounds, self._exchange(call, *_outcome(describe))
+        if self._reducer.rounds > rounds:
+            self.holdings.mark()
+        return message
 
     def drain(self) -> None:
         """Finish this rank's own rounds."""
-        self._reduction.follow_meeting(to_its_end=True)
-        self._rounds.drain()
+        self._reducer.drain()
 
-    def settle(self, call: str, check: Callable[[], Local]) -> Facts:
-        """As `catch_up`, and finish the reduction."""
+    def settle(self, call: str, check: Callable[[], Local]) -> Message:
+        """As `meet`, and finish the reduction. In a step that some rank has skipped there is no gradient."""
 
         def describe() -> Local:
             mine = check()
             if self.has_gradients() or call == "step":
                 self.holdings.count_zeros()
+                self._reducer.begin_owed_round()
             if self.holdings.unfinished and running_backward() < 0:
                 self.losses.flags.add(Flag.SPOILED)
-            return mine._replace(flags={*mine.flags, *self.losses.flags})
+            return mine._replace(flags={*mine.flags, *self.losses.flags, *[Flag.ASKING] * (call != "step")})
 
-        outcome = _outcome(describe)
-        self._schedule.begun = False
+        if self._buffer.is_void and call != "step":
+            message = self.messenger.blank()[1]
+        else:
+            message = self._exchange(call, *_outcome(describe))
+        if self._buffer.is_void:
+            self._drop_all()
+            message.rows[Row.USED], message.flags[: Flag.RESIZED] = 0, 0
+            message.flags[Flag.SKIPPED] = 1
+            return message
+        with self._dropping_if_corrupted():
+            used = self._reducer.finish(message)
+            refuse_mixtures(message)
+        if used is not None:  # here or not, so that every rank sees them being cleared
+            self.holdings.placeholders.show(compress(self._params, used.tolist()))
+        self.holdings.settled = True
+        return message
+
+    def _exchange(self, call: str, error: Exception | None, mine: Local) -> Message:
+        """The one message. A rank that has skipped asks no more about the gradient, so it repeats what met that."""
+        buffer, reducer, messenger = self._buffer, self._reducer, self.messenger
+        if error and messenger.script is not None:
+            raise error
+        flags = {*mine.flags, *[Flag.FAILED] * (error is not None), *[Flag.SKIPPED] * buffer.is_void}
+        rows = {Row.USED: buffer.used, Row.LATE: buffer.late(), Row.ARRIVAL: buffer.arrival}
+        wait = messenger.start(
+            call, mine._replace(flags=flags), rows, reducer.counts() | {Column.UNITS: self.units_run()}
+        )
+        reducer.send_rest()  # peers that have not begun this round learn of it from the message
+        message = wait()
+        if (is_skipped := message.flags[Flag.SKIPPED]) and not buffer.is_void:
+            reducer.void()
+        counts_agree = reducer.catch_up(message)
+        if not (is_skipped and message.flags[Flag.ASKING]) or message.flags[Flag.FAILED]:
+            try:
+                messenger.check(message, call, error)
+            except Exception:
+                self.close() if is_skipped else None
+                raise
+        elif Flag.ASKING not in flags:
+            return self._exchange(call, error, mine)
+        with self._dropping_if_corrupted():
+            if message.differs_in(Column.UNITS):
+                raise Corrupted(_UNITS_DIFFER)
+            if not (counts_agree or is_skipped):
+                if message.used.any():
+                    raise Corrupted(_COUNTS_DIFFER)
+                reducer.reset()  # all ranks have given the batch up
+        return message
+
+    @contextmanager
+    def _dropping_if_corrupted(self) -> Iterator[None]:
         try:
-            facts, joined = self._reduction.settle(call, *outcome)
-            refuse_mixtures(facts)
+            yield
         except Corrupted as corrupted:
+            self.holdings.forget()
             self.close()
             raise RuntimeError(str(corrupted)) from None
-        self.holdings.placeholders.show(joined)  # used here or not, so that every rank sees them being cleared
-        self.holdings.settled = True
-        return facts
 
 
 def _outcome(check: Callable[[], Local]) -> tuple[Exception | None, Local]:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._store.pool import Pool
+from .._store.pool import Loan, Pool
 from .._torch.collectives import Team
 from .._torch.uploads import Tape
 
@@ -40,9 +40,10 @@ class PolledWire:
         self.capacity = pool.in_flight  # parcels in flight, beyond which the next must queue
         self.flying: deque[tuple[Any, Callable[[], None]]] = deque()
 
-    def send(self, shipment: Shipment) -> None:
+    def send(self, shipment: Shipment, room: Tensor | None = None) -> None:
+        """`room` takes the terms that arrive."""
         rows, count = shipment.terms_shape
-        memory, _, give_back = self._pool.take(rows * count, shipment.data.dtype)
+        memory, _, give_back = self._pool.take(rows * count, shipment.data.dtype) if room is None else Loan(room, {})
         terms = memory.view(rows, count)
 
         def land() -> None:
@@ -80,11 +81,11 @@ class StreamWire:
             for tensor in in_use:
                 tensor.record_stream(self._stream)
 
-    def send(self, shipment: Shipment) -> None:
+    def send(self, shipment: Shipment, room: Tensor | None = None) -> None:
         self._stream.wait_stream(torch.cuda.current_stream(self._device))
         with torch.cuda.stream(self._stream):
             # Allocated on this stream, so the allocator reuses it only in this stream's order.
-            terms = torch.empty(shipment.terms_shape, dtype=shipment.data.dtype, device=self._device)
+            terms = shipment.data.new_empty(shipment.terms_shape) if room is None else room
             shipment.start(terms).wait()
             shipment.add_up(terms)
         summed = torch.cuda.Event()

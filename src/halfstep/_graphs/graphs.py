@@ -19,7 +19,7 @@ from torch import Tensor
 from torch.optim.lr_scheduler import LRScheduler
 
 from .._entry import Entry
-from .._gradients.agreement import Script
+from .._gradients.message import Script
 from .._gradients.window import Window
 from .._hooks.edits import Edits
 from .._plan.optimizers import fused_state_keys
@@ -170,7 +170,7 @@ class Graphs:
         before, generators = options(), host_generators()
         steps, uploaded = self._store.counters.steps, Tape.bytes_so_far
         trial.obstacle, trial.script = _TRY_AGAIN, []
-        with self._window.agreement.recording(trial.script):
+        with self._window.messenger.recording(trial.script):
             result = fn(*call.args, **call.kwargs)
         trial.upload_bytes, trial.obstacle = Tape.bytes_so_far - uploaded, None
         self._gather.wait()
@@ -257,6 +257,7 @@ class Graphs:
             self._gather.forget()
             self._window.intake.move_to_this_stream()
             self._store.pool.empty()
+            self._store.pool.reserve()
 
     def _obstacle(self) -> str | None:
         if not self._is_fused():

@@ -1,9 +1,12 @@
 """Stage 3 while it trains. FSDP2 gathers and frees the weights; this takes their gradients as backward leaves a unit.
 
-Ranks that gather different units would hang, or mix up weights of equal size. So they call the roll on the host before
-each unit's collectives. Hosts wait only for each other there, and may still run ahead of their GPUs.
+Ranks that gather different units would hang, or mix up weights of equal size. A checksum of the units joins the next
+message between the hosts, so a mix-up is never used. While the run is watched, each unit has a message of its own,
+which names the place where ranks part before any of them hangs.
 """
 
+import os
+import zlib
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
@@ -12,14 +15,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._gradients.agreement import Flag, Local
-from .._gradients.ledger import NEVER
+from .._gradients.message import Flag, Local
 from .._gradients.shards import own_term
 from .._gradients.window import Window
 from .._plan.model import clean_name
 from .._plan.units import sharded_units
 from .._store.store import Store
 from .._torch import fsdp
+from .._torch.collectives import waiting_for
 from .._torch.private import (
     CASTS_MODULE,
     edit_count,
@@ -37,7 +40,7 @@ from .._torch.private import (
 from .undo import Link, Undo
 
 HEARD_BY_ALL = "heard_by_all_ranks"  # an attribute of an error
-_gathers = attrgetter("gathers")
+_gathers, _waiting = attrgetter("gathers"), partial(waiting_for, "the other ranks' shards of the weights")
 
 
 class Gathering:
@@ -60,14 +63,20 @@ class Gathering:
         self._trainable: dict[fsdp.Weight, bool] = {}  # as of then
         self._backwards, self._in_backward = 0, False
         self.checks: list[Callable[[], None]] = []  # each refuses weights that cannot be gathered
+        self.is_watched: Callable[[], bool] = lambda: True
+        self._is_debugged = os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"
+        self._checksum, self._in_root = 0, False
         if self._units:
+            undo.set(window, "units_run", self._take_checksum)
             self._install(undo)
 
     def _install(self, undo: Undo) -> None:
         link = undo.link(self)
         for unit in self._units:
             unit.forget_gathered()
-            unit.watch(undo.patch, *(partial(call, unit) for call in (self._enter, self._reenter, self._leave)))
+            unit.watch(
+                undo.patch, _waiting, *(partial(call, unit) for call in (self._enter, self._reenter, self._leave))
+            )
             if unit.module not in self._roots:
                 unit.filter_output(undo.patch, _own_output)
         for root in self._roots:
@@ -143,31 +152,38 @@ class Gathering:
             )
 
     def _recover(self) -> None:
+        self._in_root = False
         if self._in_backward:
             self._end_backward(self._backwards, finished=False)
         for root in self._roots:
             fsdp.recover(root)
 
-    def _call_roll(self, what: str) -> None:
-        """Under NCCL, ranks run past a collective that one of them failed to begin. So they also compare counts."""
-        mine = Local(number=hash((sum(map(_gathers, self._units)), self._window.shards.progress)) % NEVER)
-        call = f"{what} (at zero_stage=3 every rank must run the same modules)"
+    def _note(self, what: str) -> None:
+        """Before a unit's collectives. With neither a gradient nor a root around it, no other message need follow."""
+        is_alone = not (self._in_root or torch.is_grad_enabled()) and running_backward() < 0
+        if is_alone or self._is_debugged or self.is_watched():
+            self._compare(what)
+        else:
+            self._checksum = zlib.crc32(what.encode(), self._checksum)
+
+    def _compare(self, what: str) -> None:
         try:
-            facts = self._window.catch_up(call, lambda: mine)
+            self._window.meet(f"{what} (at zero_stage=3 every rank must run the same modules)", Local)
         except torch.OutOfMemoryError as error:  # another rank's, on its way into a step
             setattr(error, HEARD_BY_ALL, True)
             raise
-        if (facts.numbers != mine.number).any():
-            raise RuntimeError(
-                "Some ranks failed while zero_stage=3 was gathering or reducing a unit, so their collectives no "
-                "longer match the others'. Start the job again from its last checkpoint."
-            )
+
+    def _take_checksum(self) -> int:
+        """Under NCCL, ranks run past a collective that one of them failed to begin. So it covers their counts too."""
+        checksum, self._checksum = self._checksum, 0
+        return hash((checksum, sum(map(_gathers, self._units)), self._window.shards.progress))
 
     # What the model's hooks call
 
     def before_forward(self, root: nn.Module, _: Any) -> None:
         if running_backward() < 0:
             self._recover()
+        self._in_root = True
         self._prepare(f"the forward of {self._labels[root]}")
         for unit in self._units if running_backward() < 0 else ():
             self._drop_if_stale(unit)
@@ -177,6 +193,9 @@ class Gathering:
         """FSDP2 keeps a root gathered for its backward. If there is to be none, the model shows its shards again."""
         for unit in () if torch.is_grad_enabled() else self._borrowed[root]:
             unit.reshard()
+        self._in_root = False
+        if self._checksum and not torch.is_grad_enabled() and running_backward() < 0:
+            self._compare(f"the end of a forward of {self._labels[root]} without gradients")
 
     def before_part(self, module: nn.Module, _: Any) -> None:
         """`generate`, a trainer's step or a loss may call parts of a root, and never its own forward."""
@@ -221,7 +240,7 @@ class Gathering:
             unit.reshard()
 
     def _prepare(self, what: str) -> None:
-        self._call_roll(what)
+        self._note(what)
         if self._store.weights_parked:
             self._store.require_unparked()
         for check in self.checks:
@@ -231,7 +250,7 @@ class Gathering:
 
     def _enter(self, unit: fsdp.Unit) -> None:
         if unit.module not in self._roots:
-            self._call_roll(f"the forward of {self._labels[unit.module]}")
+            self._note(f"the forward of {self._labels[unit.module]}")
         if not unit.is_gathered:
             self._note_gathering(unit)
         if torch.is_grad_enabled():
@@ -245,7 +264,7 @@ class Gathering:
                     "create_graph=True, as for a gradient penalty, needs weights that zero_stage=3 frees after this "
                     "backward. Wrap this model with zero_stage=2."
                 )
-            self._call_roll(f"the backward of {self._labels[unit.module]}")
+            self._note(f"the backward of {self._labels[unit.module]}")
 
     def _leave(self, unit: fsdp.Unit) -> None:
         """FSDP2 also says this of units that the backward never reached."""
@@ -263,7 +282,7 @@ class Gathering:
                 weight.gathered.grad = None
                 self._withhold(weight.shard)
         self._begin_backward()
-        self._call_roll(f"the reduction of {len(terms)} gradients of {self._labels[unit.module]}")
+        self._note(f"the reduction of {len(terms)} gradients of {self._labels[unit.module]}")
         if terms:
             self._window.take_unit(unit.ranks, terms)
 

@@ -49,7 +49,7 @@ class NoState(dict[Any, Any]):
 
 
 class Guard:
-    def __init__(self, plan: Plan, clear_by: Callable[[Callable[[], Any]], None], undo: Undo) -> None:
+    def __init__(self, plan: Plan, undo: Undo) -> None:
         self._plan, self._lifted = plan, False
         self._members = [list(group["params"]) for group in plan.optimizers.groups]
         self._frozen = {name: tensor for name, tensor in plan.frozen.items() if id(tensor) in plan.optimizers.places}
@@ -74,9 +74,6 @@ class Guard:
             self._step_hooks.append((optimizer, hooks[0].id))
             for hook in hooks:
                 undo.push(hook.remove)
-        # Ranks count these calls, to tell a batch that all have given up from the next.
-        for owner in [*plan.optimizers.stock, *(root for _, root in plan.model.roots)] if len(plan.hosts) > 1 else ():
-            undo.patch(owner, "zero_grad", _zero_grad, undo.link(clear_by))
 
     def thawed(self) -> str | None:
         """A parameter that is in a group and requires a gradient, but was frozen when this was built."""
@@ -151,11 +148,6 @@ def _same(one: list, other: list) -> bool:
 
 def _give_state_back(optimizer: Any, no_state: NoState) -> None:
     optimizer.state = defaultdict(dict, no_state)
-
-
-def _zero_grad(zero_grad: Callable[..., Any], link: Link[Any], /, *args: Any, **kwargs: Any) -> None:
-    run = partial(zero_grad, *args, **kwargs)
-    run() if link.target is None else link.target(run)
 
 
 def _refuse(method: str, optimizer: Any, *_: Any) -> None:

@@ -24,6 +24,7 @@ def parking(store: Store, weights: bool) -> Iterator[None]:
         # If this runs out of memory the store stays parked, and another `parked()` brings the rest back.
         store.parked = True
         _move(store, device, weights or store.weights_parked)
+        store.pool.reserve()
         store.parked = False
 
 

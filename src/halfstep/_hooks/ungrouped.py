@@ -4,8 +4,8 @@ from functools import partial
 
 from torch import Tensor, nn
 
-from .._gradients.agreement import Flag
 from .._gradients.losses import Losses
+from .._gradients.message import Flag
 from .._gradients.placeholder import Placeholder, Source
 from .._plan.survey import CLAIMED
 from .._store.store import Store

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,6 +72,11 @@ class Plan:
     def trained(self) -> dict[int, Param]:
         """The same, by id of the user's Parameter, in an order that all ranks share."""
         return {id(p.tensor): p for p in sorted(self.params, key=lambda param: param.role.index)}
+
+    @cached_property
+    def job_indices(self) -> np.ndarray:
+        """By index on this rank."""
+        return np.array([param.role.index for param in self.params], dtype=np.int64)
 
     @cached_property
     def frozen(self) -> dict[str, Tensor]:

@@ -25,10 +25,23 @@ class Pool:
         # Two parcels keep a link busy. A GPU gets one to spare, unless narrow gradients show that memory is short.
         self.in_flight = 2 if plan.device.type == "cpu" or plan.settings.grad_dtype is not None else 3
         self.empty()
+        self.reserve()
 
     def empty(self) -> None:
         self._free: list[tuple[Tensor, dict[Any, Tensor]]] = []
         self._scratch = torch.empty(0, dtype=torch.uint8)
+
+    def reserve(self) -> None:
+        """Own two buffers, with which a rank that has run out of memory can still do its part in a round."""
+        for loan in self.take_reserve() if self._size else ():
+            loan.give_back()
+
+    @property
+    def has_reserve(self) -> bool:
+        return len(self._free) >= 2
+
+    def take_reserve(self) -> list[Loan]:
+        return [self.take(self._size, torch.uint8) for _ in range(2)]
 
     @property
     def nbytes(self) -> int:

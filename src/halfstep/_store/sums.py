@@ -1,6 +1,6 @@
 """An arena's gradients: what this rank has accumulated, and the sums that it owns.
 
-Nothing here is zeroed in advance: the ledger knows whether a write adds or overwrites.
+Nothing here is zeroed in advance: `GradBuffer` knows whether a write adds or overwrites.
 """
 
 from abc import ABC, abstractmethod

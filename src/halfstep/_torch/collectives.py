@@ -153,7 +153,9 @@ def waiting_for(what: str) -> Iterator[None]:
         raise dist.DistBackendError(
             f"halfstep was waiting for {what}, and the connection failed or timed out. Usually a rank has died: look "
             "for an earlier error in the other ranks' logs. Or ranks take unequal numbers of steps: give each as "
-            f"many batches. The back end said: {error}"
+            "many batches. At zero_stage=2 they also need equal numbers of backward calls, with opt.skip() in place of "
+            "one that a rank cannot run. At zero_stage=3 they must run the same modules: "
+            f"TORCH_DISTRIBUTED_DEBUG=DETAIL shows where they part. The back end said: {error}"
         ) from error
 
 
@@ -194,7 +196,7 @@ class Teams:
         self._has_nccl = len(self.everyone) > 1 and is_nccl(dist.group.WORLD)
         if len(self.everyone) > 1:
             self._timeout = default_timeout(torch.device("cuda" if self._has_nccl else "cpu"))
-            # Facts that the host knows go over a CPU group, where they do not queue behind the GPU.
+            # Message that the host knows go over a CPU group, where they do not queue behind the GPU.
             group = self._new_group(self.everyone, "gloo" if self._has_nccl else None)
             self.host = Team(self.everyone, self.rank, group)
 

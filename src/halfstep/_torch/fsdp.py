@@ -132,16 +132,20 @@ class Unit:
         }
         return next((name for name, is_set in options.items() if is_set), None)
 
-    def watch(self, patch: Callable[..., None], *callbacks: Callable[[], None]) -> None:
-        """Call back before the unit is gathered for a forward, the same for a backward, and once that has left it."""
+    def watch(self, patch: Callable[..., None], waiting: Callable[[], Any], *callbacks: Callable[[], None]) -> None:
+        """Call back before the unit is gathered for a forward, the same for a backward, and once that has left it.
+
+        `waiting` makes a context around its gathers.
+        """
         for method, callback in zip(("pre_forward", "pre_backward", "post_backward"), callbacks):
             patch(self._group, method, partial(_after_calling, callback))
         patch(self._group, "wait_for_unshard", _outside_inference_mode)
-        patch(self._group, "unshard", self._counting)
+        patch(self._group, "unshard", self._counting, waiting)
 
-    def _counting(self, method: Callable[..., None], /, *args: Any, **kwargs: Any) -> None:
+    def _counting(self, method: Callable[..., None], waiting: Callable[[], Any], /, *args: Any, **kwargs: Any) -> None:
         pending = self._group._all_gather_result
-        method(*args, **kwargs)
+        with waiting():
+            method(*args, **kwargs)
         self.gathers += self._group._all_gather_result is not pending
 
     def filter_output(self, patch: Callable[..., None], change: Callable[[Any], Any]) -> None:
