@@ -94,7 +94,7 @@ def random_schedules(stage, precision, seed, steps):
             with contextlib.nullcontext() if sums else pytest.warns(UserWarning, match="no gradient"):
                 opt.step()
         except RuntimeError as error:
-            assert clears and "discarded on some ranks only" in str(error), (step, events, error)
+            assert clears and "opt.skip()" in str(error), (step, events, error)
             outcomes.append("refused")
         else:
             norm = sum(float(value.square().sum()) for value in sums.values()) ** 0.5 / world
@@ -190,7 +190,7 @@ def cleared_on_one_rank():
         opt.backward(model(w=1.0))
         if rank == 0:
             opt.zero_grad()
-        with pytest.raises(RuntimeError, match=r"'w' was discarded on some ranks only.*sync=False"):
+        with pytest.raises(RuntimeError, match=r"only some have discarded.*opt.skip"):
             opt.step()
         assert_equal(weights(model), start)
         if stage < 2:  # what was never sent, a rank may discard alone

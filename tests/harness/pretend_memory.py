@@ -1,20 +1,37 @@
 """The pretend card's memory statistics. It has no cache, and rounds nothing up."""
 
+import contextlib
 import weakref
+
+import torch
 
 TOTAL = 2**33
 
 _sizes = {}  # of the living storages, by identity
 _in_use = _peak = 0
+_is_exhausted = False
 
 
 def allocated(tensor):
     """Count a tensor's storage until it is freed."""
     storage = tensor.untyped_storage()
+    if _is_exhausted and storage.nbytes() > _sizes.get(id(storage), 0):
+        raise torch.OutOfMemoryError("the pretend card is full")
     if id(storage) not in _sizes:
         weakref.finalize(storage, _freed, id(storage))
     _change(storage.nbytes() - _sizes.get(id(storage), 0))
     _sizes[id(storage)] = storage.nbytes()
+
+
+@contextlib.contextmanager
+def exhausted():
+    """Within, every allocation on the pretend card fails."""
+    global _is_exhausted
+    _is_exhausted = True
+    try:
+        yield
+    finally:
+        _is_exhausted = False
 
 
 def in_use(device=None):

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import itertools
+import os
 from pkgutil import resolve_name
 from unittest import mock
 
@@ -127,21 +128,26 @@ def test_ranks_that_run_different_modules_get_an_error_and_can_go_on(ranks):
     ranks.run(2, ranks_differ)
 
 
-def ranks_differ_later():
-    """Units of one size would be gathered without a hang, and give each rank half of another's weights."""
-    with nccl_branches():
+def swapping(debugs):
+    """Units of one size are gathered without a hang, and give each rank half of another's weights."""
+    with nccl_branches(), mock.patch.dict(os.environ, {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"} if debugs else {}):
         twins = Twins().step().step().step()
-    with (
-        pytest.raises(RuntimeError, match="Rank 0 is in the forward of 'blocks"),
-        skipping(twins.model, dist.get_rank()),
-    ):
-        loss_of(twins.model, 0)
+    model, opt = twins.model, twins.opt
+    blocks, message = model.blocks, "Rank 0 is in the forward of 'blocks" if debugs else "DISTRIBUTED_DEBUG=DETAIL"
+    model.blocks = blocks[::-1] if dist.get_rank() else blocks
+    with pytest.raises(RuntimeError, match=message):
+        opt.minimize(loss_of(model, 0))
+    with pytest.raises(RuntimeError, match=message), torch.no_grad():
+        loss_of(model, 0)
+    model.blocks = blocks
+    twins.check()
     twins.step()
 
 
 @pytest.mark.cuda
-def test_under_nccl_a_difference_is_seen_before_anything_is_gathered(ranks):
-    ranks.run(2, ranks_differ_later, device="cuda")
+@pytest.mark.parametrize("debugs", [False, True])
+def test_ranks_that_swap_two_equal_units_in_a_later_step_raise_before_the_update(ranks, debugs):
+    ranks.run(2, swapping, debugs, device="cuda")
 
 
 def one_rank_runs_out():
@@ -241,7 +247,7 @@ def discarding():
     assert_equal(opt.full_grad(model.w), torch.full((3,), 0.5))
     if rank:
         opt.zero_grad()
-    with pytest.raises(RuntimeError, match="discarded on some ranks only"):
+    with pytest.raises(RuntimeError, match="only some have discarded"):
         opt.step()
 
 

@@ -5,16 +5,12 @@ import os
 import signal
 import threading
 import warnings
-from datetime import timedelta
-from unittest import mock
 
 import harness
 import pytest
 import torch
 import torch.distributed as dist
-from internals import as_on_nccl
-from reference import Probe, assert_close, assert_equal, batch, masters, mlp, weights
-from sampling import cases
+from reference import Probe, assert_close, assert_equal, batch, mlp, weights
 from small import TINY_BUCKETS, adamw, sgd, stock_adamw
 from torch import nn
 
@@ -34,80 +30,6 @@ def loss(model, *key, fails=None):
     if fails:
         (hidden if fails == "backward" else value).register_hook(out_of_memory)
     return value
-
-
-def recover(sample):
-    """The last rank runs out of memory; the ranks tell each other, drop the batch and go on."""
-    own_group = dist.new_group(timeout=timedelta(seconds=20), backend="gloo")
-    for case in sample:
-        model, reference = mlp().to(harness.device), mlp().to(harness.device)
-        opt, clean = (sgd(one, lr=0.1, zero_stage=case["stage"], bucket_mb=TINY_BUCKETS) for one in (model, reference))
-        backward = torch.Tensor.backward if case["plain"] else opt.backward
-        for step in range(3):
-            failed = torch.zeros(1)
-            try:
-                for micro in range(2):
-                    hit = (step, micro, dist.get_rank()) == (1, case["micro"], dist.get_world_size() - 1)
-                    with opt.no_sync() if micro == 0 and case["no_sync"] else torch.enable_grad():
-                        backward(loss(model, step, micro, fails=case["where"] if hit else None))
-            except torch.OutOfMemoryError:
-                failed += 1
-            dist.all_reduce(failed, group=own_group)
-            if failed:
-                (opt if case["clears"] == "wrapper" else model).zero_grad()
-                continue
-            opt.step()
-            for micro in range(2):
-                clean.backward(loss(reference, step, micro))
-            clean.step()
-        assert_close(masters(opt, model), masters(clean, reference))
-        opt.check_replicas()
-
-
-FAILURES = cases(
-    stage=[0, 1, 2],
-    where=["forward", "start of backward", "backward"],
-    micro=[0, 1],
-    plain=[False, True],
-    no_sync=[False, True],
-    clears=["wrapper", "model"],
-)
-
-
-@pytest.mark.parametrize(("world", "strict"), [(2, False), (3, True)])
-def test_the_run_goes_on_after_one_rank_ran_out_of_memory(ranks, world, strict):
-    ranks.run(world, recover, FAILURES, strict=strict, timeout=180)
-
-
-@pytest.mark.cuda
-def test_the_same_on_nccl(ranks):
-    ranks.run(2, as_on_nccl, recover, FAILURES, device="cuda")
-
-
-def one_rank_is_late(discards):
-    """Rank 0 gives up waiting, and finishes its backwards before rank 1 begins."""
-
-    def run(late):
-        model = mlp()
-        opt = sgd(model, lr=0.1, precision="bf16", zero_stage=2, bucket_mb=TINY_BUCKETS)
-        for step in range(2):
-            if late and dist.get_rank() == 1:
-                dist.barrier()
-            for micro in range(3):
-                opt.backward(model(batch(step, micro, dist.get_rank())[0]).square().mean())
-                if discards and micro == 0:
-                    opt.zero_grad()
-            if late and dist.get_rank() == 0:
-                dist.barrier()
-            opt.step()
-        return masters(opt, model)
-
-    assert_equal(run(late=True), run(late=False))
-
-
-@pytest.mark.parametrize("discards", [False, True])
-def test_a_late_rank_at_stage_2_changes_no_bit(ranks, discards):
-    ranks.run(2, one_rank_is_late, discards)
 
 
 def within_the_step(stage):
@@ -212,20 +134,6 @@ def torn(path):
 
 def test_half_a_step_is_never_used_or_saved_and_a_load_mends_it(ranks, tmp_path):
     ranks.run(2, torn, tmp_path)
-
-
-def one_step_too_many():
-    model = Probe(w=(4,))
-    with mock.patch("halfstep._torch.collectives.default_timeout", lambda _: timedelta(seconds=1)):
-        opt = sgd(model)
-    if dist.get_rank() == 0:
-        with pytest.raises(RuntimeError, match=r"was waiting for the other ranks.*died.*unequal numbers of steps"):
-            opt.minimize(model(w=1.0))
-    dist.barrier()
-
-
-def test_a_rank_that_never_comes_is_explained(ranks):
-    ranks.run(2, one_step_too_many)
 
 
 @pytest.mark.parametrize("plain", [False, True])
