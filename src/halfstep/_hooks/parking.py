@@ -37,9 +37,11 @@ def _move(store: Store, place: torch.device, weights: bool) -> None:
     for arena in plan.arenas:
         # A weight that was given other memory meanwhile is left there, for `Homes` to find.
         at_home = [p for p in arena.params if local_part(p.tensor).data_ptr() == store.view(p).data_ptr()]
-        store.move(arena, place, weights)
-        for param in at_home if weights else ():
-            point_at(param.tensor, store.view(param))
+        try:
+            store.move(arena, place, weights)
+        finally:  # the weights may have moved before memory ran out
+            for param in at_home if weights else ():
+                point_at(param.tensor, store.view(param))
     for tensor in plan.frozen.values() if weights else ():
         if plan.precision.is_plain(tensor):
             point_at(tensor, local_part(tensor).detach().to(place))
