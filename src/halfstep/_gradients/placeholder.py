@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import torch
@@ -19,6 +20,7 @@ from .._torch.private import (
 )
 
 aten = torch.ops.aten
+CALLED_FROM_PYTHON = ContextVar("called_from_python", default=False)  # as by a hook, and not by autograd itself
 
 
 class Source:
@@ -114,7 +116,11 @@ class Placeholder(Tensor):
                 return result
             if any(map(is_dtensor, leaves(args))):  # which would be asked first, and know of no other tensors
                 args = map_leaves(cls, Tensor.clone, args)
-            return func(*args, **(kwargs or {}))
+            token = CALLED_FROM_PYTHON.set(True)
+            try:
+                return func(*args, **(kwargs or {}))
+            finally:
+                CALLED_FROM_PYTHON.reset(token)
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]

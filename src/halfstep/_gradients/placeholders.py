@@ -14,7 +14,7 @@ from torch import Tensor
 
 from .._plan.arena import Param
 from .._torch.private import is_dtensor, local_part
-from .placeholder import Detached, Placeholder, Source
+from .placeholder import CALLED_FROM_PYTHON, Detached, Placeholder, Source
 
 # What `p.grad` stands for. Backward's hook sets one for each parameter, so these are plain numbers.
 NONE, HELD, ZEROS, CONSUMED = range(4)
@@ -53,6 +53,21 @@ class _Live(Source):
 
     def zero(self) -> None:
         self._touched[self._index] = ZEROED
+
+    def accumulate(self, gradient: Tensor) -> bool:
+        """A cast that was undone unseen leaves an accumulator without a hook. Its gradient counts as assigned."""
+        if CALLED_FROM_PYTHON.get() or not (placeholders := self._placeholders()):
+            return False
+        param = placeholders.params[self._index]
+        if self.is_held():
+            raise RuntimeError(
+                f"{param.name!r} was given another type through .data while it had a gradient, and halfstep cannot "
+                "add to that one. Call zero_grad(), and do that between steps or cast with model.to()."
+            )
+        if self._states[self._index] != HELD:
+            placeholders.hide([param])
+        param.tensor.grad = gradient.clone()
+        return True
 
     def norm(self, order: float) -> Tensor | None:
         return self._call("norm", order)
