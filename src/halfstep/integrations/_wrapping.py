@@ -156,6 +156,11 @@ def holds_gradients(stocks: list[torch.optim.Optimizer]) -> bool:
     return any(p.grad is not None and getattr(p.grad, "is_held", True) for p in parameters_of(stocks))
 
 
+def has_state_to_move(stock: torch.optim.Optimizer) -> bool:
+    """What a wrapper has left for the next one is no dict. It stays on the host, and may refuse to be read."""
+    return isinstance(stock.state, dict)
+
+
 def _whole_bytes(params: list[nn.Parameter]) -> int:
     return 4 * sum(p.numel() for p in params)
 

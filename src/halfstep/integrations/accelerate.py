@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ._handle import Handle
 from ._loop import Loop
 from ._options import loss_scale, read_options
-from ._wrapping import moves_by_itself
+from ._wrapping import has_state_to_move, moves_by_itself
 
 try:
     import accelerate
@@ -228,7 +228,7 @@ def _within(make_context: Any) -> Iterator[None]:
 
 
 def _move_state(stock: torch.optim.Optimizer, device: torch.device) -> None:
-    for state in stock.state.values():
+    for state in stock.state.values() if has_state_to_move(stock) else ():
         for key, value in state.items() if isinstance(state, dict) else ():
             if isinstance(value, Tensor) and key != "step":
                 state[key] = value.to(device)

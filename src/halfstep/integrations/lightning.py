@@ -14,7 +14,7 @@ from ._loop import Loop
 from ._options import plugin_options, read_options
 from ._shares import refuse_outsiders
 from ._unfreezing import Unfreezing
-from ._wrapping import STATE_KEY, Wrapping, moves_by_itself, share_statistics
+from ._wrapping import STATE_KEY, Wrapping, has_state_to_move, moves_by_itself, share_statistics
 
 try:
     import lightning.pytorch as pl
@@ -196,7 +196,11 @@ class Strategy(DDPStrategy):
             self.checkpoint_io.teardown()  # the module stays wrapped and on its device
             return
         self._release()
-        super().teardown()
+        stocks, self.optimizers = self.optimizers, list(filter(has_state_to_move, self.optimizers))
+        try:
+            super().teardown()
+        finally:
+            self.optimizers = stocks
 
     def _release(self) -> None:
         if self._loop:
