@@ -57,7 +57,7 @@ class Mixture(nn.Module):
         for name, expert in self.experts.items():
             (mine,) = torch.where(choice == int(name))
             if len(mine):  # an expert that no rank used has no gradient, and is left alone
-                out = out.index_add(0, mine, expert(rows[mine]))
+                out = out.index_add(0, mine, expert(rows[mine]).to(out.dtype))
         return x + gate[:, None] * self.exchange(out, receives, sends.tolist())[order.argsort()]
 
 
