@@ -7,7 +7,7 @@ import shutil
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from following import Pair, group_each, momentum, one_group, optimizer_each, probe, quietly, says, warns, wrap
+from following import Pair, group_each, momentum, one_group, optimizer_each, probe, quietly, says, wrap
 from reference import Probe, assert_close, assert_equal, masters, stock_step, weights
 from torch import nn
 
@@ -81,12 +81,6 @@ class Calibrated(Probe):
         self.calibration = calibration
 
 
-class Hooked(Calibrated):
-    def _save_to_state_dict(self, destination, *args):
-        super()._save_to_state_dict(destination, *args)
-        destination["calibration"] = torch.tensor(self.calibration)
-
-
 class WithExtraState(Calibrated):
     def get_extra_state(self):
         return self.calibration
@@ -95,11 +89,7 @@ class WithExtraState(Calibrated):
         self.calibration = state
 
 
-def test_what_a_checkpoint_leaves_out_is_kept_as_advised(tmp_path):
-    pair = Pair(Hooked(3.0)).train()
-    with warns("get_extra_state(), or pass it in extra="):
-        pair.opt.save(tmp_path, extra=pair.model.calibration)
-    assert resumes(pair, tmp_path, model=Hooked(0.0)) == 3
+def test_a_checkpoint_keeps_a_modules_extra_state(tmp_path):
     pair = Pair(WithExtraState(3.0)).train()
     with quietly():
         pair.opt.save(tmp_path)

@@ -8,9 +8,9 @@ import harness
 import pytest
 import torch
 import torch.distributed as dist
-from following import Pair, group_each, momentum, one_group, optimizer_each, probe, quietly, says, warns
+from following import Pair, momentum, one_group, optimizer_each, probe, quietly, says, warns, wrap
 from meshes import make_mesh
-from reference import Probe, assert_close, stock_step, weights
+from reference import Probe, assert_close, masters, stock_step, weights
 from safetensors.torch import load_file
 from torch import nn
 
@@ -125,19 +125,6 @@ def writes_the_loop(_):
     Pair(mesh=mesh).train()
 
 
-def clips_some(_):
-    def limited(model):
-        return momentum([{"params": [model.a], "clip_grad_norm": 0.1}, {"params": [model.b]}])
-
-    accelerator = accelerator_with()
-    model, _ = accelerator.prepare(model := probe(), group_each(model))
-    accelerator.backward(model(**GRADIENTS))
-    with says('give their group "clip_grad_norm"'):
-        accelerator.clip_grad_norm_([model.a], 0.1)
-    accelerator = accelerator_with()
-    finishes(accelerator, *accelerator.prepare(model := probe(), limited(model)), want=plainly(rule=limited))
-
-
 def adds_a_group(_):
     for way, steps in (("step", 2), ("zero_grad", 1)):
         accelerator, loose = accelerator_with(), nn.Parameter(torch.ones(1))
@@ -168,15 +155,13 @@ def keeps_the_average(_):
         with optimizer.ema_weights():
             return weights(model)
 
-    with warns("put all that will train in the optimizer from the start, frozen until it is due"):
-        average(False)
     accelerator = accelerator_with({"ema_decay": 0.5})
     model, optimizer = accelerator.prepare(model := probe(), one_group(model))
     step(accelerator, model, optimizer, times=2)
     with optimizer.ema_weights():
         want = weights(model)
     with quietly():
-        assert_close(average(True), want)
+        assert_close([average(True), average(False)], [want, want])
 
 
 def loads_in_order(_):
@@ -226,6 +211,13 @@ def accelerate_on_ranks(folder):
         accelerator.join_uneven_inputs([model])
     finishes(accelerator, model, optimizer, times=len(list(loader)))
 
+    accelerator, stock = accelerator_with(), one_group(model := probe())
+    step(accelerator, *accelerator.prepare(model, stock))
+    with room_for(100):  # for the weights, but not for the whole state
+        accelerator.free_memory()
+    accelerator = accelerator_with()
+    finishes(accelerator, *accelerator.prepare(model, stock), times=1)
+
     accelerator = accelerator_with(mixed_precision="bf16")
     model, optimizer = accelerator.prepare(model := probe(), one_group(model))
     if dist.get_rank() == 0:
@@ -267,8 +259,6 @@ def fabric(_):
         optimizer.step()
         for _ in range(2):
             fabric.backward(model(**GRADIENTS))
-            with says("Pass max_norm instead"):
-                fabric.clip_gradients(model, optimizer, clip_val=0.1)
             fabric.clip_gradients(model, optimizer, max_norm=0.1)
             optimizer.step()
         assert_close({name: optimizer.full_param(p) for name, p in model.module.named_parameters()}, plainly(0.1))
@@ -369,8 +359,16 @@ def lightning_on_ranks(folder):
 
     with says("Save at intervals"):
         fit(folder, lightning_module(), **saving(save_on_exception=True))
-    with room_for(100), warns("To train on with that state, resume from a checkpoint of this run"):
-        fit(folder, lightning_module(), precision="bf16-mixed", **saving(every_n_epochs=1))
+    module = lightning_module(lambda _: stock)
+    stock = one_group(module.net)
+    with room_for(100):
+        fit(folder, module, precision="bf16-mixed", **saving(every_n_epochs=1))
+    with says("in shards", "Wrap it again"):
+        stock.step()
+    opt = wrap(module, stock)
+    for _ in range(2):
+        opt.minimize(module.net(**GRADIENTS))
+    assert_close(masters(opt, module.net), plainly(steps=4))
     (module := lightning_module()).net.a.data.zero_()  # so that starting afresh would show
     fit(folder, module, resume=folder / "saved.ckpt", precision="bf16-mixed", max_epochs=2)
     assert_close(weights(module.net), plainly(steps=4))
@@ -421,7 +419,6 @@ def transformers_on_ranks(folder):
         ("use bf16 or fp16", {"mixed_precision": "fp8"}),
         ("Choose another", {"optim": "lomo"}),
         ("Use a shared output_dir", {"save_on_each_node": True}),
-        ("send no buffers. Leave it out", {"ddp_broadcast_buffers": True}),
     ):
         with says(advice):
             trained(folder, changes=wrong)
@@ -470,7 +467,6 @@ def as_launched(case, folder):
         (0, accelerate_options),
         (0, accelerate_settings),
         (0, takes_turns),
-        (0, clips_some),
         (0, adds_a_group),
         (0, keeps_the_average),
         (0, loads_in_order),

@@ -112,7 +112,7 @@ def freezes():
     with card_of(6):
         assert "or freezing weights, also help: halfstep.estimate gives the bytes" in refusal(run)
         run.freeze("bcd")
-        assert halfstep.estimate(run.model).total <= 6 * SIZE
+        assert halfstep.estimate(run.model, **NARROW).total <= 6 * SIZE
         run.train_with()
 
 
@@ -169,7 +169,7 @@ def offloads(refuser):
         with limit(5), pytest.raises(MemoryError, match=r"leave offload out.*moments='packed' needs less") as caught:
             run.wrap(offload=True)
         assert "free host memory" in str(caught.value).lower()
-        assert (BUILD_AGAIN in str(caught.value)) == (refuser != "plan")  # pinning comes after the weights were cast
+        caught.match("as they were" if refuser == "plan" else BUILD_AGAIN)  # pinning comes after the weights were cast
         if refuser != "plan":
             run = Run()
         with limit(size):
@@ -238,8 +238,9 @@ def no_room_for_state():
 
 
 def builds_again():
-    with no_room_for_state(), says("Wrapping ran out", "moments='packed'", BUILD_AGAIN):
+    with no_room_for_state(), says("Wrapping ran out", "moments='packed'") as caught:
         Run().wrap()
+    caught.match(BUILD_AGAIN)
     Run().train_with(**PACKED)
 
 
@@ -260,8 +261,8 @@ def test_what_was_trained_goes_on_after_training_more_ran_out(ranks):
     ranks.run(0, trains_no_more, device="cuda")
 
 
-def parks_again():
-    run = Run().wrap()
+def parks_again(storage):
+    run = Run().wrap(storage=storage)
     run.train()
     move, moved = Buffer.move, []
 
@@ -281,5 +282,6 @@ def parks_again():
         run.train()
 
 
-def test_a_block_that_could_not_be_left_is_entered_again(ranks):
-    ranks.run(0, parks_again, device="cuda")
+@pytest.mark.parametrize("storage", ["auto", "master"])
+def test_a_block_that_could_not_be_left_is_entered_again(ranks, storage):
+    ranks.run(0, parks_again, storage, device="cuda")

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from following import Pair, momentum, probe, quietly, says, warns, wrap
+from following import Pair, momentum, probe, quietly, says, wrap
 from reference import assert_close, assert_equal, masters, weights
 from torch import nn, optim
 
@@ -27,7 +27,7 @@ def test_amsgrad_is_turned_off_or_keeps_fp32_moments():
 
 
 def test_unusual_betas_are_changed_or_keep_fp32_moments():
-    with warns("Use betas such as (0.9, 0.999)", '"moments": "fp32"'):
+    with says("Use betas such as (0.9, 0.999)", '"moments": "fp32"'):
         Pair(rule=adam(betas=(0.99, 0.5)), moments="packed")
     first_step_is_right(adam(betas=(0.9, 0.999)))
     first_step_is_right(adam(betas=(0.99, 0.5), moments="fp32"))

@@ -86,7 +86,9 @@ def editing(rank, folder):
     with says("Make the same edit on every rank", "inside opt.temporary_weights()"):
         pair.opt.minimize(pair.loss())
     fill(pair.model, 2)
-    fill(pair.plain, 2)
+    edited = pair.opt.full_param(pair.model.b)
+    assert (edited - 2).abs().max() <= 2**-7  # the low bits that stay
+    pair.plain.b.data.copy_(edited)
     pair.opt.zero_grad()
     pair.train(1)
     with pair.opt.temporary_weights():

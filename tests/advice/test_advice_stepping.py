@@ -6,6 +6,7 @@ import pytest
 import torch
 from following import Pair, momentum, one_group, probe, quietly, says, warns, wrap
 from reference import Probe, assert_close, assert_equal, masters, weights
+from small import rank_and_world
 
 import halfstep
 
@@ -97,7 +98,8 @@ def after_backward(call):
 
 
 def gradient_read(pair):
-    (want,) = torch.autograd.grad(pair.loss_of(pair.plain, 0), pair.plain.a)
+    world = rank_and_world()[1]
+    (want,) = torch.autograd.grad(sum(pair.loss_of(pair.plain, rank) for rank in range(world)) / world, pair.plain.a)
     assert_equal(pair.opt.full_grad(pair.model.a), want)
     assert pair.opt.grad_norms()["a"] == pytest.approx(want.norm().item())
     pair.opt.clip_grad_norm(0.1)
@@ -154,13 +156,8 @@ MISTAKES = {
                       [step]),
     "unscaled": ("opt.backward(loss), or opt.scale(loss).backward()", plain_backward, [minimize, scaled_backward]),
     "failed backward": ("call zero_grad() on every rank", failure_ignored, [failure_cleared]),
-    "replaced gradient": ("with p.register_hook, or with opt.clip_grad_norm", gradient_replaced,
-                          [gradient_hooked, clipped]),
     "early clip": ("Clip after the last backward, or call step() or zero_grad() first", clipped_early,
                    [stepped_after_clip, discarded_and_redone]),
-    "placeholder": ("opt.full_grad(p) or opt.grad_norms(), and clip with opt.clip_grad_norm",
-                    after_backward(lambda p: torch.nn.utils.clip_grad_norm_(p.model.parameters(), 0.1)),
-                    [gradient_read]),
     "stranger": ("Pass one of model.parameters() itself", after_backward(lambda p: p.opt.full_grad(p.model.a.data)),
                  [gradient_read]),
     "stock step": ("Call step() on the halfstep.Optimizer", after_backward(lambda p: p.stock.step()), [step]),
@@ -173,14 +170,32 @@ MISTAKES = {
 }  # fmt: skip
 
 
-@pytest.mark.parametrize(("advice", "mistake", "ways"), MISTAKES.values(), ids=MISTAKES)
-def test_the_loop_goes_on_as_advised(advice, mistake, ways):
+MISTAKES_ON_RANKS = {
+    "replaced gradient": ("with p.register_hook, or with opt.clip_grad_norm", gradient_replaced,
+                          [gradient_hooked, clipped]),
+    "placeholder": ("opt.full_grad(p) or opt.grad_norms() on every rank",
+                    after_backward(lambda p: p.model.a.grad.norm()), [gradient_read]),
+}  # fmt: skip
+
+
+def goes_on(name):
+    advice, mistake, ways = (MISTAKES | MISTAKES_ON_RANKS)[name]
     for way in ways:
         pair = Pair(**SCALED).train(1)
         with says(advice):
             mistake(pair)
         pair.check(way(pair))
         pair.train(1)
+
+
+@pytest.mark.parametrize("name", MISTAKES)
+def test_the_loop_goes_on_as_advised(name):
+    goes_on(name)
+
+
+@pytest.mark.parametrize("name", MISTAKES_ON_RANKS)
+def test_the_loop_goes_on_as_advised_on_two_ranks(ranks, name):
+    ranks.run(2, goes_on, name)
 
 
 def test_a_step_without_gradients_wants_a_backward():
@@ -282,21 +297,17 @@ def undone(opt, b):
         b.mul_(3)
 
 
-def test_small_edits_of_a_frozen_weight_stay_as_advised():
-    with warns("Name it in keep_fp32, or use storage='fp32'", "inside opt.temporary_weights()"):
-        drift(True, nudge)
+def test_small_edits_of_a_frozen_weight_stay():
     with quietly():
-        for settings in ({"keep_fp32": ["b"]}, {"storage": "fp32"}):
+        for settings in ({"storage": "auto"}, {"keep_fp32": ["b"]}, {"storage": "fp32"}):
             assert_equal(drift(True, nudge, **settings), torch.full((64,), 40 * 2.0**-12))
         assert_equal(drift(True, undone), torch.zeros(64))
 
 
-def test_small_updates_survive_habitual_edits_as_advised():
-    with warns("inside opt.temporary_weights()", "use storage='fp32'"):
-        drift(False, shift)
+def test_small_updates_survive_habitual_edits():
     with quietly():
         assert_equal(drift(False, undone), torch.full((64,), 40 * 2.0**-12))
-        assert_equal(drift(False, shift, storage="fp32"), torch.full((64,), 40 * (2.0**-6 + 2.0**-12)))
+        assert_equal(drift(False, shift, storage="auto"), torch.full((64,), 40 * (2.0**-6 + 2.0**-12)))
 
 
 def test_unwrap_works_after_the_step_whose_closure_it_was_refused_in():

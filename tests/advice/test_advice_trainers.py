@@ -64,8 +64,6 @@ def lightning(folder):
     for advice, wrong, right, want in (
         ("Use Trainer(gradient_clip_val=)", {"options": {"max_grad_norm": 0.1}}, clip, plainly(0.1)),
         ("Use Trainer(precision=)", {"options": {"precision": "bf16"}}, mixed, plainly()),
-        ("Clip by 'norm'", clip | {"gradient_clip_algorithm": "value"}, clip | {"gradient_clip_algorithm": "norm"},
-         plainly(0.1)),
         ("Return one from configure_optimizers", {"rule": lambda _: None}, {}, plainly()),
         ("Give it the stock one", {"rule": wrap}, {}, plainly()),
         ("Leave it out", {"options": {"find_unused_parameters": True}}, {}, plainly()),
@@ -83,11 +81,11 @@ def lightning(folder):
     # Three roundings to bf16, of weights below 4.
     assert_close(fit(options={"storage": "stochastic"}, **mixed), plainly(), 3 * 2.0**-7)
 
-    with says("Use Strategy(storage='fp32'), without overlap_gather"):
-        fit(**averaged)
+    with says("Leave out storage, autocast and overlap_gather"):
+        fit(options={"storage": "master"}, **averaged)
     start = weights(probe())
     mean = {name: (start[name] - 0.25 * GRADIENTS[name] + last) / 2 for name, last in plainly().items()}
-    assert_close(fit(options={"storage": "fp32"}, **averaged), mean)
+    assert_close(fit(**averaged), mean)
 
 
 def transformers(folder):
@@ -148,7 +146,6 @@ def accelerate(_):
     for advice, wrong, right, want in (
         ("Use Accelerator(mixed_precision=)", {"options": {"precision": "bf16"}}, bf16, plainly()),
         ("Use accelerator.clip_grad_norm_", {"options": {"max_grad_norm": 0.1}}, by_norm, plainly(0.1)),
-        ("Use clip_grad_norm_", {"clip": lambda ours, params: ours.clip_grad_value_(params, 1)}, by_norm, plainly(0.1)),
         ("Give the optimizer to prepare()", {"prepares": "model"}, {}, plainly()),
         ("every model that it trains to prepare()", {"prepares": "optimizer"}, {}, plainly()),
         ("halfstep_options={'autocast': False}", bf16 | {"kwargs_handlers": [AutocastKwargs(enabled=False)]},

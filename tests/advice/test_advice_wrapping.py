@@ -110,11 +110,6 @@ WARNINGS = {
         {"rule": own},
         [{"rule": own, "update_scope": scope} for scope in ("element", "parameter", "model")],
     ),
-    "in no group": (
-        ("Freeze it or", "pass both optimizers as a list"),
-        {"rule": only_a},
-        [{"rule": only_a, "frozen": True}, {"rule": optimizer_each, "plain_rule": one_group}],
-    ),
     "fp16 wire": (
         ("Use torch.bfloat16, or pass loss_scale=halfstep.LossScale()",),
         {"reduce_dtype": torch.float16},
@@ -127,11 +122,20 @@ WARNINGS = {
 def test_a_warning_goes_once_heeded(advice, wrong, ways):
     with warns(*advice):
         Pair(**wrong)
-    for way in map(dict, ways):
-        model = probe()
-        model.b.requires_grad_(not way.pop("frozen", False))
+    for way in ways:
         with quietly():
-            Pair(model, **way).train()
+            Pair(**way).train()
+
+
+def test_a_second_optimizer_joins_the_list_or_its_parameter_is_frozen():
+    scaled = {"precision": "fp16", "loss_scale": 8}
+    pair = Pair(rule=only_a, **scaled)
+    pair.opt.backward(pair.loss())
+    with says("pass both optimizers to the wrapper as a list", "Otherwise freeze it"):
+        momentum([pair.model.b]).step()
+    Pair(rule=optimizer_each, plain_rule=one_group, **scaled).train()
+    freeze_b(model := probe())
+    Pair(model, only_a, **scaled).train()
 
 
 def steps_as_plain(model, x, rule=one_group, wrap=wrap):
@@ -226,19 +230,6 @@ def test_separate_modules_take_separate_wrappers():
     assert_equal(weights(first.train().model), weights(second.train().model))
 
 
-def test_unwrapping_keeps_what_a_dropped_wrapper_loses():
-    pair = Pair().train()
-    del pair.opt
-    with warns("call unwrap() on the wrapper first"):
-        wrap(pair.model, pair.stock)
-    pair = Pair().train()
-    pair.opt.unwrap()
-    del pair.opt
-    with quietly():
-        pair.opt = wrap(pair.model, pair.stock)
-    pair.train()
-
-
 @pytest.mark.filterwarnings("ignore:.*torch.jit")
 def test_the_plain_module_stands_in_for_torchscript():
     model, x = nn.Linear(3, 2), torch.ones(2, 3)
@@ -270,10 +261,18 @@ class Picky(optim.SGD):
     ],
     ids=["groups", "state", "attributes"],
 )
-def test_an_optimizer_tells_parameters_apart_as_advised(picks):
-    stock = Picky(model := probe(), picks)
-    stock.chosen = [model.b]
-    with warns("by their groups, by `state`, or by attributes on them"):
-        wrap(model, stock, update_scope="parameter")
+def test_an_optimizer_tells_stand_ins_apart(picks):
     with quietly():
         Pair(rule=lambda model: Picky(model, picks), update_scope="parameter").train()
+
+
+@pytest.mark.filterwarnings("ignore:halfstep does not know")
+def test_an_optimizer_that_remembers_parameters_is_left_unsharded():
+    def remembering(model):
+        stock = Picky(model, lambda self, group, p: p in self.chosen)
+        stock.chosen = {model.b}
+        return stock
+
+    with says("Leave update_scope and zero_stage out"):
+        Pair(model := probe(), remembering, update_scope="parameter")
+    Pair(model, remembering).train()

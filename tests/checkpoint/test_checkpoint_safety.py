@@ -480,14 +480,6 @@ def test_unusual_tensors_travel_in_small_pieces(tmp_path):
     assert_equal(fresh.export(), opt.export())
 
 
-def test_a_save_says_what_it_leaves_out_of_the_models_state_dict(tmp_path):
-    model = Probe(**SHAPES)
-    opt = halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16", storage="master")
-    model.register_state_dict_post_hook(lambda module, state, *_: state.update(calibration=torch.ones(1)))
-    with pytest.warns(UserWarning, match=r"leaves out 'calibration'.*get_extra_state"):
-        opt.save(tmp_path)
-
-
 def save_a_probe(path):
     model = Probe(a=(512,))
     halfstep.Optimizer(model, torch.optim.AdamW(model.parameters()), precision="bf16", storage="master").save(path)

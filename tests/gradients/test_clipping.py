@@ -40,16 +40,13 @@ def mass_in_one_shard():
     start, opt = weights(model), sgd(model, zero_stage=2)
     gradient = torch.cat([torch.full((32,), 10.0), torch.full((32,), 1e-3)])
     opt.backward(model(w=gradient))
-    for helper in (nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_):
-        with pytest.raises(RuntimeError, match=r"opt\.clip_grad_norm"):
-            helper(model.parameters(), 1.0)
     assert_close(opt.clip_grad_norm(1.0), gradient.norm())
     assert_close(opt.full_grad(model.w), gradient)
     opt.step()
     assert_close(weights(model), {"w": start["w"] - gradient / gradient.norm()})
 
 
-def test_the_clip_sees_every_shard_and_torchs_helper_is_refused(ranks):
+def test_the_clip_sees_every_shard(ranks):
     ranks.run(2, mass_in_one_shard)
 
 

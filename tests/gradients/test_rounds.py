@@ -72,8 +72,15 @@ def play(opt, model, events, key):
         elif kind == "clear one":
             getattr(model, detail).grad = None
             sums.pop(detail, None)
+        elif kind == "zero in place":
+            # Zeros are a gradient. A rank that has run no backward still shows those of the last step.
+            dist.all_reduce(shown := torch.tensor([int(getattr(model, name).grad is not None) for name in SHAPES]))
+            model.zero_grad(set_to_none=False)
+            zeros = {name: torch.zeros(shape) for (name, shape), count in zip(SHAPES.items(), shown) if count}
+            assert sums.keys() <= zeros.keys()
+            sums = zeros
         else:
-            opt.zero_grad() if kind == "opt.zero_grad" else model.zero_grad(set_to_none=kind == "model.zero_grad")
+            (opt if kind == "opt.zero_grad" else model).zero_grad()
             sums = {}
     return sums
 

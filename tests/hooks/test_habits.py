@@ -1,7 +1,6 @@
 """Each habit of a PyTorch loop works, or fails with a message that says what to call instead."""
 
 import copy
-import warnings
 from collections import defaultdict
 from functools import partial
 from itertools import product
@@ -114,14 +113,18 @@ def loading_weights_after_wrapping(stage):
 
 
 def editing_weights(stage):
+    def follow(name):
+        """Edited elements keep their low bits: up to half a unit in the last place of 0.5."""
+        master = run.opt.full_param(run.model.get_parameter(name))
+        assert (master - 0.5).abs().max() <= 2**-9
+        run.plain.get_parameter(name).data.copy_(master)
+        run.train(1)
+
     run = Run(stage).train()
-    for model in run.models:
-        nn.init.constant_(model.a, 0.5)
-    run.train(1)
-    for model in run.models:
-        model.b.data.fill_(0.25)
-    run.opt.sync_masters()
-    run.train(1)
+    nn.init.constant_(run.model.a, 0.5)
+    follow("a")
+    run.model.b.data.fill_(0.5)
+    follow("b")
 
 
 def freezing_and_unfreezing(stage):
@@ -166,14 +169,12 @@ def using_the_values_of_p_grad(stage):
     run = Run(stage)
     run.opt.backward(run.loss())
     uses = [
-        lambda: nn.utils.clip_grad_norm_(run.model.parameters(), 0.5),
-        lambda: nn.utils.clip_grad_value_(run.model.parameters(), 0.5),
         lambda: run.model.a.grad.norm(),
         lambda: run.model.a.grad.data.mul_(2),
         lambda: dist.all_reduce(run.model.a.grad),
     ]
     for use in uses:
-        with pytest.raises(RuntimeError, match=r"opt.full_grad\(p\).*opt.clip_grad_norm"):
+        with pytest.raises(RuntimeError, match=r"opt.full_grad\(p\).*clip_grad_norm_"):
             use()
     assert_close(run.opt.full_grad(run.model.a), run.plain.a.grad)
     run.opt.clip_grad_norm(0.5)
@@ -340,23 +341,19 @@ def different_questions_on_different_ranks(stage):
 
 
 def leaving_a_parameter_out(stage):
-    with pytest.warns(UserWarning, match="'b' requires a gradient but is in no parameter group"):
-        Run(stage, held="ac")
-    with warnings.catch_warnings(action="error"):
-        Run(stage, frozen=["b"], held="ac")
+    run = Run(stage, held="ac").train()
+    with pytest.raises(RuntimeError, match=r"'b' is in no parameter group.*freeze it"):
+        run.model.b.grad.norm()
+    assert Run(stage, frozen=["b"], held="ac").train().model.b.grad is None
 
 
 def a_running_average_in_frozen_weights(stage):
-    def average(run):
-        for _ in range(5):
-            run.opt.minimize(run.loss())
-            run.model.b.lerp_(torch.ones_like(run.model.b), 1e-3)
-
-    with pytest.warns(UserWarning, match="'b' is frozen.*keep_fp32") as caught:
-        average(Run(stage, frozen=["b"]))
-    assert len(caught) == 1
-    with warnings.catch_warnings(action="error"):
-        average(Run(stage, frozen=["b"], keep_fp32=["b"]))
+    for settings in ({"storage": "auto"}, {"keep_fp32": ["b"]}):
+        run = Run(stage, frozen=["b"], **settings)
+        for _ in range(3):
+            for model in run.models:
+                model.b.lerp_(torch.ones_like(model.b), 1e-3)
+            run.train(1)
 
 
 def a_loss_of_one_element_with_its_gradient(stage):

@@ -1,9 +1,9 @@
-"""An edit that is undone leaves no trace, by whatever route it came and went. Neither does a cast."""
+"""An edit that is undone leaves no trace, if it came and went by loads or by edits. Neither does a cast."""
 
 import copy
 import functools
+import itertools
 import signal
-import warnings
 from unittest import mock
 
 import harness
@@ -65,14 +65,12 @@ def by_assignment(model, values):
 
 LOOKS = {
     "nothing": lambda model, opt: None,
-    "sync_masters": lambda model, opt: opt.sync_masters(),
     "full_param": lambda model, opt: masters(opt, model),
     "export": lambda model, opt: opt.export(),
     "state_dict": lambda model, opt: opt.state_dict(),
     "gradient": lambda model, opt: (opt.backward(loss(model, 9)), opt.grad_norms(), opt.zero_grad()),
 }
-OUT = {route.__name__: route for route in (by_load, by_copy, by_data, by_assignment)}
-IN = OUT | {"by_wide_load": by_wide_load}
+WAYS = [(by_load, by_load), (by_wide_load, by_load), *itertools.product((by_copy, by_data, by_assignment), repeat=2)]
 
 
 def in_and_out(sample):
@@ -80,11 +78,11 @@ def in_and_out(sample):
     for case in sample:
 
         def validate(model, opt, case=case):
-            kept = copy.deepcopy(model.state_dict())
+            kept, (way_in, way_out) = copy.deepcopy(model.state_dict()), WAYS[case["ways"]]
             # Some weights stay as they are, as in an average that has converged for them.
-            IN[case["way_in"]](model, {name: value * (1 - 0.1 * (value.ndim - 1)) for name, value in kept.items()})
+            way_in(model, {name: value * (1 - 0.1 * (value.ndim - 1)) for name, value in kept.items()})
             LOOKS[case["look"]](model, opt)
-            OUT[case["way_out"]](model, kept)
+            way_out(model, kept)
 
         options = {key: case[key] for key in ("precision", "zero_stage", "overlap_gather")}
         assert_equal(trained(validate, **options), undisturbed(**options))
@@ -93,18 +91,18 @@ def in_and_out(sample):
 @pytest.mark.parametrize("world", [0, 2])
 def test_other_weights_in_and_out_leave_no_trace_and_no_copy(ranks, world):
     options = {"precision": ["bf16", "fp16"], "zero_stage": [0, 1, 2], "overlap_gather": [False, True]}
-    sample = cases(way_in=list(IN), way_out=list(OUT), look=list(LOOKS), **options)
+    sample = cases(ways=list(range(len(WAYS))), look=list(LOOKS), **options)
     ranks.run(world, in_and_out, sample, timeout=180)
 
 
 def undone_in_one_ranks_part():
-    """Only the first row's owner can see that the load was undone, and `state_dict` has it look alone."""
+    """The loads change only the first row, which one rank owns."""
 
     def validate(model, opt):
         kept = copy.deepcopy(model.state_dict())
         (other := model[0].weight.detach().float())[0] /= 2
         model.load_state_dict({"0.weight": other}, strict=False)
-        by_copy(model, kept)
+        by_load(model, kept)
         opt.state_dict()
 
     for precision in ("bf16", "fp16"):
@@ -112,7 +110,7 @@ def undone_in_one_ranks_part():
         assert_equal(trained(validate, **options), trained(**options))
 
 
-def test_what_one_rank_saw_undone_is_undone_on_all(ranks):
+def test_a_load_that_changes_one_ranks_part_is_undone_on_all(ranks):
     ranks.run(2, undone_in_one_ranks_part)
 
 
@@ -133,6 +131,11 @@ def up_and_back_to_the_same_memory(model, opt):
         p.data = home
 
 
+def zeroed_and_up_and_back(model, opt):
+    opt.zero_grad(set_to_none=False)
+    up_and_back_to_the_same_memory(model, opt)
+
+
 def shared(model, opt):
     opt.wait_for_params()
     model.share_memory()
@@ -151,12 +154,26 @@ def casts(precision):
         for cast in (up_and_back, one_layer_up_and_back, shared, evaluated_in_fp64):
             assert_equal(trained(cast, cast, precision=precision, zero_stage=stage), expected)
         unfused = {"precision": precision, "zero_stage": stage, "fuse_wgrad": False}  # fused, a product may stay fp32
-        assert_equal(trained(up_and_back_to_the_same_memory, **unfused), trained(**unfused))
+        for cast in (up_and_back_to_the_same_memory, zeroed_and_up_and_back):
+            assert_equal(trained(cast, **unfused), trained(**unfused))
 
 
 @pytest.mark.parametrize(("world", "precision"), [(0, "fp16"), (2, "bf16"), (0, "fp32")])
 def test_a_cast_that_is_undone_loses_no_gradient(ranks, world, precision):
     ranks.run(world, casts, precision)
+
+
+def test_an_unseen_cast_within_a_window_is_refused_and_the_next_window_is_right():
+    model = Probe(w=(2,))
+    opt = sgd(model, precision="fp16", loss_scale=8)
+    opt.backward(model(w=1.0))
+    up_and_back_to_the_same_memory(model, opt)
+    with pytest.raises(RuntimeError, match=r"'w' was given another type.*zero_grad\(\)"):
+        opt.backward(model(w=1.0))
+    opt.zero_grad()
+    for _ in range(2):
+        opt.backward(model(w=1.0))
+    assert opt.full_grad(model.w).tolist() == [2, 2]
 
 
 def off_the_card_and_back():
@@ -283,30 +300,6 @@ def add_and_subtract(model, opt):
             p.add_(noise := torch.randn_like(p)).sub_(noise)
 
 
-def clamp_and_prune(model, opt):
-    with torch.no_grad():
-        for p in model.parameters():
-            p.clamp_(-0.01, 0.01).view(-1)[::2] = 0
-
-
-def temporarily(model, opt):
-    with opt.temporary_weights():
-        add_and_subtract(model, opt)
-
-
-@pytest.mark.parametrize("precision", ["bf16", "fp16"])
-@pytest.mark.parametrize(("edit", "count"), [(add_and_subtract, 1), (clamp_and_prune, 0), (temporarily, 0)])
-def test_rewriting_weights_step_after_step_warns_once(precision, edit, count):
-    model = mlp()
-    model[0].bias.requires_grad_(edit is not temporarily)
-    opt = sgd(model, lr=0.1, precision=precision, loss_scale=None)
-    with warnings.catch_warnings(record=True, action="always") as seen:
-        for step in range(9):
-            opt.minimize(loss(model, step))
-            edit(model, opt)
-    assert ["temporary_weights" in str(warning.message) for warning in seen] == [True] * count
-
-
 def anything_temporarily(precision, stage):
     def meddle(model, opt):
         with opt.temporary_weights():
@@ -360,19 +353,23 @@ def swapped_pointers(precision):
         assert_equal(trained(validate, precision=precision)[0], expected)
 
 
-@pytest.mark.skipif(torch.__version__ < "2.12", reason="it warns instead")
+@pytest.mark.skipif(torch.__version__ < "2.12", reason="it raises instead")
 @pytest.mark.parametrize(("world", "precision"), [(0, "fp16"), (0, "fp32"), (2, "bf16")])
 def test_a_backup_that_is_the_weights_own_memory_keeps_its_values(ranks, world, precision):
     ranks.run(world, swapped_pointers, precision)
 
 
-def test_where_torch_cannot_keep_such_a_backup_it_warns_and_a_clone_works():
+def test_where_torch_cannot_keep_such_a_backup_it_raises_and_a_clone_works():
     model = nn.Linear(2, 2, bias=False)
     opt = sgd(model)
     alias, clone = model.weight.data, model.weight.data.clone()
     model.weight.data = alias + 1
-    with mock.patch("halfstep._hooks.homes.rehouse_aliases", return_value=False), pytest.warns(match="Keep a clone"):
-        opt.export()
+    with mock.patch("halfstep._hooks.homes.rehouse_aliases", return_value=False):
+        with pytest.raises(RuntimeError, match="Keep a clone"):
+            opt.export()
+        assert alias.equal(clone)
+    del alias
+    assert opt.full_param(model.weight).equal(clone + 1)
     model.weight.data = clone.clone()
     assert opt.full_param(model.weight).equal(clone)
 

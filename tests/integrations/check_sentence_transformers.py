@@ -4,6 +4,7 @@ import torch
 import torch.distributed as dist
 from downstream import WORDS, assert_same, offline, sentences, settings, start, tokenizer, train
 from scripted import has_low_bits
+from small import NARROW
 
 
 def encoder(folder):
@@ -25,7 +26,7 @@ def encoder(folder):
     return SentenceTransformer(modules=parts, device="cpu")
 
 
-def build(ours, folder, name, classify=False, **changes):
+def build(ours, folder, name, classify=False, options=None, **changes):
     import datasets
     import sentence_transformers as st
     from sentence_transformers.sentence_transformer import losses
@@ -36,7 +37,8 @@ def build(ours, folder, name, classify=False, **changes):
     data = datasets.Dataset.from_dict(columns | ({"label": [0, 1, 2, 1] * 4} if classify else {}))
     loss = losses.SoftmaxLoss(model, 8, 3) if classify else losses.MultipleNegativesRankingLoss(model)
     kind = start(st.SentenceTransformerTrainer)[ours]
-    return kind(model=model, args=args, train_dataset=data, eval_dataset=data, loss=loss)
+    keywords = {"halfstep_options": options} if ours else {}
+    return kind(model=model, args=args, train_dataset=data, eval_dataset=data, loss=loss, **keywords)
 
 
 def equals_stock(folder):
@@ -61,7 +63,7 @@ def keeps_the_masters(folder):
             masters[state.global_step] = optimizer.export(rank0_only=False)
 
     best = dict(eval_strategy="steps", eval_steps=1, save_steps=1, load_best_model_at_end=True, greater_is_better=True)
-    trainer = build(True, folder, "ours", bf16=True, **best)
+    trainer = build(True, folder, "ours", bf16=True, options=NARROW, **best)
     trainer.add_callback(Watch)
     got = train(trainer)
     assert trainer.state.best_global_step < 3 and has_low_bits(got["2.linear.weight"])
@@ -89,8 +91,8 @@ def softmax_alone(folder):
 
 
 def softmax_on_two(folder):
-    got = classifies(True, folder, "ours", bf16=True)
-    resumed = classifies(True, folder, "on", folder / "ours" / "checkpoint-2", bf16=True)
+    got = classifies(True, folder, "ours", bf16=True, options=NARROW)
+    resumed = classifies(True, folder, "on", folder / "ours" / "checkpoint-2", bf16=True, options=NARROW)
     torch.testing.assert_close(resumed, got, rtol=0, atol=0)
     return got
 

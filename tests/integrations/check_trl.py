@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from downstream import WORDS, assert_same, offline, sentences, settings, start, tokenizer, train
+from small import NARROW
 
 NAMES = ("stock", "ours")
 KEYS = {"SFT": (), "DPO": ("rewards/margins", "rewards/chosen"), "GRPO": ("kl",)}
@@ -78,9 +79,10 @@ def no_margin(folder, case):
     import peft
 
     changes = {
-        "reference": {},
-        "precomputed": {"precompute_ref_log_probs": True},
-        "stage 3": {"keywords": {"halfstep_options": {"zero_stage": 3}}},
+        "default": {},
+        "reference": {"keywords": {"halfstep_options": NARROW}},
+        "precomputed": {"keywords": {"halfstep_options": NARROW}, "precompute_ref_log_probs": True},
+        "stage 3": {"keywords": {"halfstep_options": NARROW | {"zero_stage": 3}}},
         "without autocast": {"keywords": {"halfstep_options": {"autocast": False}}},
         "LoRA": {"keywords": {"peft_config": peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"])}},
     }[case]
@@ -93,14 +95,23 @@ def no_margin(folder, case):
         torch.testing.assert_close({key: got[key] for key in before}, dict(before), rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("case", ["reference", "precomputed", "stage 3", "without autocast", "LoRA"])
+@pytest.mark.parametrize("case", ["default", "reference", "precomputed", "stage 3", "without autocast", "LoRA"])
 def test_dpo_in_bf16_gives_equal_models_a_margin_of_exactly_0(ranks, tmp_path, case):
     ranks.run(2, offline, no_margin, tmp_path, case, timeout=280)
 
 
 def no_divergence(folder):
     """Completions are short: TRL trims the padding of longer ones for the policy alone, so kernels round apart."""
-    got = run("GRPO", True, folder, "ours", bf16=True, save_strategy="no", max_completion_length=4)
+    got = run(
+        "GRPO",
+        True,
+        folder,
+        "ours",
+        keywords={"halfstep_options": NARROW},
+        bf16=True,
+        save_strategy="no",
+        max_completion_length=4,
+    )
     first, *later = got["kl"].tolist()
     assert first == 0 and min(later) > 0
 

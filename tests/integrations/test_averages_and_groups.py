@@ -30,8 +30,9 @@ def averaging_script(folder):
     optimizer.skip_norm_above = 50.0
     with optimizer.ema_weights(), pytest.raises(RuntimeError, match="Save it after the with block"):
         accelerator.save_state(folder)
-    with pytest.warns(UserWarning, match="starts again"):
-        optimizer.add_param_group(group)
+    before = list(optimizer.export(ema=True).values())
+    optimizer.add_param_group(group)
+    assert_equal(list(optimizer.export(ema=True).values())[: len(before)], before)
     assert optimizer.skip_norm_above == 50
     backward()
     optimizer.step()

@@ -10,6 +10,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from reference import assert_close, assert_equal
 from safetensors.torch import load_file
 from scripted import (
     Gan,
@@ -24,6 +25,7 @@ from scripted import (
     reset_accelerate,
     rows,
 )
+from small import NARROW
 from torch import nn
 
 import halfstep
@@ -90,7 +92,7 @@ def test_fp32_equals_accelerate_with_a_short_window_and_after_a_resume(ranks, tm
 
 def tracks(folder):
     expected, *_ = distil(folder / "stock", ours=False, mixed_precision="bf16")
-    got, accelerator, model = distil(folder / "ours", mixed_precision="bf16")
+    got, accelerator, model = distil(folder / "ours", mixed_precision="bf16", options=NARROW)
     assert_tracks(got, expected)
     assert model[0].weight.dtype == torch.bfloat16 and has_low_bits(got["model.0.weight"])
     assert torch.equal(got["teacher.0.weight"], expected["teacher.0.weight"])
@@ -103,11 +105,75 @@ def tracks(folder):
     files = [load_file(path / "model.safetensors") for path in (folder / "saved", folder / "ours" / "1")]
     torch.testing.assert_close([dict(model.state_dict()), *files], [masters] * 3, rtol=0, atol=0)
     assert "forward" not in vars(model)
-    assert_same(distil(folder / "on", folder / "ours" / "0", mixed_precision="bf16")[0], got, exactly=True)
+    assert_same(
+        distil(folder / "on", folder / "ours" / "0", mixed_precision="bf16", options=NARROW)[0], got, exactly=True
+    )
 
 
 def test_bf16_tracks_resumes_exactly_and_saves_the_masters(ranks, tmp_path):
     ranks.run(2, tracks, tmp_path, timeout=240)
+
+
+def clips():
+    def train(ours, clip):
+        accelerator, model = make(ours), mlp(0)
+        prepared, optimizer = accelerator.prepare(model, torch.optim.SGD(model.parameters(), 0.1, 0.9))
+        for x in batches(2):
+            accelerator.backward(error(prepared(x), x))
+            clip(accelerator, model)
+            optimizer.step()
+            optimizer.zero_grad()
+        return weights(accelerator, model=prepared)
+
+    for clip in (
+        lambda accelerator, model: accelerator.clip_grad_value_(model.parameters(), 0.05),
+        lambda accelerator, model: accelerator.clip_grad_norm_(model[0].parameters(), 0.05),
+    ):
+        assert_close(train(True, clip), train(False, clip))
+
+
+def test_clipping_by_value_and_clipping_a_subset_equal_accelerate(ranks):
+    ranks.run(2, clips, timeout=240)
+
+
+def keeps_types():
+    def train(dtype, wraps_again):
+        accelerator, model = make(mixed_precision="bf16", options={"ema_decay": 0.5}), mlp(0).to(dtype)
+        model, optimizer = accelerator.prepare(model, adamw(model.parameters()))
+        for step, x in enumerate(batches(3)):
+            if wraps_again and step == 2:
+                optimizer.add_param_group({"params": [loose := nn.Parameter(torch.ones(1))]})
+                assert loose.dtype == torch.float32
+            accelerator.backward(error(model(x), x))
+            optimizer.step()
+            assert model[0].weight.dtype == dtype
+        masters = [optimizer.full_param(p) for p in model.parameters()]
+        assert has_low_bits(masters[0])
+        return masters, list(optimizer.export(ema=True).values())[: len(masters)]
+
+    for dtype in (torch.float32, torch.bfloat16):
+        assert_equal(train(dtype, True), train(dtype, False))
+
+
+def test_a_model_keeps_its_type_masters_and_average_also_when_it_is_wrapped_again(ranks):
+    ranks.run(2, keeps_types, timeout=240)
+
+
+def buffers():
+    from accelerate.utils import DistributedDataParallelKwargs
+
+    for broadcasts in (True, False):
+        accelerator = make(kwargs_handlers=[DistributedDataParallelKwargs(broadcast_buffers=broadcasts)])
+        (model := mlp(0)).register_buffer("mark", torch.zeros(()))
+        model, optimizer = accelerator.prepare(model, adamw(model.parameters()))
+        model.mark += dist.get_rank()
+        accelerator.backward(model(rows(2)).sum())
+        optimizer.step()
+        assert model.mark == (0 if broadcasts else dist.get_rank())
+
+
+def test_buffers_follow_the_first_rank_unless_ddps_setting_says_otherwise(ranks):
+    ranks.run(2, buffers, timeout=240)
 
 
 def overflows(folder):
@@ -240,7 +306,7 @@ def test_a_group_added_on_the_way_trains_as_in_one_process_and_resumes(ranks, tm
 
 
 def other_members():
-    accelerator = make(mixed_precision="bf16", options={"keep_fp32": ["3"]})
+    accelerator = make(mixed_precision="bf16", options=NARROW | {"keep_fp32": ["3"]})
     first, second, gain = mlp(0, outputs=4), mlp(1), nn.Parameter(torch.ones(()))
     idle = mlp(dist.get_rank())
     optimizer = adamw([*first.parameters(), *second.parameters(), gain])
@@ -312,8 +378,6 @@ def refusals(folder):
     with pytest.raises(ValueError, match="join_uneven_inputs"):
         accelerator.join_uneven_inputs([model])
     accelerator.backward(model(x))
-    with pytest.raises(ValueError, match="clips all parameters together"):
-        accelerator.clip_grad_norm_(model.net[0].parameters(), 1.0)
     first.step()
     accelerator.backward(model(x))
     for optimizer in (first, second):

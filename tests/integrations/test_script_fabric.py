@@ -7,7 +7,9 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
+from reference import assert_close, weights
 from scripted import Gan, Muddled, adamw, assert_same, assert_tracks, batches, error, has_low_bits, mlp, rows
+from small import NARROW
 
 
 def launch(ours=True, options=None, **settings):
@@ -75,12 +77,12 @@ def tracks(folder, precision):
         return {"plugins": [MixedPrecision(precision, "cpu", torch.amp.GradScaler("cpu", 2**8, growth_interval=2))]}
 
     expected, *_ = train(folder / "stock", ours=False, **settings())
-    got, model, optimizer = train(folder / "ours", **settings())
+    got, model, optimizer = train(folder / "ours", options=NARROW, **settings())
     assert_tracks(got, expected)
     dtype, scale = (torch.bfloat16, 1) if precision == "bf16-mixed" else (torch.float16, 2**11)
     assert (model.module[0].weight.dtype, optimizer.loss_scale) == (dtype, scale)
     assert has_low_bits(got["model.0.weight"])
-    assert_same(train(folder / "on", folder / "ours" / "0", **settings())[0], got, exactly=True)
+    assert_same(train(folder / "on", folder / "ours" / "0", options=NARROW, **settings())[0], got, exactly=True)
 
 
 @pytest.mark.parametrize("precision", ["bf16-mixed", "16-mixed"])
@@ -136,6 +138,40 @@ def test_several_optimizers_equal_ddp_and_resume(ranks, tmp_path, script):
     ranks.run(2, several, tmp_path, script, timeout=240)
 
 
+def clips():
+    """Both optimizers share a wrapper, so each one's parameters are a subset of its."""
+
+    def clipped(ours, **limit):
+        fabric, net = launch(ours), Muddled()
+        model, *optimizers = fabric.setup(net, *net.optimizers())
+        for x in batches(2):
+            fabric.backward(model(x))
+            fabric.clip_gradients(model, optimizers[1], **limit)
+            for optimizer in optimizers:
+                optimizer.step()
+                optimizer.zero_grad()
+        return weights(net)
+
+    for limit in ({"clip_val": 0.05}, {"max_norm": 0.05}):
+        assert_close(clipped(True, **limit), clipped(False, **limit))
+
+
+def test_clipping_by_value_and_clipping_a_subset_equal_ddp(ranks):
+    ranks.run(2, clips, timeout=240)
+
+
+def stays_fp32():
+    fabric, net, x = launch(precision="bf16-mixed"), mlp(0), batches(1)[0]
+    model, optimizer = fabric.setup(net, adamw(net.parameters()))
+    fabric.backward(error(model(x), x))
+    optimizer.step()
+    assert {p.dtype for p in net.parameters()} == {torch.float32}
+
+
+def test_an_fp32_model_stays_fp32(ranks):
+    ranks.run(2, stays_fp32, timeout=240)
+
+
 def refusals():
     from lightning.pytorch.plugins import Precision
 
@@ -152,8 +188,6 @@ def refusals():
     model.zero_grad()
     optimizer = fabric.setup_optimizers(adamw(model.parameters()))
     fabric.backward(error(model(x), x) * torch.inf)
-    with pytest.raises(ValueError, match="Pass max_norm instead"):
-        fabric.clip_gradients(model, optimizer, clip_val=1.0)
     with pytest.raises(RuntimeError, match="Pass error_if_nonfinite=False"):
         fabric.clip_gradients(model, optimizer, max_norm=1.0)
     fabric.clip_gradients(model, optimizer, max_norm=1.0, error_if_nonfinite=False)

@@ -15,6 +15,7 @@ import torch
 import torch.distributed as dist
 from internals import nccl_branches
 from scripted import Gan, Muddled, adamw, batches, rows
+from small import NARROW
 from torch import nn
 
 import halfstep
@@ -314,12 +315,14 @@ def tracks(folder, precision):
             return scaler.get_scale() if (scaler := self.trainer.precision_plugin.scaler) else 1.0
 
     expected = fit(build("ddp", folder / "stock", **settings()), Scaled())
-    got = fit(build(it.Strategy(), folder, **settings()), module := Scaled())
+    got = fit(build(it.Strategy(**NARROW), folder, **settings()), module := Scaled())
     assert module.dtypes == {torch.bfloat16 if precision == "bf16-mixed" else torch.float16}
     for key in module.rows:
         tolerance = 0 if key.startswith(("lr", "scale")) else 0.05
         assert got[key].item() == pytest.approx(expected[key].item(), rel=tolerance), key
-    assert_same(fit(build(it.Strategy(), folder / "on", **settings()), Scaled(), folder / "epoch=0.ckpt"), got, True)
+    assert_same(
+        fit(build(it.Strategy(**NARROW), folder / "on", **settings()), Scaled(), folder / "epoch=0.ckpt"), got, True
+    )
     weight = module.net[0].weight
     assert not torch.equal(weight, weight.bfloat16().float())
     loaded = Scaled.load_from_checkpoint(folder / "epoch=1.ckpt")
@@ -331,9 +334,70 @@ def test_16_bits_track_resume_exactly_and_save_the_masters(ranks, tmp_path, prec
     ranks.run(2, tracks, tmp_path, precision, timeout=240)
 
 
+def clips(folder):
+    it = parts()
+
+    class Subset(it.Module):
+        def configure_gradient_clipping(self, optimizer, gradient_clip_val=None, gradient_clip_algorithm=None):
+            nn.utils.clip_grad_norm_(self.net[0].parameters(), gradient_clip_val)
+
+    class OneOfTwo(it.Manual):
+        """Both optimizers share a wrapper."""
+
+        def training_step(self, x, index):
+            self.manual_backward(it.Module.training_step(self, x, index))
+            self.clip_gradients(self.optimizers()[0], 0.05, "norm")
+            for optimizer in self.optimizers():
+                optimizer.step()
+                optimizer.zero_grad()
+
+        def on_before_optimizer_step(self, optimizer):
+            pass
+
+        def configure_optimizers(self):
+            return [torch.optim.SGD([p for p in self.parameters() if p.ndim == ndim], 0.05) for ndim in (1, 2)]
+
+    for module, settings in (
+        (it.Module, {"gradient_clip_val": 0.05, "gradient_clip_algorithm": "value"}),
+        (Subset, {"gradient_clip_val": 0.05}),
+        (OneOfTwo, {"gradient_clip_val": None, "accumulate_grad_batches": 1}),
+    ):
+        got, expected = (
+            without_stale_statistics(fit(build(strategy, folder, max_epochs=1, **settings), module()))
+            for strategy in (it.Strategy(), "ddp")
+        )
+        assert_same(got, expected)
+
+
+def test_clipping_by_value_and_clipping_a_subset_equal_ddp(ranks, tmp_path):
+    ranks.run(2, clips, tmp_path, timeout=240)
+
+
+def averages(folder):
+    it = parts()
+
+    class Exact(it.Module):
+        """Its gradients are the same in any precision."""
+
+        def loss(self, x):
+            return sum(p.float().square().sum() for p in self.parameters())
+
+    def run(strategy):
+        trainer = build(strategy, folder, [it.pl.callbacks.WeightAveraging()], precision="bf16-mixed", max_epochs=1)
+        result = fit(trainer, module := Exact())
+        assert module.dtypes == {torch.float32}
+        return result
+
+    assert_same(run(it.Strategy()), run("ddp"))
+
+
+def test_an_fp32_model_stays_fp32_and_its_weight_average_equals_ddps(ranks, tmp_path):
+    ranks.run(2, averages, tmp_path, timeout=240)
+
+
 def lean(folder):
     it, masters = parts(), {}
-    options = {"moments": "packed", "grad_dtype": torch.bfloat16, "offload": True}
+    options = NARROW | {"moments": "packed", "grad_dtype": torch.bfloat16, "offload": True}
 
     class Watched(it.Module):
         def on_train_batch_end(self, *_):
@@ -462,13 +526,12 @@ def refusals(folder):
     for name, settings in {
         "precision='bf16-true'": {"precision": "bf16-true"},
         "precision='64-true'": {"precision": "64-true"},
-        "gradient_clip_algorithm": {"gradient_clip_algorithm": "value"},
         "WeightAveraging": {"callbacks": [known.WeightAveraging()], "precision": "bf16-mixed"},
         "ModelPruning": {"callbacks": [known.ModelPruning("l1_unstructured")]},
         "ModelCheckpoint.*save_on_exception": {"callbacks": [known.ModelCheckpoint(folder, save_on_exception=True)]},
     }.items():
         with pytest.raises(ValueError, match=f"cannot honour {name}"):
-            fit(build(it.Strategy(), folder, **settings))
+            fit(build(it.Strategy(**NARROW), folder, **settings))
     for name, message in dict(max_grad_norm="gradient_clip_val", mesh="mesh cannot", static_graph="is not").items():
         with pytest.raises((TypeError, ValueError), match=message):
             it.Strategy(**{name: 1})

@@ -13,7 +13,8 @@ import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file
-from scripted import reset_accelerate
+from scripted import has_low_bits, reset_accelerate
+from small import NARROW
 
 import halfstep
 
@@ -185,14 +186,15 @@ def tracks_in_bf16(folder):
     stock, ours = start()
     expected, dtypes = outcome(trained(stock, folder / "stock", bf16=True)), set()
     watch = callback(on_step_end=lambda *_, model, **__: dtypes.add(model.dtype))
-    trainer = trained(ours, folder / "ours", bf16=True, keywords={"callbacks": [watch]})
+    narrow = {"halfstep_options": NARROW}
+    trainer = trained(ours, folder / "ours", bf16=True, keywords=narrow | {"callbacks": [watch]})
     got = outcome(trainer)
     assert dtypes == {torch.bfloat16} and trainer.model.dtype == torch.float32
     for key, tolerance in (("loss", 0.005), ("eval_loss", 0.005), ("grad_norm", 0.05), ("learning_rate", 0)):
         torch.testing.assert_close(got[key], expected[key], rtol=tolerance, atol=0)
     assert trainer.evaluate()["eval_loss"] == pytest.approx(float(got["eval_loss"][-1]), rel=1e-3)
 
-    resumed = trained(ours, folder / "resumed", bf16=True, resume=folder / "ours" / "checkpoint-4")
+    resumed = trained(ours, folder / "resumed", bf16=True, keywords=narrow, resume=folder / "ours" / "checkpoint-4")
     torch.testing.assert_close(outcome(resumed), got, rtol=0, atol=0)
 
     if dist.get_rank() == 0:
@@ -208,9 +210,46 @@ def test_bf16_tracks_resumes_exactly_and_saves_the_masters(ranks, tmp_path):
     ranks.run(2, tracks_in_bf16, tmp_path, timeout=240)
 
 
+def keeps_types(folder):
+    _, ours = start()
+    seen = []
+
+    def note(*_, model, optimizer, **__):
+        seen.append((model.dtype, optimizer.full_param(model.lm_head.weight)))
+
+    keywords = {"callbacks": [callback(on_step_begin=note, on_step_end=note)]}
+    for dtype in (torch.float32, torch.bfloat16):
+        seen.clear()
+        settings = dict(bf16=True, max_steps=1, warmup_steps=0, save_strategy="no")
+        trained(ours, folder, llama().to(dtype), keywords, **settings).train()
+        dtypes, (_, ended, began, _) = zip(*seen)
+        assert set(dtypes) == {dtype} and has_low_bits(ended) and began.equal(ended)
+
+
+def test_a_model_keeps_its_type_and_masters_also_when_it_is_trained_again(ranks, tmp_path):
+    ranks.run(0, keeps_types, tmp_path, timeout=240)
+
+
+def buffers(folder):
+    _, ours = start()
+
+    def mark(*_, model, **__):
+        model.mark.fill_(dist.get_rank())
+
+    for asked in (None, True, False):
+        (model := llama()).register_buffer("mark", torch.zeros(()))
+        keywords = {"callbacks": [callback(on_step_begin=mark)]}
+        trained(ours, folder, model, keywords, ddp_broadcast_buffers=asked, max_steps=1, save_strategy="no")
+        assert model.mark == (dist.get_rank() if asked is False else 0)
+
+
+def test_buffers_follow_the_first_rank_unless_ddp_broadcast_buffers_is_false(ranks, tmp_path):
+    ranks.run(2, buffers, tmp_path, timeout=240)
+
+
 def lean(folder):
     _, ours = start()
-    options, masters = {"moments": "packed", "grad_dtype": torch.bfloat16, "offload": True}, {}
+    options, masters = NARROW | {"moments": "packed", "grad_dtype": torch.bfloat16, "offload": True}, {}
     watch = callback(on_step_end=lambda *_, optimizer, **__: masters.update(optimizer.export()))
     settings = dict(bf16=True, keywords={"halfstep_options": options, "callbacks": [watch]})
     init = halfstep.Optimizer.__init__
@@ -340,7 +379,7 @@ def overflows(folder):
     skipped = []
     keywords = {
         "callbacks": [callback(on_step_end=lambda *_, optimizer, **__: skipped.append(optimizer.last_step.skipped))],
-        "halfstep_options": {"loss_scale": halfstep.LossScale(2**24, backoff_factor=2**-7)},
+        "halfstep_options": {"loss_scale": halfstep.LossScale(2**24, backoff_factor=2**-9)},
     }
     trainer = trained(ours, folder, fp16=True, keywords=keywords, save_strategy="no")
     assert skipped[0] and not skipped[-1]
@@ -363,10 +402,13 @@ def stops(folder):
 
     expected = trained(ours, folder / "roomy", bf16=True, max_steps=2)
     room = mock.patch("halfstep.integrations._wrapping._free_bytes", return_value=dist.get_rank() * 1e9)
-    with room, pytest.warns(UserWarning, match="does not fit"):
+    with room:
         cramped = trained(ours, folder / "cramped", bf16=True, max_steps=2)
-    assert expected.optimizer.state and not cramped.optimizer.state
+    with pytest.raises(RuntimeError, match="in shards"):
+        cramped.optimizer.state_dict()
     torch.testing.assert_close(outcome(cramped), outcome(expected), rtol=0, atol=0)
+    _, stock = halfstep.Optimizer(cramped.model, cramped.optimizer, precision="bf16").unwrap()
+    torch.testing.assert_close(stock.state_dict()["state"], expected.optimizer.state_dict()["state"], rtol=0, atol=0)
 
     def save_alone(*_, **__):
         if dist.get_rank() == 0:
@@ -375,7 +417,8 @@ def stops(folder):
         dist.barrier()
         raise InterruptedError
 
-    trainer = build(ours, folder / "alone", bf16=True, keywords={"callbacks": [callback(on_step_end=save_alone)]})
+    keywords = {"callbacks": [callback(on_step_end=save_alone)], "halfstep_options": NARROW}
+    trainer = build(ours, folder / "alone", bf16=True, keywords=keywords)
     with (
         mock.patch("halfstep.integrations._wrapping._PATIENCE", timedelta(seconds=0.2)),
         pytest.raises(InterruptedError),
@@ -398,7 +441,6 @@ def refusals(folder):
         mixed_precision="fp8",
         enable_jit_checkpoint=True,
         save_on_each_node=True,
-        ddp_broadcast_buffers=True,
     ).items():
         with mock.patch.object(args, name, value), pytest.raises(ValueError, match=f"cannot honour {name}"):
             ours(llama(), args)

@@ -76,8 +76,9 @@ def fill(model):
 def peak_and_estimate(depth, path):
     with torch.device("meta"):
         model = Net(partial(Block, hidden=128), depth, width=64)
-    expected = halfstep.estimate(model, ranks=2, zero_stage=3).total
+    expected = halfstep.estimate(model, ranks=2, zero_stage=3, **NARROW).total
     gc.collect()
+    gc.collect()  # what an earlier wrapper left with its stock optimizer is garbage only once that is gone
     torch.cuda.reset_peak_memory_stats()
     start = torch.cuda.memory_allocated()
     opt = wrap(model, init_weights=fill)

@@ -204,8 +204,12 @@ def with_habits():
     loss_of(model, 8)
     with torch.no_grad():
         model.row.zero_()
-    with pytest.warns(UserWarning, match="'row' was edited while .* the edit is lost"):
+    with pytest.raises(RuntimeError, match=r"'row' was edited while .* lost.*between a backward and the next forward"):
         twins.check()
+    twins.step()
+    for each in (model, twins.plain):
+        nn.init.constant_(each.row, 0.5)
+    twins.step()
     shard = twins.inner.param_groups[0]["params"][0]
     loss_of(model, 8)
     with torch.no_grad():

@@ -164,19 +164,21 @@ def test_two_models_train_in_two_threads():
 
 @pytest.mark.parametrize("kind", [torch.optim.AdamW, torch.optim.RMSprop])
 @pytest.mark.parametrize("wraps_again", [False, True])
-def test_a_dropped_wrapper_lets_go_and_says_once_that_the_state_went(kind, wraps_again):
+def test_a_dropped_wrapper_lets_go_and_leaves_its_state(kind, wraps_again):
     model = nn.Linear(2, 2)
     stock = kind(model.parameters())
-    attributes = set(vars(model)), set(vars(stock))
+    attributes = set(vars(model))
     halfstep.Optimizer(model, stock, precision="fp32").minimize(model(torch.ones(2)).sum())
-    assert not stock.state and (set(vars(model)), set(vars(stock)) - {"_opt_called"}) == attributes
+    assert len(stock.state) == 2 and set(vars(model)) == attributes
     before = weights(model)
-    with warnings.catch_warnings(record=True, action="always") as seen:
+    with warnings.catch_warnings(action="error"):
         opt = halfstep.Optimizer(model, stock, precision="fp32") if wraps_again else stock
         for _ in range(2):
             model(torch.ones(2)).sum().backward()
             opt.step()
-    assert ["unwrap()" in str(warning.message) for warning in seen] == [True]
+    if wraps_again:
+        opt.unwrap()
+    assert [state["step"] for state in stock.state.values()] == [3, 3]
     assert (model.bias < before["bias"]).all()
 
 

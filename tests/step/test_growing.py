@@ -176,11 +176,13 @@ def refusals(folder):
     assert not opt.full_param(model[1][0].weight).equal(before)
 
     opt.save(folder)
+    opt.minimize(loss_of(model, 0, rank))
+    expected = opt.full_param(model[1][0].weight)
     opt = halfstep.Optimizer(model := blocks(), stock(model, torch.optim.AdamW), precision="bf16", storage="master")
     opt.load(folder)
     model[1].requires_grad_(True)
-    with pytest.warns(UserWarning, match=r"unfreeze and add groups before load\(\)"):
-        opt.minimize(loss_of(model, 0, rank))
+    opt.minimize(loss_of(model, 0, rank))
+    assert_equal(opt.full_param(model[1][0].weight), expected)
     model[2].requires_grad_(bool(rank))
     with pytest.raises(RuntimeError, match="after unfreezing"):
         opt.minimize(loss_of(model, 0, rank))
@@ -229,18 +231,21 @@ def test_a_state_dict_follows_unfreezing_in_either_order():
     second.load_state_dict(state)
     assert_equal(weights(late), saved)
     late[2].requires_grad_(True)
-    with pytest.warns(UserWarning, match="was left out"):
-        second.minimize(loss_of(late, 1, 0))
+    second.minimize(loss_of(late, 1, 0))
+    assert_equal(weights(late), weights(model))
 
 
-def test_sync_masters_follows_unfreezing_where_no_forward_of_the_model_does():
+@pytest.mark.parametrize("part", [lambda net: net.forward, lambda net: net[2]], ids=["forward", "child"])
+@pytest.mark.parametrize("plain_backward", [True, False])
+def test_unfreezing_is_followed_where_the_model_itself_is_not_called(part, plain_backward):
     model, plain = blocks(), blocks()
     opt = halfstep.Optimizer(model, stock(model, torch.optim.AdamW), precision="fp32")
     reference = stock(plain, torch.optim.AdamW)
     for net in (model, plain):
         net[2].requires_grad_(True)
-    opt.sync_masters()
-    for net, optimizer in ((model, opt), (plain, reference)):
-        loss_of(net.forward, 0, 0).backward()
-        optimizer.step()
+    for step in range(2):
+        (torch.Tensor.backward if plain_backward else opt.backward)(loss_of(part(model), step, 0))
+        opt.step()
+        loss_of(part(plain), step, 0).backward()
+        stock_step(reference)
     assert_close(masters(opt, model), weights(plain))

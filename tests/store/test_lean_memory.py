@@ -78,9 +78,10 @@ def test_estimate_shards_over_ranks_and_counts_frozen_weights():
     model = stack("meta")
     lean = {"moments": "packed", "grad_dtype": torch.bfloat16}
     assert halfstep.estimate(model, ranks=2, zero_stage=2, **NARROW | lean).total == (2 + 6 / 2) * SIZE
-    assert halfstep.estimate(model, ranks=8, zero_stage=2).total == (2 + 14 / 8) * SIZE
+    assert halfstep.estimate(model, ranks=8, zero_stage=2, **NARROW).total == (2 + 14 / 8) * SIZE
     model[: LAYERS // 2].requires_grad_(False)
-    assert halfstep.estimate(model).total == (2 + 14) / 2 * SIZE
+    assert halfstep.estimate(model, **NARROW).total == (2 + 14) / 2 * SIZE
+    assert halfstep.estimate(model).total == (4 + 16) / 2 * SIZE
     with pytest.raises(ValueError, match="ranks must be"):
         halfstep.estimate(model, ranks=0)
 

@@ -166,12 +166,14 @@ def test_what_cannot_be_packed_is_refused_by_name_and_the_advice_works():
         train(model, opt, range(1))
 
 
-def test_betas_whose_ratio_does_not_fit_warn_once():
+def test_betas_whose_ratio_does_not_fit_are_refused_until_they_are_changed_back():
     model, opt = wrapped(moments="packed")
-    opt.param_groups[0]["betas"] = (0.5, 0.9999)
-    with pytest.warns(UserWarning, match=r"betas=\(0.5, 0.9999\)") as caught:
+    betas, opt.param_groups[0]["betas"] = opt.param_groups[0]["betas"], (0.5, 0.9999)
+    with pytest.raises(ValueError, match=r"betas=\(0.5, 0.9999\)"):
         train(model, opt, range(2))
-    assert len(caught) == 1
+    opt.param_groups[0]["betas"] = betas
+    opt.zero_grad()
+    assert_equal(train(model, opt, range(2)), train(*wrapped(moments="packed"), range(2)))
 
 
 def small_contributions(stage, sync):

@@ -363,12 +363,45 @@ def test_pack_for_cudnn_leaves_the_values_in_one_buffer(ranks):
     ranks.run(1, packs, device="cuda")
 
 
-def test_step_pre_hooks_are_listed_in_order():
-    optimizer, hooks = torch.optim.SGD([nn.Parameter(torch.ones(1))]), [mock.Mock(), mock.Mock()]
-    assert private.step_pre_hooks(optimizer) == []
-    for hook in hooks:
-        optimizer.register_step_pre_hook(hook)
-    assert private.step_pre_hooks(optimizer) == hooks
+@pytest.mark.parametrize("foreach", [False, True])
+def test_torchs_clips_use_the_foreach_operators_or_their_single_forms(foreach):
+    seen = set()
+
+    class Recording(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            seen.add(func)
+            return func(*args, **kwargs or {})
+
+    param = nn.Parameter(torch.ones(2))
+    param.grad = torch.ones(2)
+    with Recording():
+        nn.utils.clip_grad_norm_([param], 1.0, foreach=foreach)
+        nn.utils.clip_grad_value_([param], 0.5, foreach=foreach)
+    single = {torch.linalg.vector_norm, torch.Tensor.mul_, torch.Tensor.clamp_}
+    assert (set(private.FOREACH_IN_CLIPS) if foreach else single) <= seen
+
+
+def test_each_foreach_operator_of_the_clips_equals_its_single_form():
+    for each, one in private.FOREACH_IN_CLIPS.items():
+        listed, alone = torch.arange(5.0), torch.arange(5.0)
+        assert_equal(each([listed], 2)[0], one(alone, 2))
+        assert_equal(listed, alone)
+
+
+def test_an_operator_says_whether_it_writes_to_an_argument():
+    aten = torch.ops.aten
+    assert all(map(private.is_mutating, (aten.add_.Tensor, aten.add.out, aten._foreach_mul_.Scalar)))
+    assert not any(map(private.is_mutating, (aten.add.Tensor, aten.view.default, aten._foreach_norm.Scalar)))
+
+
+def test_a_modules_buffer_tables_stay_live():
+    module = nn.Module()
+    buffers, transient = private.buffer_tables(module)
+    module.register_buffer("kept", torch.ones(1))
+    module.register_buffer("cache", None, persistent=False)
+    module.double()
+    assert list(buffers) == ["kept", "cache"] and transient == {"cache"}
+    assert buffers["kept"] is module.kept and buffers["cache"] is None
 
 
 @pytest.mark.parametrize("which", ["state_dict_pre", "state_dict_post", "load_state_dict_pre", "load_state_dict_post"])

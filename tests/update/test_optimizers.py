@@ -285,8 +285,10 @@ def unknown_classes():
     pair.train(3).check()
     with pytest.raises(ValueError, match=r"GloballyNormalised.*update_scope"):
         Pair(make, zero_stage=1)
-    with pytest.warns(UserWarning, match="Holder.*checkpoint.*Adam"):
-        Pair(Holder, update_scope="element").train(3).check()
+    with pytest.raises(ValueError, match=r"Holder keeps state outside.*Leave update_scope and zero_stage out"):
+        Pair(Holder, update_scope="element")
+    with pytest.warns(UserWarning, match="does not know Holder"):
+        Pair(Holder).train(3).check()
     warnings.simplefilter("error")
     Pair(make, update_scope="model").train(3).check()
     for scope in ("element", "parameter", "model"):
@@ -390,12 +392,13 @@ def test_two_optimizers_share_one_norm_one_scale_and_one_decision_to_skip(ranks)
 
 
 @pytest.mark.parametrize("remember", [list, set, lambda params: {id(p): 0.1 for p in params}])
-def test_an_optimizer_that_knows_its_parameters_by_identity_warns(remember):
+def test_an_optimizer_that_knows_its_parameters_by_identity_is_not_sharded(remember):
     class Picky(torch.optim.SGD):
         pass
 
     model = torch.nn.Linear(2, 2)
     stock = Picky(model.parameters())
     stock.special = remember([model.bias])
-    with pytest.warns(UserWarning, match="Picky keeps parameters in 'special'"):
-        halfstep.Optimizer(model, stock, precision="fp32", update_scope="model")
+    with pytest.raises(ValueError, match="Picky keeps parameters in 'special'"):
+        halfstep.Optimizer(model, stock, precision="fp32", update_scope="parameter")
+    assert summary_stage(halfstep.Optimizer(model, stock, precision="fp32", update_scope="model")) == 0
