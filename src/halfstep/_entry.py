@@ -144,8 +144,8 @@ class Entry:
         self._counters.require_whole()
         if self._window.has_gradients():
             raise RuntimeError(
-                f"{member} was called in the middle of an accumulation window, and the gradients so far would be "
-                "lost. Call it after step(), or discard them with zero_grad()."
+                f"{member} was called between a backward and its step, and the gradients so far would be lost. "
+                "Call it after step(), or discard them with zero_grad()."
             )
 
     def outside_step(self, member: str) -> None:

@@ -337,7 +337,7 @@ def rewraps():
     model, opt = wrapped(steps=range(4), **settings)
     other, second = wrapped(steps=range(2), **settings)
     second.backward(loss_at(other, 0))
-    with pytest.raises(RuntimeError, match="middle of an accumulation window"):
+    with pytest.raises(RuntimeError, match="between a backward and its step"):
         second.unwrap()
     second.zero_grad()
     _, stock = second.unwrap()

@@ -141,7 +141,7 @@ def refused_saves(path):
     last = dist.get_rank() == 1
     if last:
         opt.backward(loss_at(model, 0))
-    with pytest.raises(RuntimeError, match="middle of an accumulation window"):
+    with pytest.raises(RuntimeError, match="between a backward and its step"):
         opt.save(path / "run")
     opt.step()
     assert not opt.last_step.skipped

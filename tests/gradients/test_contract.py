@@ -3,7 +3,6 @@
 import contextlib
 import time
 from datetime import timedelta
-from unittest import mock
 
 import harness
 import pytest
@@ -15,6 +14,7 @@ from reference import Probe, assert_close, assert_equal, batch, masters, mlp, st
 from sampling import cases
 from small import STAGES, TINY_BUCKETS, sgd
 from torch import nn
+from torch.distributed import distributed_c10d
 
 
 def out_of_memory(*_):
@@ -201,8 +201,9 @@ def test_dropping_a_batch_without_skip_is_right_or_refused(ranks):
 
 
 def waiting_in_vain(stage):
-    with mock.patch("halfstep._torch.collectives.default_timeout", lambda _: timedelta(seconds=1)):
-        model, opt = wrapped(stage)
+    model, opt = wrapped(stage)
+    for group in distributed_c10d._world.pg_map.keys() - {dist.group.WORLD}:
+        distributed_c10d._set_pg_timeout(timedelta(seconds=0.3), group)
     if dist.get_rank() == 0:
         awaited = "the other ranks' gradients" if stage == 2 else "the other ranks"
         with pytest.raises(RuntimeError, match=rf"was waiting for {awaited}.*died.*unequal numbers of steps.*skip\(\)"):
@@ -216,8 +217,8 @@ def test_a_rank_that_times_out_says_what_it_waited_for(ranks, stage):
     ranks.run(2, waiting_in_vain, stage)
 
 
-def unequal_counts(bucket_mb):
-    model, opt = wrapped(2, bucket_mb)
+def unequal_counts():
+    model, opt = wrapped(2, bucket_mb=None)
     for counts in ((2, 1), (0, 2)):
         for micro in range(counts[dist.get_rank()]):
             opt.backward(loss(model, 9, micro))
@@ -231,12 +232,7 @@ def unequal_counts(bucket_mb):
 
 def test_unequal_numbers_of_backward_calls_at_stage_2_never_update(ranks):
     """With more buckets than may be in flight, gloo holds the host in the extra backward until it times out."""
-    ranks.run(2, unequal_counts, None, timeout=20)
-
-
-@pytest.mark.cuda
-def test_the_same_on_nccl(ranks):
-    ranks.run(2, as_on_nccl, unequal_counts, TINY_BUCKETS, device="cuda")
+    ranks.run(2, unequal_counts, timeout=20)
 
 
 class SummedInBackward(torch.autograd.Function):

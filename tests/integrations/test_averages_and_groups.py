@@ -24,7 +24,7 @@ def averaging_script(folder):
 
     backward()
     group = {"params": list(other.requires_grad_().parameters())}
-    with pytest.raises(RuntimeError, match="middle of an accumulation window"):
+    with pytest.raises(RuntimeError, match="between a backward and its step"):
         optimizer.add_param_group(group)
     optimizer.step()
     optimizer.skip_norm_above = 50.0

@@ -21,6 +21,8 @@ from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, fully
 
 import halfstep
 
+DEBUGGING = {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"}
+
 
 class Unknown(torch.optim.SGD):
     pass
@@ -105,7 +107,8 @@ def skipping(model, number):
 
 
 def ranks_differ():
-    twins, rank = Twins(), dist.get_rank()
+    with mock.patch.dict(os.environ, DEBUGGING):
+        twins, rank = Twins(), dist.get_rank()
     model, opt = twins.model, twins.opt
 
     def raises(first, second):
@@ -130,7 +133,7 @@ def test_ranks_that_run_different_modules_get_an_error_and_can_go_on(ranks):
 
 def swapping(debugs):
     """Units of one size are gathered without a hang, and give each rank half of another's weights."""
-    with nccl_branches(), mock.patch.dict(os.environ, {"TORCH_DISTRIBUTED_DEBUG": "DETAIL"} if debugs else {}):
+    with nccl_branches(), mock.patch.dict(os.environ, DEBUGGING if debugs else {}):
         twins = Twins().step().step().step()
     model, opt = twins.model, twins.opt
     blocks, message = model.blocks, "Rank 0 is in the forward of 'blocks" if debugs else "DISTRIBUTED_DEBUG=DETAIL"
@@ -186,7 +189,7 @@ def within_a_collective(target, everywhere):
     if everywhere:
         twins.step()
     for _ in range(0 if everywhere else 2):
-        with pytest.raises(RuntimeError, match=r"no longer match.*checkpoint"):
+        with pytest.raises(RuntimeError, match=r"failed while a unit was gathered or reduced.*checkpoint"):
             loss_of(twins.model, 0)
 
 

@@ -165,7 +165,7 @@ def refusals(folder):
             opt.add_param_group(group)
         assert len(opt.param_groups) == 1
     opt.backward(loss_of(model, 0, rank))
-    with pytest.raises(RuntimeError, match="middle of an accumulation window"):
+    with pytest.raises(RuntimeError, match="between a backward and its step"):
         opt.add_param_group({"params": model[0].parameters()})
     model[1].requires_grad_(True)
     with pytest.raises(RuntimeError, match=r"call zero_grad\(\) and repeat"):

@@ -89,7 +89,7 @@ class Handle(torch.optim.Optimizer):
             wrapping.optimizer.add_param_group(group)
         elif wrapping.on_any_rank(holds_gradients(wrapping.stocks)):
             raise RuntimeError(
-                "add_param_group was called in the middle of an accumulation window, and the gradients so far would be "
+                "add_param_group was called between a backward and its step, and the gradients so far would be "
                 "lost. Call it after step(), or discard them with zero_grad()."
             )
         else:
