@@ -1,9 +1,11 @@
 """The training step of the large frameworks, for any PyTorch model and stock optimizer."""
 
-from . import _pickled  # noqa: F401
+from . import _pickled
 from ._estimate import estimate
 from ._optimizer import Optimizer
 from ._plan.settings import LossScale
 from ._torch.collectives import init
 
 __all__ = ["LossScale", "Optimizer", "estimate", "init"]
+
+_pickled.serve_earlier_names()

@@ -1,24 +1,63 @@
-"""A pickle names the functions and classes in it by their modules. These names are in pickles that users keep."""
+"""The one module that a pickle of a wrapped model names, so that the code which it brings along may move.
+
+Users keep such pickles. A name, once given, must stay and take the same arguments.
+"""
 
 import sys
 from collections.abc import Callable
-from types import SimpleNamespace
-from typing import Any
+from types import ModuleType
+from typing import Any, TypeVar
 
-from ._hooks import autocast
-from ._plan import settings
+T = TypeVar("T", bound=Callable[..., Any])
+
+_AUTOCAST = {f"_{name}": name for name in ("run_in_autocast", "run_in_16_bits", "run_in_fp32", "run_on_cast_inputs")}
+# By the module that earlier releases named in a pickle: their names, and today's.
+_EARLIER = {
+    "_precision": _AUTOCAST,
+    "_loss_scale": {"LossScale": "LossScale"},
+    "_gradients.linear": {"_forward": "ordinary_linear"},
+    "_update.masters": {"_before_load": "idle_hook", "_after_load": "idle_hook"},
+    "_update.gather": {"_before_forward": "idle_hook"},
+    "_plan.settings": {"LossScale": "LossScale"},
+    "_hooks.autocast": _AUTOCAST,
+    "_hooks.filling": {"_alarm": "idle_hook"},
+    "_hooks.foreign_graphs": {"_forward": "idle_patch"},
+    "_hooks.guard": {"_before_forward": "idle_hook", "_zero_grad": "idle_patch", "NoState": "NoState"},
+    "_hooks.homes": {"_after_cast": "idle_patch", "_after_cast_of_layer": "idle_patch"},
+    "_hooks.linear": {"_forward": "fused_linear"},
+    "_hooks.recurrent": {"_run_on_packed_copies": "run_on_packed_copies", "_flatten_unless_wrapped": "idle_patch"},
+    "_hooks.undo": {"Link": "Link"},
+}
 
 
-def _ordinary_forward(ordinary: Callable[..., Any], module: Any, stored_in_out: bool, /, *args: Any, **kw: Any) -> Any:
-    return ordinary(*args, **kw)
+def pickled_as(name: str) -> Callable[[T], T]:
+    """For a function or class that is put on the user's objects."""
+
+    def register(named: T) -> T:
+        named.__module__, named.__qualname__, globals()[name] = __name__, name, named
+        return named
+
+    return register
 
 
-def _idle_hook(*_: Any) -> None:
-    """A copy of a model belongs to no wrapper."""
+def serve_earlier_names() -> None:
+    """Once everything is registered."""
+    for path, names in _EARLIER.items():
+        for part in (path.partition(".")[0], path):
+            module = sys.modules.setdefault(f"halfstep.{part}", ModuleType(f"halfstep.{part}"))
+        vars(module).update({old: globals()[new] for old, new in names.items()})
 
 
-_modules: Any = sys.modules
-_modules["halfstep._precision"], _modules["halfstep._loss_scale"] = autocast, settings
-_modules["halfstep._gradients.linear"] = SimpleNamespace(_forward=_ordinary_forward)
-_modules["halfstep._update.masters"] = SimpleNamespace(_before_load=_idle_hook, _after_load=_idle_hook)
-_modules["halfstep._update.gather"] = SimpleNamespace(_before_forward=_idle_hook)
+# A copy of a model belongs to no wrapper, so what would tell the wrapper something does nothing.
+
+
+def idle_hook(*_: Any) -> None:
+    pass
+
+
+def idle_patch(original: Callable[..., Any], link: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
+
+
+def ordinary_linear(original: Callable[..., Any], module: Any, stored_in_out: bool, /, *args: Any, **kw: Any) -> Any:
+    return original(*args, **kw)

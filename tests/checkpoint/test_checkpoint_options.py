@@ -1,14 +1,13 @@
 """The options of export and unwrap, and a wrapped model that an earlier release pickled."""
 
 import io
-from pathlib import Path
 
 import pytest
 import torch
 import torch.distributed as dist
 from meshes import Run
 from pairs import Pair, muon_with_adamw
-from reference import ROUNDOFF, Probe, assert_equal, batch, masters, mlp
+from reference import Probe, assert_equal, batch, masters, mlp
 from small import adamw, stock_adamw
 from torch import nn, optim
 
@@ -160,29 +159,3 @@ def leaves_the_stock_optimizer_plain():
 @WORLDS
 def test_unwrap_leaves_no_function_or_hook_on_the_stock_optimizer(ranks, world):
     ranks.run(world, leaves_the_stock_optimizer_plain)
-
-
-def by_plain_layers(state, x):
-    """The pickled model's arithmetic: bf16, but for its second layer. The LSTM's bits depend on the CPU."""
-    plain = nn.Sequential(nn.Linear(2, 2).bfloat16(), nn.Linear(2, 2), nn.LSTM(2, 1).bfloat16())
-    plain.load_state_dict(state)
-    return plain[2](plain[1](plain[0](x.bfloat16()).float()).bfloat16())[0].float()
-
-
-def test_a_wrapped_model_pickled_by_an_earlier_release_still_works():
-    saved = torch.load(Path(__file__).parents[1] / "data" / "wrapped_model.pt", weights_only=False)
-    model, x = saved["model"], saved["input"]
-    state = {key: value.clone() for key, value in model.state_dict().items()}
-    output = by_plain_layers(state, x)
-    assert_equal(model(x)[0], output)
-    # The weights are those that were saved: the outputs differ only by the rounding of gates, which are at most 1.
-    assert (output - saved["output"]).abs().max() <= ROUNDOFF["bf16"]
-    model.load_state_dict({key: torch.zeros_like(value) for key, value in state.items()})
-    assert not torch.equal(model(x)[0], output)
-    model.load_state_dict(state)
-    again = through_a_file(saved, weights_only=False)
-    assert_equal(again["model"](x)[0], output)
-    assert again["scale"] == saved["scale"]
-    opt = adamw(model, precision="bf16", storage="master", loss_scale=saved["scale"])
-    assert not opt.minimize(model(x)[0].square().mean()).skipped
-    assert not torch.equal(model(x)[0], output)

@@ -196,7 +196,7 @@ def old_recipe(sample):
 
 def test_dropping_a_batch_without_skip_is_right_or_refused(ranks):
     # At stage 2 a rank may instead wait for a peer that is in the script's own collective: see the next test.
-    sample = [case for case in FAILURES if case["stage"] < 2 or case["micro"] == 1 and case["where"] != "forward"]
+    sample = [case for case in FAILURES if case["stage"] < 2 or (case["micro"] == 1 and case["where"] != "forward")]
     ranks.run(2, old_recipe, sample, timeout=180)
 
 

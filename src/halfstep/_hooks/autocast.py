@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._pickled import pickled_as
 from .._plan.plan import Plan
 from .._torch.private import uncompiled
 from .._torch.tensors import HALVES
@@ -112,6 +113,7 @@ def _uncached(device_type: str, dtype: torch.dtype) -> torch.autocast:
     return torch.autocast(device_type, dtype, cache_enabled=False)
 
 
+@pickled_as("run_in_autocast")
 def _run_in_autocast(
     run: Callable[..., Any],
     device_type: str,
@@ -129,6 +131,7 @@ def _run_in_autocast(
     return output if output_dtype is None else cast_tensors(output, output_dtype)
 
 
+@pickled_as("run_without_cache")
 def _run_without_cache(
     run: Callable[..., Any],
     device_type: str,
@@ -144,6 +147,7 @@ def _run_without_cache(
     return output if output_dtype is None else cast_tensors(output, output_dtype)
 
 
+@pickled_as("run_in_16_bits")
 def _run_in_16_bits(
     run: Callable[..., Any],
     device_type: str,
@@ -167,11 +171,13 @@ def _run_in_16_bits(
     return output if output_dtype is None else cast_tensors(output, output_dtype)
 
 
+@pickled_as("run_in_fp32")
 def _run_in_fp32(run: Callable[..., Any], device_type: str, /, *args: Any, **kwargs: Any) -> Any:
     with torch.autocast(device_type, enabled=False):
         return run(*cast_tensors(args, torch.float32), **cast_tensors(kwargs, torch.float32))
 
 
+@pickled_as("run_on_cast_inputs")
 def _run_on_cast_inputs(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """The CPU's LSTM picks its kernel by the input's dtype, and autocast may then hand it one that it lacks."""
     if torch.is_autocast_enabled("cpu"):
@@ -179,6 +185,7 @@ def _run_on_cast_inputs(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -
     return run(*args, **kwargs)
 
 
+@pickled_as("run_without_fast_path")
 def _run_without_fast_path(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Torch leaves that path under CUDA's autocast. Under the CPU's it takes it, and fails on mixed types."""
     if torch.compiler.is_compiling() or not torch.backends.mha.get_fastpath_enabled():

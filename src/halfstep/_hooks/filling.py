@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .._pickled import pickled_as
 from .._plan.model import Model, Named
 from .._plan.optimizers import Optimizers
 from .._plan.plan import Plan
@@ -234,6 +235,7 @@ class Unfilled:
             )
 
 
+@pickled_as("require_filled")
 @outside_compiler
 def _alarm(link: Link[Unfilled], *_: Any) -> None:
     link.call("require")

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._gradients.window import Window
+from .._pickled import pickled_as
 from .._plan.plan import Plan
 from .undo import Link, Undo
 
@@ -15,6 +16,7 @@ def refuse_foreign_graphs(plan: Plan, window: Window, undo: Undo) -> None:
         undo.patch(root, "forward", _forward, undo.link(window))
 
 
+@pickled_as("refuse_foreign_graph")
 def _forward(run: Callable[..., Any], link: Link[Window], /, *args: Any, **kwargs: Any) -> Any:
     if torch.is_grad_enabled():
         link.call("refuse_foreign_graph")

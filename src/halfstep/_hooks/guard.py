@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from .._pickled import pickled_as
 from .._plan.moments import PackedGroups
 from .._plan.plan import Plan
 from .._plan.survey import CLAIMED, TAKEN
@@ -31,6 +32,7 @@ _UNFREEZE_UNWRAPPED = (
 )
 
 
+@pickled_as("NoState")
 class NoState(dict[Any, Any]):
     """An optimizer's `state` when the state is elsewhere. Trainers may iterate over it, to move it to a device."""
 
@@ -132,11 +134,13 @@ class Guard:
             _refuse("step", optimizer)
 
 
+@pickled_as("follow_unfreezing")
 def _before_forward(link: Link[Any], *_: Any) -> None:
     if torch.is_grad_enabled():
         link.call("__call__")
 
 
+@pickled_as("follow_unfreezing_and_run")
 def _forward(run: Callable[..., Any], link: Link[Any], /, *args: Any, **kwargs: Any) -> Any:
     _before_forward(link)
     return run(*args, **kwargs)

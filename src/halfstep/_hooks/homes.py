@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._pickled import pickled_as
 from .._plan.arena import Param
 from .._plan.model import Model
 from .._store.store import Store
@@ -135,12 +136,14 @@ def _describe(tensor: Tensor) -> str:
     return f"{tensor.dtype} of shape {tuple(tensor.shape)} on {tensor.device}"
 
 
+@pickled_as("after_cast")
 def _after_cast(cast: Callable[..., Any], link: Link[Homes], /, *args: Any, **kwargs: Any) -> Any:
     module = cast(*args, **kwargs)
     link.call("after_cast")
     return module
 
 
+@pickled_as("after_cast_of_layer")
 def _after_cast_of_layer(cast: Callable[..., Any], link: Link[Homes], /, *args: Any, **kwargs: Any) -> Any:
     layer = cast(*args, **kwargs)
     link.call("after_cast_of_layer", layer)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from .._gradients.window import Window
+from .._pickled import pickled_as
 from .._plan.arena import Param
 from .._plan.plan import Plan
 from .._store.store import Store
@@ -113,6 +114,7 @@ def _obstacle(plan: Plan, module: nn.Module, stored_in_out: bool) -> str | None:
     return None
 
 
+@pickled_as("fused_linear")
 def _forward(
     ordinary: Callable[..., Any],
     module: Any,

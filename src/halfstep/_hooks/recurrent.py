@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
+from .._pickled import pickled_as
 from .._plan.plan import Plan
 from .._torch.private import map_leaves, pack_for_cudnn
 from .._torch.tensors import HALVES
@@ -23,12 +24,14 @@ def install_recurrent(plan: Plan, undo: Undo, lasting: bool) -> None:
             undo.patch(module, "flatten_parameters", _flatten_unless_wrapped, undo.link(True))
 
 
+@pickled_as("flatten_unless_wrapped")
 def _flatten_unless_wrapped(flatten: Callable[[], None], wrapped: Link[bool], /) -> None:
     """Many models call it in every forward, and it would move the weights out of the store."""
     if not wrapped.target:
         flatten()
 
 
+@pickled_as("run_on_packed_copies")
 def _run_on_packed_copies(run: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     return torch.compiler.disable(_run_in_mode)(run, args, kwargs)  # the compiler leaves these modules alone too
 

@@ -6,12 +6,15 @@ from typing import Any, Generic, TypeVar
 
 import torch
 
+from .._pickled import pickled_as
+
 _COPIED = ("__module__", "__name__", "__qualname__", "__doc__")  # annotations may not pickle
 _ABSENT = object()
 
 T = TypeVar("T")
 
 
+@pickled_as("Link")
 class Link(Generic[T]):
     """How a hook or patch reaches its wrapper. It leads nowhere in a copy of the model, or once it is undone."""
 

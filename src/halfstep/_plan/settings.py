@@ -8,6 +8,7 @@ from typing import Any, Final, TypeVar
 
 import torch
 
+from .._pickled import pickled_as
 from .mesh import read_meshes, read_placements
 
 T = TypeVar("T")
@@ -24,6 +25,7 @@ def is_number(value: object) -> bool:
     return isinstance(value, Real) and not isinstance(value, bool)
 
 
+@pickled_as("LossScale")
 @dataclass(frozen=True)
 class LossScale:
     """Settings of a dynamic loss scale.
