@@ -5,8 +5,7 @@ from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from . import _inspect
-from ._entry import Entry
+from ._entry import Entry, Groups
 from ._gradients.window import Window
 from ._graphs.graphs import Graphs
 from ._hooks.autocast import install_autocast
@@ -134,7 +133,27 @@ class Parts:
         pipelining.attach(schedule, weight_fn, self.store, self.window, self.linears.count > 0, self.undo)
         self._schedules[schedule] = weight_fn
 
-    def extended(self) -> "Parts":
+    def with_unfrozen(self) -> "Parts | None":
+        if not (self.guard.follows_thawing and self.guard.thawed() and self.entry.is_between_steps()):
+            return None
+        self.entry.meet("the first call after unfreezing", self.entry.to_read)
+        return self._extended()
+
+    def with_group(self, group: dict[str, Any], wrappers_groups: Groups) -> "Parts":
+        entry, stock = self.entry, self.plan.optimizers.stock[-1]
+        count = len(stock.param_groups)
+        checks = [partial(check, "add_param_group") for check in (entry.outside_step, entry.between_steps)]
+        try:
+            entry.meet("add_param_group", *checks, entry.to_read, partial(stock.add_param_group, group))
+            parts = self._extended()
+        except Exception:
+            del stock.param_groups[count:]
+            raise
+        if wrappers_groups is not stock.param_groups:
+            wrappers_groups.extend(stock.param_groups[count:])
+        return parts
+
+    def _extended(self) -> "Parts":
         """For parameters that have come to be trained. They get arenas of their own, so no older state moves."""
         plan = extend_plan(self.plan, self.store.teams)
         shown = bytes(self.window.holdings.placeholders.states)
@@ -145,15 +164,6 @@ class Parts:
         for schedule, weight_fn in self._schedules.items():
             parts.attach(schedule, weight_fn)
         return parts
-
-    def summary(self) -> str:
-        notes = [f"update: {rule.description}" for rule in self.updater.rules]
-        notes.append(f"fuse_wgrad: {self.linears.describe()}")
-        if self.plan.gathers:
-            notes.append(f"units: {self.gathering.describe()}")
-        if self.plan.settings.overlap_gather:
-            notes.append(f"overlap_gather: {f'off, because {why}' if (why := self.overlap.why_off) else 'on'}")
-        return "\n".join([*_inspect.summary(self.store, self.entry.buffers.nbytes), *notes, *self.graphs.describe()])
 
     def let_go(self) -> None:
         """The wrapper was dropped."""

@@ -1,14 +1,18 @@
-"""Looking at a run from outside the step: its replicas, and the summary."""
+"""Looking at a run from outside the step: whole gradients, masters and state, its replicas, and the summary."""
 
 from collections import defaultdict
 from typing import Any
 
 from torch import Tensor
 
+from ._assembly import Parts
+from ._checkpoint.plain import whole_state
+from ._entry import Groups
 from ._plan.arena import Param, runs
 from ._plan.plan import Plan
 from ._plan.settings import DTYPE_NAMES
 from ._plan.topology import list_ranks
+from ._report import norms_by_name
 from ._store.buffer import Owned
 from ._store.store import Store
 from ._torch.collectives import all_to_all_bytes
@@ -16,8 +20,40 @@ from ._torch.private import local_part
 from ._torch.tensors import checksum
 
 
-def check_replicas(store: Store) -> None:
-    plan = store.plan
+def full_grad(parts: Parts, tensor: Tensor, groups: Groups) -> Tensor | None:
+    plan, store, step = parts.plan, parts.store, parts.step
+    tensor = parts.gathering.shard_of(tensor)
+    param, name = plan.trained.get(id(tensor)), plan.name_of(tensor)
+    # Pipeline stages ask about different parameters, so only their first question may involve the whole job.
+    if plan.topology.same_names or not parts.window.holdings.settled:
+        step.reduce(f"full_grad({plan.shared_name(name)})", groups)
+    if param is None or step.reduced is None or not step.reduced.used[param.role.index]:
+        return None
+    return store.whole(store.sums[param.arena].read(param)).mul_(step.reduced.unscale.float())
+
+
+def full_param(parts: Parts, tensor: Tensor) -> Tensor:
+    tensor = parts.gathering.shard_of(tensor)
+    param, store = parts.entry.ask_about("full_param", tensor), parts.store
+    return store.whole_frozen(store.plan.name_of(tensor)) if param is None else store.whole(store.master(param))
+
+
+def full_state(parts: Parts, tensor: Tensor) -> dict[str, Any]:
+    param = parts.entry.ask_about("full_state", parts.gathering.shard_of(tensor))
+    return {} if param is None else whole_state(parts.store, param)
+
+
+def grad_norms(parts: Parts, groups: Groups) -> dict[str, float]:
+    reduced, last = parts.step.reduce("grad_norms", groups), parts.step.reports.last
+    if last is not None and not reduced.used.any():
+        return last._norms()
+    squares = reduced.totals.squares.cpu().numpy()
+    return norms_by_name(parts.plan.topology.trained, reduced.used, squares, float(reduced.unscale))
+
+
+def check_replicas(parts: Parts) -> None:
+    parts.entry.meet("check_replicas", parts.entry.to_read)
+    store, plan = parts.store, parts.plan
     mine: dict[tuple[str, str, int, int], Any] = {}  # (name, what, first copy, owner's position)
     for name, role in plan.topology.roles.items():
         if plan.tensors[name].is_parameter:
@@ -26,8 +62,8 @@ def check_replicas(store: Store) -> None:
         average = {"average": store.average(param)} if store.averages else {}
         owner = param.arena.position if param.arena.family.sharded else 0
         for key, value in (store.state(param).read(param) | {"master": store.master(param)} | average).items():
-            parts = map(value.read, runs(param.segments)) if isinstance(value, Owned) else [value]
-            sums = tuple(checksum(part) for part in parts if isinstance(part, Tensor))
+            pieces = map(value.read, runs(param.segments)) if isinstance(value, Owned) else [value]
+            sums = tuple(checksum(piece) for piece in pieces if isinstance(piece, Tensor))
             mine[param.role.name, f" (its {key})", param.role.sharing.copies[0], owner] = sums
     holders: dict[Any, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
     for rank, theirs in enumerate(store.teams.host.gather_objects(mine)):
@@ -52,7 +88,17 @@ def _copies_share_a_layout(param: Param) -> bool:
     return not sharing.sharded or len(sharing.copies) == len(sharing.exchange) * len(sharing.summed)
 
 
-def summary(store: Store, buffer_bytes: int) -> list[str]:
+def summary(parts: Parts) -> str:
+    notes = [f"update: {rule.description}" for rule in parts.updater.rules]
+    notes.append(f"fuse_wgrad: {parts.linears.describe()}")
+    if parts.plan.gathers:
+        notes.append(f"units: {parts.gathering.describe()}")
+    if parts.plan.settings.overlap_gather:
+        notes.append(f"overlap_gather: {f'off, because {why}' if (why := parts.overlap.why_off) else 'on'}")
+    return "\n".join([*_bytes(parts.store, parts.entry.buffers.nbytes), *notes, *parts.graphs.describe()])
+
+
+def _bytes(store: Store, buffer_bytes: int) -> list[str]:
     plan, settings, mesh = store.plan, store.plan.settings, store.plan.settings.meshes[0]
     ranks = " x ".join(f"{name} {size}" for name, size in zip(mesh.names, mesh.shape))
     counters = store.counters

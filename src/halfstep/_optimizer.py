@@ -1,8 +1,5 @@
 """The public class: arguments, docstrings and delegation."""
 
-import copy
-import itertools
-import math
 import weakref
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
@@ -11,29 +8,25 @@ from functools import partial, wraps
 from os import PathLike
 from typing import Any, Literal, NoReturn, ParamSpec, TypeVar
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import _inspect
+from . import _backward, _inspect, _saving
 from ._assembly import Parts, build
-from ._checkpoint import load, plain, save, stateful
-from ._checkpoint.weights import load_weights
+from ._checkpoint.plain import Export
 from ._hooks.autocast import autocast_of
 from ._hooks.guard import STATE_IS_ELSEWHERE, NoState
 from ._hooks.likeness import cast_like
-from ._hooks.sharding import unshard
-from ._plan.settings import DTYPE_NAMES, LossScale, one_of, read_limit
+from ._plan.settings import DTYPE_NAMES, LossScale, read_limit
 from ._plan.survey import TAKEN
-from ._report import StepReport, norms_by_name
-from ._torch.private import outside_compiler, phase, run_state_dict_hooks
+from ._report import StepReport
+from ._torch.private import outside_compiler
 
 _Scope = Literal["element", "parameter", "model"]
 _Module = TypeVar("_Module", bound=nn.Module)
 _P = ParamSpec("_P")
 _Result = TypeVar("_Result")
-_graphed_so_far = itertools.count()
 
 
 class Optimizer(torch.optim.Optimizer):
@@ -109,6 +102,8 @@ class Optimizer(torch.optim.Optimizer):
         arguments = {name: value for name, value in locals().items() if name != "self"}
         parts = build(arguments)
         self._itself = weakref.ref(self)  # Lightning runs these methods on an object that only forwards reads
+        self._live: Parts | None = None
+        self._on_drop = weakref.finalize(self, lambda: None)
         self._adopt(parts)
         first, *others = parts.plan.optimizers.stock
         # Not __init__, which would copy the groups: these are the stock optimizer's own, and stay live.
@@ -116,24 +111,24 @@ class Optimizer(torch.optim.Optimizer):
         super().__setstate__({"defaults": dict(first.defaults), "param_groups": groups})
         setattr(self, TAKEN, True)
 
-    def _adopt(self, parts: Parts) -> None:
-        self._live: Parts | None = parts
-        self._on_drop = weakref.finalize(self, parts.let_go)
-        self._on_drop.atexit = False
-        parts.guard.watch_thawing(partial(_call_if_alive, weakref.WeakMethod(self._follow_thawing)), parts.undo)
-        vars(self).update(parts.modes)  # trainers look for train and eval on schedule-free optimizers
+    def _adopt(self, parts: Parts | None) -> None:
+        itself = self._itself() or self
+        itself._on_drop.detach()
+        itself._live = parts
+        if parts:
+            itself._on_drop = weakref.finalize(itself, parts.let_go)
+            itself._on_drop.atexit = False
+            parts.guard.watch_thawing(partial(_call_if_alive, weakref.WeakMethod(itself._up_to_date)), parts.undo)
+            vars(itself).update(parts.modes)  # trainers look for train and eval on schedule-free optimizers
 
-    def _extend(self) -> None:
-        parts = self._parts.extended()
-        self._on_drop.detach()
-        (self._itself() or self)._adopt(parts)
-
-    def _follow_thawing(self) -> None:
+    def _up_to_date(self) -> Parts:
         """Between steps, begin to train what has been unfrozen. Then this is collective."""
-        parts = self._parts
-        if parts.guard.follows_thawing and parts.guard.thawed() and parts.entry.is_between_steps():
-            parts.entry.meet("the first call after unfreezing", parts.entry.to_read)
-            self._extend()
+        if extended := self._parts.with_unfrozen():
+            self._adopt(extended)
+        return self._parts
+
+    def _for_backward(self) -> Parts:
+        return self._parts if self._parts.plan.gathers else self._up_to_date()  # FSDP2 is halfway through its pass
 
     @property
     def _parts(self) -> Parts:
@@ -183,27 +178,7 @@ class Optimizer(torch.optim.Optimizer):
         A step uses the sum over calls, averaged over data-parallel ranks. With `weight` it uses
         `sum(weight * grad) / sum(weight)` over all calls on all ranks. `sync=False` keeps the gradient local.
         """
-        if unknown := kw.keys() - {"gradient", "retain_graph", "create_graph", "inputs"}:
-            raise TypeError(f"backward takes weight, sync and the keywords of Tensor.backward, not {min(unknown)!r}.")
-        sync = one_of("sync", bool(sync) if isinstance(sync, np.bool_) else sync, (True, False))
-        if isinstance(gradient := kw.get("gradient"), Tensor) and gradient.numel() == 1:
-            kw["gradient"] = gradient.reshape(())  # as the loss will be
-        if "inputs" in kw:
-            kw["inputs"] = self._parts.gathering.as_gathered(kw["inputs"])
-        if not self._parts.plan.gathers:  # FSDP2 is halfway through its pass
-            self._follow_thawing()
-        window = self._parts.window
-        self._parts.homes.require()
-        window.prepare()
-        with torch.enable_grad():  # Tensor.backward works under no_grad too
-            scaled = window.losses.weigh(loss, weight)
-        with phase("halfstep.backward"), window.backward(sync):
-            try:
-                if scaled.requires_grad:  # a rank with nothing to learn from contributes zeros
-                    scaled.backward(**kw)
-            except BaseException:
-                window.losses.retract()
-                raise
+        _backward.backward(self._for_backward(), loss, weight, sync, kw)
 
     @outside_compiler
     def skip(self) -> None:
@@ -212,8 +187,7 @@ class Optimizer(torch.optim.Optimizer):
         It takes the place of a backward that has just failed, or that this rank does not run: at `zero_stage=2`, of
         each. It allocates nothing.
         """
-        self._parts.store.require_unparked()
-        self._parts.window.skip()
+        _backward.skip(self._parts)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Within, every backward keeps its gradient local."""
@@ -221,11 +195,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the loss scale, for code that calls `.backward()` or `autograd.grad` itself."""
-        if not isinstance(loss, Tensor):
-            raise TypeError(f"scale takes the loss as a tensor, not {type(loss).__name__}.")
-        if not self._parts.plan.gathers:
-            self._follow_thawing()
-        return self._parts.window.scale(loss)
+        return self._for_backward().window.scale(loss)
 
     @outside_compiler
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -233,23 +203,18 @@ class Optimizer(torch.optim.Optimizer):
 
         Groups with their own "clip_grad_norm" take no part.
         """
-        limit = read_limit("max_norm", max_norm)
-        order = read_limit("norm_type", math.inf if norm_type == "inf" else norm_type)
-        return self._parts.step.clip(limit, order, self.param_groups)
+        return self._parts.step.clip(max_norm, norm_type, self.param_groups)
 
     @outside_compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Finish the reduction, update or skip, move the loss scale, and consume the gradients. Collective."""
-        self._follow_thawing()
-        return self._parts.step.take(closure, self.param_groups)
+        return self._up_to_date().step.take(closure, self.param_groups)
 
     @outside_compiler
     def minimize(self, loss: Tensor, *, weight: float | Tensor | None = None) -> StepReport:
         """`backward`, then `step`. Returns `last_step`. Collective."""
         self._parts.step.require(closure=None)
-        if not self._parts.plan.gathers:
-            self._follow_thawing()
-        with self._parts.entry.before_step():
+        with self._for_backward().entry.before_step():
             self.backward(loss, weight=weight)
         self.step()
         assert self.last_step is not None
@@ -265,19 +230,11 @@ class Optimizer(torch.optim.Optimizer):
 
         Each call is exactly one call of `fn`. If it cannot be captured, a warning says why and it runs as it is.
         """
-        if not callable(fn):
-            raise TypeError(f"graphed takes a function that runs whole steps, not {type(fn).__name__}.")
-        if self._parts.plan.gathers:
-            raise ValueError(
-                "graphed does not work with zero_stage=3, where FSDP2 frees and allocates the weights in every "
-                "forward. Call the function as it is, or use a lower stage."
-            )
-        serial = next(_graphed_so_far)
+        serial = self._parts.graphs.admit(fn)
 
         @wraps(fn, updated=())
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
-            self._follow_thawing()
-            return self._parts.graphs.call(self, serial, fn, args, kwargs)
+            return self._up_to_date().graphs.call(self, serial, fn, args, kwargs)
 
         return call
 
@@ -293,36 +250,21 @@ class Optimizer(torch.optim.Optimizer):
     @torch.no_grad()
     def full_grad(self, p: Tensor) -> Tensor | None:
         """The whole fp32 gradient, unscaled, averaged and not clipped; None if unused. Collective."""
-        plan, store, step = self._parts.plan, self._parts.store, self._parts.step
-        p = self._parts.gathering.shard_of(p)
-        param, name = plan.trained.get(id(p)), plan.name_of(p)
-        # Pipeline stages ask about different parameters, so only their first question may involve the whole job.
-        if plan.topology.same_names or not self._parts.window.holdings.settled:
-            step.reduce(f"full_grad({plan.shared_name(name)})", self.param_groups)
-        if param is None or step.reduced is None or not step.reduced.used[param.role.index]:
-            return None
-        return store.whole(store.sums[param.arena].read(param)).mul_(step.reduced.unscale.float())
+        return _inspect.full_grad(self._parts, p, self.param_groups)
 
     @torch.no_grad()
     def full_param(self, p: Tensor) -> Tensor:
         """A copy of the whole fp32 master weight. Collective among the ranks that hold `p`."""
-        p = self._parts.gathering.shard_of(p)
-        param, store = self._parts.entry.ask_about("full_param", p), self._parts.store
-        return store.whole_frozen(store.plan.name_of(p)) if param is None else store.whole(store.master(param))
+        return _inspect.full_param(self._parts, p)
 
     @torch.no_grad()
     def full_state(self, p: Tensor) -> dict[str, Any]:
         """A copy of the optimizer's state for `p`, as whole fp32 tensors. Collective among the ranks that hold `p`."""
-        param = self._parts.entry.ask_about("full_state", self._parts.gathering.shard_of(p))
-        return {} if param is None else plain.whole_state(self._parts.store, param)
+        return _inspect.full_state(self._parts, p)
 
     def grad_norms(self) -> dict[str, float]:
         """The L2 norm of each used parameter's gradient; after `step`, of those it consumed. Collective."""
-        reduced, last = self._parts.step.reduce("grad_norms", self.param_groups), self.last_step
-        if last is not None and not reduced.used.any():
-            return last._norms()
-        names = self._parts.plan.topology.trained
-        return norms_by_name(names, reduced.used, reduced.totals.squares.cpu().numpy(), float(reduced.unscale))
+        return _inspect.grad_norms(self._parts, self.param_groups)
 
     def temporary_weights(self) -> AbstractContextManager[None]:
         """A context on whose exit whatever was done to the weights is undone exactly. Call it on every rank.
@@ -345,12 +287,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def check_replicas(self) -> None:
         """Raise, naming parameters and ranks, if copies that should be equal are not. Collective."""
-        self._parts.entry.meet("check_replicas", self._parts.entry.to_read)
-        _inspect.check_replicas(self._parts.store)
+        _inspect.check_replicas(self._parts)
 
     def summary(self) -> str:
         """Bytes on this rank by kind, bytes sent per step, and which kernels run and why."""
-        return self._parts.summary()
+        return _inspect.summary(self._parts)
 
     def save(
         self, path: str | PathLike[str], *, extra: Any = None, trainable_only: bool = False, wait: bool = True
@@ -359,60 +300,26 @@ class Optimizer(torch.optim.Optimizer):
 
         `extra` is kept per rank and returned by `load`. With `wait=False`, returns a future.
         """
-        self._follow_thawing()
-        entry = self._parts.entry
-        entry.meet("save", partial(entry.between_steps, "save"), self._check, checks_copies=True)
-        return save.save(self._parts.store, path, extra, trainable_only, wait)
+        return _saving.save(self._up_to_date(), self.param_groups, path, extra, trainable_only, wait)
 
     def load(self, path: str | PathLike[str]) -> Any:
         """Resume from `save`, on any layout, whole or not at all. Returns `extra`. Collective."""
-        self._follow_thawing()
-        parts = self._parts
-        parts.entry.meet("load", partial(parts.entry.outside_temporary, "load"), self._check)
-
-        def finish() -> None:
-            parts.window.close()  # any gradients belong to the old weights
-            parts.window.holdings.placeholders.hide(parts.plan.params)
-            parts.updater.publish_all()
-
-        extra = load.load(parts.store, path, finish)
-        parts.unfilled.review()
-        return extra
+        return _saving.load(self._up_to_date(), self.param_groups, path)
 
     def load_weights(self, path: str | PathLike[str]) -> None:
         """Fill the model from a safetensors file or a Hugging Face folder. A rank reads what it holds. Collective.
 
         The optimizer's state stays as it is.
         """
-        self._follow_thawing()
-        parts = self._parts
-        parts.entry.meet("load_weights", partial(parts.entry.between_steps, "load_weights"), self._check)
-        load_weights(parts.store, path, parts.updater.publish_all)
-        parts.unfilled.review()
+        _saving.load_weights(self._up_to_date(), self.param_groups, path)
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the state, masters included, for `torch.distributed.checkpoint`."""
-        run_state_dict_hooks(self, "state_dict_pre")
-        self._parts.entry.outside_average()
-        self._parts.entry.to_read()
-        return run_state_dict_hooks(self, "state_dict_post", stateful.state_dict(self._parts.store))
+        return _saving.state_dict(self._parts, self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take what `state_dict` or `export(optimizer_state=True)` gave, or a stock optimizer's state dict."""
-        self._follow_thawing()
-        parts = self._parts
-        given = run_state_dict_hooks(self, "load_state_dict_pre", copy.copy(state_dict))
-        parts.entry.outside_temporary("load_state_dict")
-        self._check()
-        if not (isinstance(given, Mapping) and "halfstep" in given):
-            stateful.load_stock_state_dict(parts.store, given)
-        elif parts.store.counters.scales and parts.window.has_gradients():
-            raise RuntimeError("load_state_dict would change the loss scale under gradients. Call zero_grad() first.")
-        else:
-            stateful.load_state_dict(parts.store, given)
-            parts.edits.mark_written()
-        parts.after_own_code()
-        run_state_dict_hooks(self, "load_state_dict_post")
+        _saving.load_state_dict(self._up_to_date(), self, state_dict)
 
     def export(
         self,
@@ -430,14 +337,8 @@ class Optimizer(torch.optim.Optimizer):
         `optimizer_state=True` gives this wrapper's state dict instead, whole, for `load_state_dict` on any layout.
         `ema=True` gives the average of `ema_decay` in place of the masters.
         """
-        options = plain.Export(dtype, trainable_only, rank0_only, clean_names, optimizer_state, ema)
-        if optimizer_state is True:
-            self._follow_thawing()
-        entry, run_hooks = self._parts.entry, partial(run_state_dict_hooks, self, "state_dict_pre")
-        entry.meet(repr(options).replace("Export", "export"), partial(entry.to_export, options, run_hooks))
-        store, keeps = self._parts.store, self._parts.plan.rank == 0 or not rank0_only
-        whole = plain.export_state(store, keeps) if optimizer_state else plain.export_weights(store, options, keeps)
-        return run_state_dict_hooks(self, "state_dict_post", whole) if optimizer_state and whole else whole
+        options = Export(dtype, trainable_only, rank0_only, clean_names, optimizer_state, ema)
+        return _saving.export(self._up_to_date() if optimizer_state is True else self._parts, self, options)
 
     def unwrap(
         self, *, keep_state: bool | Literal["sharded"] = True, widen_frozen: bool = True, on_cpu: bool = False
@@ -448,17 +349,7 @@ class Optimizer(torch.optim.Optimizer):
         With `widen_frozen=False`, frozen weights get the type that they came in.
         With `on_cpu=True`, trained weights and state are put together on the CPU. Frozen weights stay put.
         """
-        parts = self._parts
-        check = partial(parts.entry.to_unwrap, keep_state, widen_frozen, on_cpu)
-        parts.entry.meet(f"unwrap(keep_state={keep_state}, widen_frozen={widen_frozen}, on_cpu={on_cpu})", check)
-        taken = plain.Plain(parts.store, keep_state, on_cpu)  # running out of memory here loses nothing
-        parts.store.teams.close()
-        self._on_drop.detach()
-        parts.undo.run(lasting_too=True)
-        (self._itself() or self)._live = None
-        taken.hand_over(widen_frozen)
-        unshard(parts.plan, on_cpu)
-        return parts.plan.model.given, parts.plan.optimizers.given
+        return _saving.unwrap(self._parts, partial(self._adopt, None), keep_state, widen_frozen, on_cpu)
 
     def attach(self, schedule: Any, *, weight_fn: Callable[[Any], float | Tensor] | None = None) -> None:
         """Hand a `torch.distributed.pipelining` schedule its loss scaling and reduction. Collective.
@@ -472,23 +363,10 @@ class Optimizer(torch.optim.Optimizer):
 
         Of several stock optimizers, the last one takes the group.
         """
-        entry, stock = self._parts.entry, self._parts.plan.optimizers.stock[-1]
-        count = len(stock.param_groups)
-        checks = [partial(check, "add_param_group") for check in (entry.outside_step, entry.between_steps)]
-        try:
-            entry.meet("add_param_group", *checks, entry.to_read, partial(stock.add_param_group, param_group))
-            self._extend()
-        except Exception:
-            del stock.param_groups[count:]
-            raise
-        if self.param_groups is not stock.param_groups:
-            self.param_groups.extend(stock.param_groups[count:])
+        self._adopt(self._parts.with_group(param_group, self.param_groups))
 
     def __getstate__(self) -> NoReturn:
         raise RuntimeError("A halfstep.Optimizer cannot be pickled or copied. Use opt.save(path).")
-
-    def _check(self) -> None:
-        self._parts.entry.to_reduce(self.param_groups)
 
 
 def _call_if_alive(method: weakref.WeakMethod) -> None:

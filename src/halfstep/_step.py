@@ -1,5 +1,6 @@
 """One step, top to bottom: first all that the host decides, then all that the device does."""
 
+import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -17,6 +18,7 @@ from ._gradients.norms import Norms, Reduced, clip_factor
 from ._gradients.window import Window
 from ._hooks.guard import Guard
 from ._kernels.decision import Outcome
+from ._plan.settings import read_limit
 from ._report import Reports, StepReport
 from ._store.store import Store
 from ._torch.private import phase
@@ -120,7 +122,9 @@ class Step:
         self._norms.decide(reduced := self._total(call, groups), None, self._values.clips_by_index())
         return reduced
 
-    def clip(self, limit: float, order: float, groups: Groups) -> Tensor:
+    def clip(self, max_norm: float, norm_type: float | str, groups: Groups) -> Tensor:
+        limit = read_limit("max_norm", max_norm)
+        order = read_limit("norm_type", math.inf if norm_type == "inf" else norm_type)
         reduced, held = self.reduce(f"clip_grad_norm({limit}, {order})", groups), self._values
         norm = self._norms.shared_norm(reduced, order, held.clips_by_index())
         factor = clip_factor(norm, limit)

@@ -143,6 +143,8 @@ class Window:
             holdings.inside, self.losses.gate = False, None
 
     def scale(self, loss: Tensor) -> Tensor:
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"scale takes the loss as a tensor, not {type(loss).__name__}.")
         if not self._counters.scales:
             return loss
         self.holdings.scale_called = True

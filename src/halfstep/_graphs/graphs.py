@@ -37,6 +37,7 @@ WARM_UP_CALLS = 2  # the first compiles and allocates; the second is as every la
 MOST_GRAPHS = 8
 STALE_AFTER = 100  # calls without a replay, after which a graph makes room for another
 _REMEMBERED, _PATIENCE = 64, 30  # situations; and eager calls in a row, before a warning
+_graphed_so_far = itertools.count()
 _FORGET, _NOT_NOW, _FIRST_NUMBER = 1, 2, 3  # what a rank says in place of a situation's number
 _TRY_AGAIN = "the call before raised an error"
 
@@ -69,6 +70,17 @@ class Graphs:
         self._said: set[str] = set()
         self._stream: Any = None
         self._pool: Any = None  # the memory that the graphs share
+
+    def admit(self, fn: Any) -> int:
+        """Returns the number by which all ranks know the function."""
+        if not callable(fn):
+            raise TypeError(f"graphed takes a function that runs whole steps, not {type(fn).__name__}.")
+        if self._plan.gathers:
+            raise ValueError(
+                "graphed does not work with zero_stage=3, where FSDP2 frees and allocates the weights in every "
+                "forward. Call the function as it is, or use a lower stage."
+            )
+        return next(_graphed_so_far)
 
     def call(self, wrapper: Any, serial: int, fn: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if self._plan.device.type != "cuda" or self._running or torch.cuda.is_current_stream_capturing():
