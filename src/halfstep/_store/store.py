@@ -38,6 +38,8 @@ class Store:
         """It takes over all that an `earlier` store holds, where that lies, and copies what dropped ones have left."""
         self.plan, self.teams, self.kernels = plan, teams, _kernels.select(plan.device)
         self.counters: Counters = earlier.counters if earlier else Counters(plan)
+        if earlier:
+            earlier.pool.empty()
         self.pool = Pool(plan)
         self.masters: dict[Arena, Masters] = dict(earlier.masters if earlier else {})
         self.averages: dict[Arena, Average] = dict(earlier.averages if earlier else {})
