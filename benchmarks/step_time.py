@@ -14,7 +14,7 @@ from benchmarks.options import Options
 from benchmarks.ranks import Rank, freeze_objects, launch
 from benchmarks.report import contender_table, progress, quartiles, spread, table
 from benchmarks.work import CASES, DTYPES, Case, count_parameters, make_model
-from halfstep._torch.tensors import has_instructions_for
+from halfstep._utils.tensors import has_instructions_for
 
 TITLE = "Step time"
 

@@ -26,7 +26,7 @@ PATIENCE_SECONDS = 180
 TORCHRUN = """
 import multiprocessing, torch.distributed.run
 multiprocessing.set_forkserver_preload(
-    ["torch.distributed.run", "torch._dynamo", "halfstep._cli", "halfstep._kernels.numba_kernels"]
+    ["torch.distributed.run", "torch._dynamo", "halfstep._cli", "halfstep._kernels.cpu.kernels"]
 )
 torch.distributed.run.main()
 """

@@ -7,13 +7,13 @@ from unittest import mock
 import harness
 from harness import pretend_cuda, stands_for_nccl
 
-IS_NCCL = "halfstep._torch.collectives.is_nccl"
+IS_NCCL = "halfstep._distributed.collectives.is_nccl"
 FSDP_GATHER = "torch.distributed.fsdp._fully_shard._fsdp_param_group.foreach_all_gather"
-SEND_SHARDS = "halfstep._gradients.shards.ShardReduction._send"
+SEND_SHARDS = "halfstep._fsdp.reduction.ShardReduction._send"
 SELECT_KERNELS = "halfstep._kernels.select"
-LINEAR = "halfstep._hooks.linear"
-TORCH_KERNELS = "halfstep._kernels.torch_kernels.TorchKernels"
-TRITON_KERNELS = "halfstep._kernels.triton_kernels.TritonKernels"
+LINEAR = "halfstep._grads.linear"
+TORCH_KERNELS = "halfstep._kernels.reference.TorchKernels"
+TRITON_KERNELS = "halfstep._kernels.triton.kernels.TritonKernels"
 CHECKPOINT = "halfstep._checkpoint.format.reader.Checkpoint"
 
 
@@ -43,7 +43,7 @@ def triton_kernels():
 @contextlib.contextmanager
 def counting_launches():
     """The pretend card cannot run Triton's programs, and needs no values to count them."""
-    from halfstep._kernels.triton_kernels import _launch
+    from halfstep._kernels.triton.kernels import _launch
 
     def launch(*args):
         launches.append(args[0].__name__)
@@ -52,7 +52,7 @@ def counting_launches():
 
     launches = []
     kernels = using_kernels(triton_kernels()) if harness.device.type == "cuda" else contextlib.nullcontext()
-    with nccl_branches(), kernels, mock.patch("halfstep._kernels.triton_kernels._launch", launch):
+    with nccl_branches(), kernels, mock.patch("halfstep._kernels.triton.kernels._launch", launch):
         yield launches
 
 

@@ -1,10 +1,10 @@
 """The training step of the large frameworks, for any PyTorch model and stock optimizer."""
 
 from . import _pickled
+from ._distributed.collectives import init
 from ._estimate import estimate
 from ._optimizer import Optimizer
 from ._plan.settings import LossScale
-from ._torch.collectives import init
 
 __all__ = ["LossScale", "Optimizer", "estimate", "init"]
 

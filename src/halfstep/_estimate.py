@@ -10,7 +10,7 @@ from torch import nn
 from ._optimizer import Optimizer
 from ._plan.footprint import Estimate, with_advice
 from ._plan.settings import one_of
-from ._plan.survey import imagine_plan
+from ._plan.validate import imagine_plan
 
 
 def estimate(

@@ -5,68 +5,68 @@ from typing import Any
 
 from torch import Tensor
 
-from ._assembly import Parts
 from ._checkpoint.plain import whole_state
-from ._entry import Groups
-from ._plan.arena import Param, runs
+from ._checks import Groups
+from ._distributed.collectives import all_to_all_bytes
+from ._engine import Engine
+from ._plan.flat_buffer import Param, runs
 from ._plan.plan import Plan
 from ._plan.settings import DTYPE_NAMES
 from ._plan.topology import list_ranks
 from ._report import norms_by_name
 from ._store.buffer import Owned
 from ._store.store import Store
-from ._torch.collectives import all_to_all_bytes
-from ._torch.private import local_part
-from ._torch.tensors import checksum
+from ._utils.private import local_part
+from ._utils.tensors import checksum
 
 
-def full_grad(parts: Parts, tensor: Tensor, groups: Groups) -> Tensor | None:
-    plan, store, step = parts.plan, parts.store, parts.step
-    tensor = parts.gathering.shard_of(tensor)
+def full_grad(engine: Engine, tensor: Tensor, groups: Groups) -> Tensor | None:
+    plan, store, step = engine.plan, engine.store, engine.step
+    tensor = engine.unit_hooks.shard_of(tensor)
     param, name = plan.trained.get(id(tensor)), plan.name_of(tensor)
     # Pipeline stages ask about different parameters, so only their first question may involve the whole job.
-    if plan.topology.same_names or not parts.window.holdings.settled:
+    if plan.topology.same_names or not engine.accumulation.param_grads.settled:
         step.reduce(f"full_grad({plan.shared_name(name)})", groups)
     if param is None or step.reduced is None or not step.reduced.used[param.role.index]:
         return None
-    return store.whole(store.sums[param.arena].read(param)).mul_(step.reduced.unscale.float())
+    return store.whole(store.grad_storage[param.flat].read(param)).mul_(step.reduced.unscale.float())
 
 
-def full_param(parts: Parts, tensor: Tensor) -> Tensor:
-    tensor = parts.gathering.shard_of(tensor)
-    param, store = parts.entry.ask_about("full_param", tensor), parts.store
+def full_param(engine: Engine, tensor: Tensor) -> Tensor:
+    tensor = engine.unit_hooks.shard_of(tensor)
+    param, store = engine.checks.ask_about("full_param", tensor), engine.store
     return store.whole_frozen(store.plan.name_of(tensor)) if param is None else store.whole(store.master(param))
 
 
-def full_state(parts: Parts, tensor: Tensor) -> dict[str, Any]:
-    param = parts.entry.ask_about("full_state", parts.gathering.shard_of(tensor))
-    return {} if param is None else whole_state(parts.store, param)
+def full_state(engine: Engine, tensor: Tensor) -> dict[str, Any]:
+    param = engine.checks.ask_about("full_state", engine.unit_hooks.shard_of(tensor))
+    return {} if param is None else whole_state(engine.store, param)
 
 
-def grad_norms(parts: Parts, groups: Groups) -> dict[str, float]:
-    reduced, last = parts.step.reduce("grad_norms", groups), parts.step.reports.last
+def grad_norms(engine: Engine, groups: Groups) -> dict[str, float]:
+    reduced, last = engine.step.reduce("grad_norms", groups), engine.step.reports.last
     if last is not None and not reduced.used.any():
         return last._norms()
     squares = reduced.totals.squares.cpu().numpy()
-    return norms_by_name(parts.plan.topology.trained, reduced.used, squares, float(reduced.unscale))
+    return norms_by_name(engine.plan.topology.trained, reduced.used, squares, float(reduced.unscale))
 
 
-def check_replicas(parts: Parts) -> None:
-    parts.entry.meet("check_replicas", parts.entry.to_read)
-    store, plan = parts.store, parts.plan
+def check_replicas(engine: Engine) -> None:
+    engine.checks.agree("check_replicas", engine.checks.to_read)
+    store, plan = engine.store, engine.plan
     mine: dict[tuple[str, str, int, int], Any] = {}  # (name, what, first copy, owner's position)
     for name, role in plan.topology.roles.items():
         if plan.tensors[name].is_parameter:
             mine[role.name, "", role.sharing.copies[0], 0] = checksum(local_part(plan.tensors[name].tensor))
     for param in filter(_copies_share_a_layout, plan.trained.values()):
-        average = {"average": store.average(param)} if store.averages else {}
-        owner = param.arena.position if param.arena.family.sharded else 0
+        average = {"average": store.average(param)} if store.emas else {}
+        owner = param.flat.position if param.flat.family.sharded else 0
         for key, value in (store.state(param).read(param) | {"master": store.master(param)} | average).items():
             pieces = map(value.read, runs(param.segments)) if isinstance(value, Owned) else [value]
             sums = tuple(checksum(piece) for piece in pieces if isinstance(piece, Tensor))
             mine[param.role.name, f" (its {key})", param.role.sharing.copies[0], owner] = sums
     holders: dict[Any, dict[Any, list[int]]] = defaultdict(lambda: defaultdict(list))
-    for rank, theirs in enumerate(store.teams.host.gather_objects(mine)):
+    for rank, theirs in enumerate(store.process_groups.host.gather_objects(mine)):
         for key, value in theirs.items():
             holders[key][value].append(rank)
     differing: dict[str, str] = {}
@@ -88,14 +88,14 @@ def _copies_share_a_layout(param: Param) -> bool:
     return not sharing.sharded or len(sharing.copies) == len(sharing.exchange) * len(sharing.summed)
 
 
-def summary(parts: Parts) -> str:
-    notes = [f"update: {rule.description}" for rule in parts.updater.rules]
-    notes.append(f"fuse_wgrad: {parts.linears.describe()}")
-    if parts.plan.gathers:
-        notes.append(f"units: {parts.gathering.describe()}")
-    if parts.plan.settings.overlap_gather:
-        notes.append(f"overlap_gather: {f'off, because {why}' if (why := parts.overlap.why_off) else 'on'}")
-    return "\n".join([*_bytes(parts.store, parts.entry.buffers.nbytes), *notes, *parts.graphs.describe()])
+def summary(engine: Engine) -> str:
+    notes = [f"update: {rule.description}" for rule in engine.updater.rules]
+    notes.append(f"fuse_wgrad: {engine.linears.describe()}")
+    if engine.plan.gathers:
+        notes.append(f"units: {engine.unit_hooks.describe()}")
+    if engine.plan.settings.overlap_gather:
+        notes.append(f"overlap_gather: {f'off, because {why}' if (why := engine.overlap.why_off) else 'on'}")
+    return "\n".join([*_bytes(engine.store, engine.checks.buffers.nbytes), *notes, *engine.graphs.describe()])
 
 
 def _bytes(store: Store, buffer_bytes: int) -> list[str]:
@@ -104,15 +104,13 @@ def _bytes(store: Store, buffer_bytes: int) -> list[str]:
     counters = store.counters
     scale = "dynamic loss scale" if counters.dynamic else "static loss scale" if counters.scales else "no loss scale"
     memory = store.footprint()
-    wires = sorted(
-        {DTYPE_NAMES[arena.family.wire_dtype] for arena in plan.arenas if arena.travels or arena.family.gathered}
-    )
+    wires = sorted({DTYPE_NAMES[flat.family.wire_dtype] for flat in plan.flats if flat.travels or flat.family.gathered})
     gradients, weights = _sent(plan)
     return [
         f"halfstep: {DTYPE_NAMES[settings.precision]}, storage {settings.storage}, {scale}, "
         f"zero_stage {plan.optimizers.stage}, {ranks}, on {plan.device.type}",
         f"rank {plan.rank} trains {memory.trained:,} parameters (tensors: {len(plan.params):,}, "
-        f"buckets: {sum(len(arena.buckets) for arena in plan.arenas):,})",
+        f"buckets: {sum(len(flat.buckets) for flat in plan.flats):,})",
         str(memory),
         "bytes sent per step" + (" and backward:" if plan.optimizers.stage == 2 or plan.gathers else ":"),
         memory.row(f"gradients ({', '.join(wires)})" if wires else "gradients", gradients),
@@ -129,7 +127,7 @@ def _bytes(store: Store, buffer_bytes: int) -> list[str]:
 
 
 def _savings(plan: Plan) -> list[str]:
-    packed = sum(param.size for param in plan.params if param.arena.packs_moments)
+    packed = sum(param.size for param in plan.params if param.flat.packs_moments)
     lines = [f"moments: packed for {packed:,} parameters"] if packed else []
     if plan.settings.grad_dtype:
         lines.append("grad_dtype: bf16, rounded stochastically")
@@ -143,15 +141,15 @@ def _savings(plan: Plan) -> list[str]:
 def _sent(plan: Plan) -> tuple[float, float]:
     gradients = weights = 0.0
     roots = {root for _, root in plan.model.roots}
-    for arena in plan.arenas:
-        family, summed = arena.family, arena.forms.gradients.dtype.itemsize
-        elsewhere = arena.size * (1 - 1 / len(family.exchange))
+    for flat in plan.flats:
+        family, summed = flat.family, flat.specs.gradients.dtype.itemsize
+        elsewhere = flat.size * (1 - 1 / len(family.exchange))
         gradients += elsewhere * (family.wire_dtype.itemsize + (0 if family.sharded else summed))
-        gradients += 2 * summed * arena.owned_size * (1 - 1 / len(family.summed))
-        weights += elsewhere * arena.forms.weights.dtype.itemsize * family.sharded
+        gradients += 2 * summed * flat.owned_size * (1 - 1 / len(family.summed))
+        weights += elsewhere * flat.specs.weights.dtype.itemsize * family.sharded
     for named in plan.tensors.values():  # a root's weights are gathered once, and a block's again for its backward
         if shard := named.shard:
             elsewhere, param = shard.padded_size * (len(shard.ranks) - 1), plan.trained.get(id(named.tensor))
-            gradients += elsewhere * param.arena.family.wire_dtype.itemsize if param else 0
+            gradients += elsewhere * param.flat.family.wire_dtype.itemsize if param else 0
             weights += elsewhere * named.tensor.dtype.itemsize * (1 if shard.unit in roots else 2)
     return gradients, weights

@@ -13,15 +13,15 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
 from . import _backward, _inspect, _saving
-from ._assembly import Parts, build
 from ._checkpoint.plain import Export
-from ._hooks.autocast import autocast_of
-from ._hooks.guard import STATE_IS_ELSEWHERE, NoState
-from ._hooks.likeness import cast_like
+from ._engine import Engine, build
+from ._optim.guard import STATE_IS_ELSEWHERE, NoState
 from ._plan.settings import DTYPE_NAMES, LossScale, read_limit
-from ._plan.survey import TAKEN
+from ._plan.validate import TAKEN
+from ._precision.autocast import autocast_of
+from ._precision.cast_like import cast_like
 from ._report import StepReport
-from ._torch.private import outside_compiler
+from ._utils.private import outside_compiler
 
 _Scope = Literal["element", "parameter", "model"]
 _Module = TypeVar("_Module", bound=nn.Module)
@@ -100,38 +100,38 @@ class Optimizer(torch.optim.Optimizer):
         tied: Sequence[Sequence[str]] | None = None,
     ) -> None:
         arguments = {name: value for name, value in locals().items() if name != "self"}
-        parts = build(arguments)
+        engine = build(arguments)
         self._itself = weakref.ref(self)  # Lightning runs these methods on an object that only forwards reads
-        self._live: Parts | None = None
+        self._live: Engine | None = None
         self._on_drop = weakref.finalize(self, lambda: None)
-        self._adopt(parts)
-        first, *others = parts.plan.optimizers.stock
+        self._adopt(engine)
+        first, *others = engine.plan.optimizers.stock
         # Not __init__, which would copy the groups: these are the stock optimizer's own, and stay live.
-        groups = list(parts.plan.optimizers.groups) if others else first.param_groups
+        groups = list(engine.plan.optimizers.groups) if others else first.param_groups
         super().__setstate__({"defaults": dict(first.defaults), "param_groups": groups})
         setattr(self, TAKEN, True)
 
-    def _adopt(self, parts: Parts | None) -> None:
+    def _adopt(self, engine: Engine | None) -> None:
         itself = self._itself() or self
         itself._on_drop.detach()
-        itself._live = parts
-        if parts:
-            itself._on_drop = weakref.finalize(itself, parts.let_go)
+        itself._live = engine
+        if engine:
+            itself._on_drop = weakref.finalize(itself, engine.let_go)
             itself._on_drop.atexit = False
-            parts.guard.watch_thawing(partial(_call_if_alive, weakref.WeakMethod(itself._up_to_date)), parts.undo)
-            vars(itself).update(parts.modes)  # trainers look for train and eval on schedule-free optimizers
+            engine.guard.watch_thawing(partial(_call_if_alive, weakref.WeakMethod(itself._up_to_date)), engine.undo)
+            vars(itself).update(engine.modes)  # trainers look for train and eval on schedule-free optimizers
 
-    def _up_to_date(self) -> Parts:
+    def _up_to_date(self) -> Engine:
         """Between steps, begin to train what has been unfrozen. Then this is collective."""
-        if extended := self._parts.with_unfrozen():
+        if extended := self._engine.with_unfrozen():
             self._adopt(extended)
-        return self._parts
+        return self._engine
 
-    def _for_backward(self) -> Parts:
-        return self._parts if self._parts.plan.gathers else self._up_to_date()  # FSDP2 is halfway through its pass
+    def _for_backward(self) -> Engine:
+        return self._engine if self._engine.plan.gathers else self._up_to_date()  # FSDP2 is halfway through its pass
 
     @property
-    def _parts(self) -> Parts:
+    def _engine(self) -> Engine:
         if self._live is None:
             raise RuntimeError("This halfstep.Optimizer was unwrapped. Use the stock optimizer, or wrap it again.")
         return self._live
@@ -146,30 +146,30 @@ class Optimizer(torch.optim.Optimizer):
 
     @property
     def precision(self) -> str:
-        return DTYPE_NAMES[self._parts.plan.settings.precision]
+        return DTYPE_NAMES[self._engine.plan.settings.precision]
 
     @property
     def storage(self) -> str:
-        return self._parts.plan.settings.storage
+        return self._engine.plan.settings.storage
 
     @property
     def last_step(self) -> StepReport | None:
         """What the last step did: `.skipped`, `.reason`, `.grad_norm`, `.loss` and more. None before the first step."""
-        return self._parts.step.reports.last
+        return self._engine.step.reports.last
 
     @property
     def skip_norm_above(self) -> float | None:
         """A step whose `grad_norm` exceeds this is skipped. Set it alike on every rank."""
-        return self._parts.store.counters.skip_norm_above
+        return self._engine.store.counters.skip_norm_above
 
     @skip_norm_above.setter
     def skip_norm_above(self, limit: float | None) -> None:
-        self._parts.store.counters.skip_norm_above = None if limit is None else read_limit("skip_norm_above", limit)
+        self._engine.store.counters.skip_norm_above = None if limit is None else read_limit("skip_norm_above", limit)
 
     @property
     def loss_scale(self) -> float:
         """The scale of the next backward."""
-        return float(self._parts.store.counters.scale)
+        return float(self._engine.store.counters.scale)
 
     @outside_compiler
     def backward(self, loss: Tensor, *, weight: float | Tensor | None = None, sync: bool = True, **kw: Any) -> None:
@@ -187,15 +187,15 @@ class Optimizer(torch.optim.Optimizer):
         It takes the place of a backward that has just failed, or that this rank does not run: at `zero_stage=2`, of
         each. It allocates nothing.
         """
-        _backward.skip(self._parts)
+        _backward.skip(self._engine)
 
     def no_sync(self) -> AbstractContextManager[None]:
         """Within, every backward keeps its gradient local."""
-        return self._parts.window.no_sync()
+        return self._engine.accumulation.no_sync()
 
     def scale(self, loss: Tensor) -> Tensor:
         """The loss times the loss scale, for code that calls `.backward()` or `autograd.grad` itself."""
-        return self._for_backward().window.scale(loss)
+        return self._for_backward().accumulation.scale(loss)
 
     @outside_compiler
     def clip_grad_norm(self, max_norm: float, norm_type: float = 2.0) -> Tensor:
@@ -203,7 +203,7 @@ class Optimizer(torch.optim.Optimizer):
 
         Groups with their own "clip_grad_norm" take no part.
         """
-        return self._parts.step.clip(max_norm, norm_type, self.param_groups)
+        return self._engine.step.clip(max_norm, norm_type, self.param_groups)
 
     @outside_compiler
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -213,8 +213,8 @@ class Optimizer(torch.optim.Optimizer):
     @outside_compiler
     def minimize(self, loss: Tensor, *, weight: float | Tensor | None = None) -> StepReport:
         """`backward`, then `step`. Returns `last_step`. Collective."""
-        self._parts.step.require(closure=None)
-        with self._for_backward().entry.before_step():
+        self._engine.step.require(closure=None)
+        with self._for_backward().checks.before_step():
             self.backward(loss, weight=weight)
         self.step()
         assert self.last_step is not None
@@ -223,14 +223,14 @@ class Optimizer(torch.optim.Optimizer):
     @outside_compiler
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Discard what has been accumulated. With `set_to_none=False`, a gradient of zeros stays."""
-        self._parts.window.holdings.zero_grad(set_to_none)
+        self._engine.accumulation.param_grads.zero_grad(set_to_none)
 
     def graphed(self, fn: Callable[_P, _Result]) -> Callable[_P, _Result]:
         """`fn`, which takes tensors and runs whole steps, sped up: on CUDA it replays as one graph. Collective.
 
         Each call is exactly one call of `fn`. If it cannot be captured, a warning says why and it runs as it is.
         """
-        serial = self._parts.graphs.admit(fn)
+        serial = self._engine.graphs.admit(fn)
 
         @wraps(fn, updated=())
         def call(*args: _P.args, **kwargs: _P.kwargs) -> _Result:
@@ -240,58 +240,58 @@ class Optimizer(torch.optim.Optimizer):
 
     def autocast(self) -> AbstractContextManager[Any]:
         """The context that the model's forward runs in, for losses and direct calls of submodules."""
-        return autocast_of(self._parts.plan)
+        return autocast_of(self._engine.plan)
 
     def cast_like(self, module: _Module) -> _Module:
         """Give another model, such as a teacher, the wrapped one's weight types and autocast. Returns it."""
-        cast_like(self._parts.plan, module)
+        cast_like(self._engine.plan, module)
         return module
 
     @torch.no_grad()
     def full_grad(self, p: Tensor) -> Tensor | None:
         """The whole fp32 gradient, unscaled, averaged and not clipped; None if unused. Collective."""
-        return _inspect.full_grad(self._parts, p, self.param_groups)
+        return _inspect.full_grad(self._engine, p, self.param_groups)
 
     @torch.no_grad()
     def full_param(self, p: Tensor) -> Tensor:
         """A copy of the whole fp32 master weight. Collective among the ranks that hold `p`."""
-        return _inspect.full_param(self._parts, p)
+        return _inspect.full_param(self._engine, p)
 
     @torch.no_grad()
     def full_state(self, p: Tensor) -> dict[str, Any]:
         """A copy of the optimizer's state for `p`, as whole fp32 tensors. Collective among the ranks that hold `p`."""
-        return _inspect.full_state(self._parts, p)
+        return _inspect.full_state(self._engine, p)
 
     def grad_norms(self) -> dict[str, float]:
         """The L2 norm of each used parameter's gradient; after `step`, of those it consumed. Collective."""
-        return _inspect.grad_norms(self._parts, self.param_groups)
+        return _inspect.grad_norms(self._engine, self.param_groups)
 
     def temporary_weights(self) -> AbstractContextManager[None]:
         """A context on whose exit whatever was done to the weights is undone exactly. Call it on every rank.
 
         Gradients that are made inside stay. `step` inside is an error.
         """
-        return self._parts.entry.temporary_weights()
+        return self._engine.checks.temporary_weights()
 
     def ema_weights(self) -> AbstractContextManager[None]:
         """As `temporary_weights`, with the average of `ema_decay` in the model. Collective."""
-        return self._parts.entry.ema_weights()
+        return self._engine.checks.ema_weights()
 
     def parked(self, *, weights: bool = False) -> AbstractContextManager[None]:
         """A context in which masters, state, gradients and, if asked, weights have left the GPU. Collective."""
-        return self._parts.entry.parked(weights)
+        return self._engine.checks.parked(weights)
 
     def wait_for_params(self) -> None:
         """With `overlap_gather`, wait until all new weights are in."""
-        self._parts.gather.wait()
+        self._engine.gather.wait()
 
     def check_replicas(self) -> None:
         """Raise, naming parameters and ranks, if copies that should be equal are not. Collective."""
-        _inspect.check_replicas(self._parts)
+        _inspect.check_replicas(self._engine)
 
     def summary(self) -> str:
         """Bytes on this rank by kind, bytes sent per step, and which kernels run and why."""
-        return _inspect.summary(self._parts)
+        return _inspect.summary(self._engine)
 
     def save(
         self, path: str | PathLike[str], *, extra: Any = None, trainable_only: bool = False, wait: bool = True
@@ -315,7 +315,7 @@ class Optimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         """This rank's part of the state, masters included, for `torch.distributed.checkpoint`."""
-        return _saving.state_dict(self._parts, self)
+        return _saving.state_dict(self._engine, self)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Take what `state_dict` or `export(optimizer_state=True)` gave, or a stock optimizer's state dict."""
@@ -338,7 +338,7 @@ class Optimizer(torch.optim.Optimizer):
         `ema=True` gives the average of `ema_decay` in place of the masters.
         """
         options = Export(dtype, trainable_only, rank0_only, clean_names, optimizer_state, ema)
-        return _saving.export(self._up_to_date() if optimizer_state is True else self._parts, self, options)
+        return _saving.export(self._up_to_date() if optimizer_state is True else self._engine, self, options)
 
     def unwrap(
         self, *, keep_state: bool | Literal["sharded"] = True, widen_frozen: bool = True, on_cpu: bool = False
@@ -349,21 +349,21 @@ class Optimizer(torch.optim.Optimizer):
         With `widen_frozen=False`, frozen weights get the type that they came in.
         With `on_cpu=True`, trained weights and state are put together on the CPU. Frozen weights stay put.
         """
-        return _saving.unwrap(self._parts, partial(self._adopt, None), keep_state, widen_frozen, on_cpu)
+        return _saving.unwrap(self._engine, partial(self._adopt, None), keep_state, widen_frozen, on_cpu)
 
     def attach(self, schedule: Any, *, weight_fn: Callable[[Any], float | Tensor] | None = None) -> None:
         """Hand a `torch.distributed.pipelining` schedule its loss scaling and reduction. Collective.
 
         Honours its `scale_grads`; `weight_fn(target)` weights micro-batches instead.
         """
-        self._parts.attach(schedule, weight_fn)
+        self._engine.attach(schedule, weight_fn)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         """Train more of the model's parameters, from the next step on. Collective.
 
         Of several stock optimizers, the last one takes the group.
         """
-        self._adopt(self._parts.with_group(param_group, self.param_groups))
+        self._adopt(self._engine.with_group(param_group, self.param_groups))
 
     def __getstate__(self) -> NoReturn:
         raise RuntimeError("A halfstep.Optimizer cannot be pickled or copied. Use opt.save(path).")

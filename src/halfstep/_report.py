@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 import torch
 
-from ._gradients.norms import Reduced
+from ._grads.norms import Reduced
 from ._kernels.decision import Outcome, Reason, Totals
-from ._torch.uploads import Download, Tape
+from ._utils.uploads import Download, Tape
 
 
 class StepReport:

@@ -11,49 +11,51 @@ import torch
 from torch import Tensor
 
 from ._checkpoint.state_check import StateCheck
-from ._entry import Entry, Groups
-from ._gradients.access import Access
-from ._gradients.message import Flag
-from ._gradients.norms import Norms, Reduced, clip_factor
-from ._gradients.window import Window
-from ._hooks.guard import Guard
+from ._checks import Checks, Groups
+from ._distributed.message import Flag
+from ._grads.accumulation import Accumulation
+from ._grads.norms import Norms, Reduced, clip_factor
+from ._grads.p_grad.access import Access
 from ._kernels.decision import Outcome
+from ._optim.guard import Guard
+from ._optim.rule import Order, Rule
+from ._optim.updater import Updater
 from ._plan.settings import read_limit
 from ._report import Reports, StepReport
 from ._store.store import Store
-from ._torch.private import phase
-from ._torch.signals import holding_signals
-from ._torch.uploads import Tape, after_replay
-from ._update.rule import Order, Rule
-from ._update.updater import Updater
+from ._utils.private import phase
+from ._utils.signals import holding_signals
+from ._utils.uploads import Tape, after_replay
 
 
 class Step:
-    def __init__(self, store: Store, window: Window, updater: Updater, entry: Entry, guard: Guard) -> None:
+    def __init__(
+        self, store: Store, accumulation: Accumulation, updater: Updater, checks: Checks, guard: Guard
+    ) -> None:
         self._plan, self._counters, self._norms = store.plan, store.counters, Norms(store)
-        self._window, self._updater, self._entry, self._guard = window, updater, entry, guard
+        self._accumulation, self._updater, self._checks, self._guard = accumulation, updater, checks, guard
         self._state_check = StateCheck(store)
-        self._host, self._values = store.teams.host, window.holdings.values
+        self._host, self._values = store.process_groups.host, accumulation.param_grads.values
         reduce = partial(self.reduce, groups=store.plan.optimizers.groups)
-        window.holdings.placeholders.access = Access(store, window.holdings, self._norms, reduce)
+        accumulation.param_grads.placeholders.access = Access(store, accumulation.param_grads, self._norms, reduce)
         self.count = 0  # of steps, taken or skipped
         self.reports = Reports(store.plan.device)
         self.reduced: Reduced | None = None  # the last one
 
     def take(self, closure: Callable[[], Any] | None, groups: Groups) -> Any:
         self.require(closure)
-        self._window.refuse_foreign_graph()
+        self._accumulation.refuse_foreign_graph()
         self.reports.deliver()
-        self._entry.stepping = True
+        self._checks.stepping = True
         try:
             with self._guard.users_hooks():
                 return (self._search if self._updater.search else self._descend)(closure, groups)
         finally:
-            self._entry.stepping = False
+            self._checks.stepping = False
 
     def _descend(self, closure: Callable[[], Any] | None, groups: Groups) -> Any:
-        with torch.enable_grad(), self._entry.before_step(for_all_backwards=True):
-            loss = None if closure is None else self._entry.run_closure(closure)
+        with torch.enable_grad(), self._checks.before_step(for_all_backwards=True):
+            loss = None if closure is None else self._checks.run_closure(closure)
         with holding_signals(), torch.no_grad():
             # The host's part ends within this call. With a fused rule it then reads nothing back from the device.
             reduced = self._total("step", groups)
@@ -62,12 +64,12 @@ class Step:
                 try:
                     if reduced.used.any():
                         with self._guard.lifted():
-                            self._updater.update(order, reduced.uploaded, self._window.forward_order())
+                            self._updater.update(order, reduced.uploaded, self._accumulation.forward_order())
                 except torch.OutOfMemoryError:  # the other ranks may have had room, and go on to the check
                     self._check_state(reduced, report)
                     raise
                 finally:
-                    self._window.close()
+                    self._accumulation.close()
             if Tape.current():
                 self.reports.last = report
                 after_replay(partial(self._finish_replay, report, reduced))
@@ -78,11 +80,11 @@ class Step:
 
     def _total(self, call: str, groups: Groups) -> Reduced:
         with phase("halfstep.reduce"):
-            message, commits = self._entry.settle(call, groups), call == "step"
+            message, commits = self._checks.settle(call, groups), call == "step"
             if commits:
-                self._entry.buffers.broadcast(message.flags[Flag.RESIZED])
+                self._checks.buffers.broadcast(message.flags[Flag.RESIZED])
             options = {rule: rule.options for rule in self._updater.rules if commits}
-            self.reduced = self._norms.total(self._window.losses, message, commits, options)
+            self.reduced = self._norms.total(self._accumulation.losses, message, commits, options)
         return self.reduced
 
     def _decide(self, reduced: Reduced) -> tuple[Order, StepReport]:
@@ -133,8 +135,8 @@ class Step:
         return norm.float()
 
     def switch_mode(self, mode: str, rules: Sequence[Rule]) -> None:
-        self._entry.outside_temporary(mode)
-        self._entry.to_read()
+        self._checks.outside_temporary(mode)
+        self._checks.to_read()
         with holding_signals(), self._counters.changing(f"{mode}()"):
             for rule in (rule for rule in rules if mode in rule.modes):
                 self._updater.publish(rule.modes[mode]())
@@ -146,25 +148,25 @@ class Step:
         @contextmanager
         def evaluate() -> Iterator[tuple[Tensor, Order]]:
             with torch.enable_grad():
-                results.append(self._entry.run_closure(closure))
-            self._window.losses.take_from_closure(results[-1])
+                results.append(self._checks.run_closure(closure))
+            self._accumulation.losses.take_from_closure(results[-1])
             reduced = self._total("step", groups)
             order, report = self._decide(reduced)
             reports.append(report)
-            with closing(self._window):
+            with closing(self._accumulation):
                 if report.skipped or not reduced.has_loss:
                     raise _Skipped
                 yield reduced.totals.outcome[Outcome.LOSS].float(), order
 
         assert self._updater.search is not None
-        self._entry.meet(
-            "step(closure)", partial(self._entry.outside_temporary, "step"), self._entry.to_read, checks_copies=True
+        self._checks.agree(
+            "step(closure)", partial(self._checks.outside_temporary, "step"), self._checks.to_read, checks_copies=True
         )
         with holding_signals(), torch.no_grad(), suppress(_Skipped), self._guard.lifted():
-            self._updater.start_averages()
+            self._updater.start_emas()
             self._updater.search(evaluate)
             assert self.reduced is not None
-            self._updater.move_averages(self.reduced.totals.outcome[Outcome.AVERAGE_REST])
+            self._updater.move_emas(self.reduced.totals.outcome[Outcome.EMA_REST])
         self._finish(reports[-1] if reports[-1].skipped else reports[0])
         return results[0]
 

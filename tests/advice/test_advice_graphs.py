@@ -23,7 +23,7 @@ def given(arguments=lambda x, y, number: (x, y), between=lambda *_: None):
             return opt.minimize(F.mse_loss(model(x.to(harness.device)), y) * factor)
 
         scheduler, seen = torch.optim.lr_scheduler.StepLR(opt, 4), []
-        with mock.patch("halfstep._graphs.graphs._PATIENCE", 4):
+        with mock.patch("halfstep._cuda_graphs.graphs._PATIENCE", 4):
             for number in range(5):
                 seen.append(step(*arguments(*data(number), number)).loss)
                 between(model, opt, seen[-1], scheduler)

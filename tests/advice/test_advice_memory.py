@@ -11,14 +11,14 @@ import harness
 import pytest
 import torch
 from following import says
+from halfstep._torch import pinned
 from internals import as_on_nccl
 from reference import Probe, assert_close, assert_equal, masters, stock_step, twin, weights
 from small import NARROW
 
 import halfstep
+from halfstep._optim.state import FlatState
 from halfstep._store.buffer import Buffer
-from halfstep._store.state import FlatState
-from halfstep._torch import pinned
 
 pytestmark = pytest.mark.cuda
 
@@ -211,7 +211,7 @@ def test_a_model_that_was_sharded_before_room_ran_out_is_built_again(ranks):
 
 def fails_late():
     for error in (torch.OutOfMemoryError, KeyboardInterrupt):
-        with mock.patch("halfstep._assembly.load_kernels", side_effect=error), pytest.raises(error, match=BUILD_AGAIN):
+        with mock.patch("halfstep._engine.load_kernels", side_effect=error), pytest.raises(error, match=BUILD_AGAIN):
             Run().wrap()
     Run().train_with()
 

@@ -29,8 +29,8 @@ from torch import nn
 
 import halfstep
 from halfstep._checkpoint.format import values, writer
-from halfstep._plan import arena
-from halfstep._torch import boxes
+from halfstep._plan import flat_buffer
+from halfstep._utils import regions
 
 SHAPES = {"a": (4, 6), "b": (5,)}
 
@@ -278,7 +278,7 @@ DAMAGE = [
 def everything(opt):
     state = opt.state_dict()
     tensors = [*state["masters"].values(), *(v for s in state["state"].values() for v in s.values())]
-    held = [box.values.tolist() for tensor in tensors for box in getattr(tensor, "boxes", ())]
+    held = [region.values.tolist() for tensor in tensors for region in getattr(tensor, "regions", ())]
     return held, state["halfstep"], state["param_groups"], str(opt.export(rank0_only=False))
 
 
@@ -470,7 +470,7 @@ def test_unusual_tensors_travel_in_small_pieces(tmp_path):
         return model, opt
 
     (model, opt), (other, fresh) = unusual(0), unusual(1)
-    with mock.patch.object(boxes, "RUN_LENGTH", 7), mock.patch.object(arena, "RUN_LENGTH", 7):
+    with mock.patch.object(regions, "RUN_LENGTH", 7), mock.patch.object(flat_buffer, "RUN_LENGTH", 7):
         opt.save(tmp_path)
     with checkpoint_reader()(tmp_path) as checkpoint:
         sizes = [np.prod(record.get("size", 0)) for e in checkpoint.entries.values() for record in e["records"]]

@@ -12,7 +12,7 @@ import halfstep
 from halfstep._checkpoint import background
 from halfstep._checkpoint.format import reader, writer
 from halfstep._cli import main
-from halfstep._torch.collectives import Team
+from halfstep._distributed.collectives import ProcessGroup
 from halfstep.integrations._wrapping import Wrapping
 
 
@@ -102,9 +102,9 @@ def on_two_ranks(path):
     assert group._get_backend(torch.device("cpu")).options._timeout == timeout
     if dist.get_rank() == 0:
         with mock.patch.object(background, "default_timeout", return_value=timedelta(seconds=0.05)):
-            team = background.StoreTeam(Team((0, 1), 0), "alone")
+            group = background.StoreGroup(ProcessGroup((0, 1), 0), "alone")
         with pytest.raises(TimeoutError, match="died"):
-            team.gather_objects(None)
+            group.gather_objects(None)
 
 
 def test_uneven_state_directories_and_timeouts_on_two_ranks(ranks, tmp_path):

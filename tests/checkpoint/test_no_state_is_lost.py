@@ -105,7 +105,7 @@ def test_while_the_state_is_in_shards_the_stock_optimizer_says_so(ranks):
 
 def test_what_is_left_goes_with_the_stock_optimizer_and_needs_no_garbage_collection():
     run = Run(True, stock=adamw_of).train(1)
-    state = weakref.ref(next(iter(run.opt._parts.store.flat_states.values())))
+    state = weakref.ref(next(iter(run.opt._engine.store.flat_states.values())))
     drop(run)
     assert state()
     run.stock = None

@@ -364,7 +364,7 @@ def test_where_torch_cannot_keep_such_a_backup_it_raises_and_a_clone_works():
     opt = sgd(model)
     alias, clone = model.weight.data, model.weight.data.clone()
     model.weight.data = alias + 1
-    with mock.patch("halfstep._hooks.homes.rehouse_aliases", return_value=False):
+    with mock.patch("halfstep._precision.param_views.rehouse_aliases", return_value=False):
         with pytest.raises(RuntimeError, match="Keep a clone"):
             opt.export()
         assert alias.equal(clone)

@@ -10,7 +10,7 @@ import torch
 
 from halfstep._kernels.decision import UNUSED, Given, Outcome, Slots, Tally, Totals
 from halfstep._kernels.interface import Adam, Numbering, Operand, Segment, Segments, Sgd, Weights
-from halfstep._kernels.torch_kernels import TorchKernels
+from halfstep._kernels.reference import TorchKernels
 
 SPEC = TorchKernels()
 INF, NAN = float("inf"), float("nan")
@@ -93,13 +93,13 @@ def make_checker(request, monkeypatch):
     # The CPU's vector library may miss the nearest square root by a bit; through float64 it cannot.
     monkeypatch.setattr(torch.Tensor, "sqrt", lambda x: torch.sqrt(x.double()).to(x.dtype))
     if request.param == "numba":
-        from halfstep._kernels.numba_kernels import NumbaKernels
+        from halfstep._kernels.cpu.kernels import NumbaKernels
 
         return Checker(NumbaKernels(), "cpu")
     if request.param.startswith("torch"):
         return Checker(SPEC, request.param.removeprefix("torch-"))
     pytest.importorskip("triton")
-    from halfstep._kernels.triton_kernels import TritonKernels
+    from halfstep._kernels.triton.kernels import TritonKernels
 
     return Checker(TritonKernels(), "cpu" if request.param == "interpreter" else "cuda")
 

@@ -25,7 +25,7 @@ from kernel_cases import (
 )
 
 from halfstep._kernels.interface import Action, Adam, Numbering, Operand, Segment, Segments, Sgd, Weights
-from halfstep._kernels.torch_kernels import random_bits, round_stochastically
+from halfstep._kernels.reference import random_bits, round_stochastically
 
 FEW_LENGTHS = [0, 7, 33, 64, 1032, 4099] if INTERPRETING else LENGTHS  # where no switches need covering
 SEEDS = range(1 if INTERPRETING else 4)

@@ -13,7 +13,7 @@ BACK_ENDS = ["interpreter"] if INTERPRETING else ["numba", pytest.param("cuda", 
 
 def kernels_of(back_end):
     if back_end == "numba":
-        from halfstep._kernels.numba_kernels import NumbaKernels
+        from halfstep._kernels.cpu.kernels import NumbaKernels
 
         return NumbaKernels(), "cpu"
     return triton_kernels(), "cuda" if back_end == "cuda" else "cpu"

@@ -9,7 +9,7 @@ from kernel_cases import INF, NAN, SPEC, assert_same, one_row, operand, whole
 
 from halfstep._kernels.interface import Action, Adam, Noise, Numbering, Segment, Segments, Sgd, Weights
 from halfstep._kernels.packed import MAX_RATIO, holds_ratio, pack_moments, pack_stochastically, unpack_moments
-from halfstep._kernels.torch_kernels import random_bits
+from halfstep._kernels.reference import random_bits
 
 EVERY_WORD = torch.arange(-(2**15), 2**15).to(torch.int16)
 TOP = 1.75 * 2**31

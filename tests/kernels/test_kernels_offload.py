@@ -8,7 +8,7 @@ import torch
 from harness import DeviceFault, no_device_waits, pretend_cuda
 
 from halfstep._kernels.interface import Action, Adam, Operand, Segment, Segments, Sgd, Weights
-from halfstep._kernels.torch_kernels import TorchKernels
+from halfstep._kernels.reference import TorchKernels
 
 pytestmark = pytest.mark.cuda
 
@@ -25,7 +25,7 @@ def both(tensor):
 
 
 def triton_kernels():
-    from halfstep._kernels.triton_kernels import TritonKernels
+    from halfstep._kernels.triton.kernels import TritonKernels
 
     return TritonKernels()
 
@@ -86,7 +86,7 @@ def only_pinned_memory_is_reached():
         with pytest.raises(ValueError, match="share a device"):
             each.update(Action.SGD, SEGMENTS, Weights(x), pinned, table)
     assert torch.equal(x.tensors[0].cpu(), ones)
-    with mock.patch("halfstep._kernels.triton_kernels._launch") as launch:
+    with mock.patch("halfstep._kernels.triton.kernels._launch") as launch:
         kernels.update(Action.SGD, SEGMENTS, Weights(x), x, table, [pinned])
         kernels.update(Action.WRITE, SEGMENTS, Weights(both(x.tensors[0].half()), pinned), pinned)
     assert launch.call_count == 2

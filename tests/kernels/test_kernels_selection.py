@@ -15,7 +15,8 @@ from kernel_cases import SPEC, assert_same, operand, random_layout
 
 import halfstep
 from halfstep import _kernels
-from halfstep._kernels import numba_kernels, numba_loops
+from halfstep._kernels.cpu import kernels as numba_kernels
+from halfstep._kernels.cpu import loops as numba_loops
 from halfstep._kernels.interface import Action, Adam, Operand, Segment, Segments, Sgd, Weights
 
 CPU = torch.device("cpu")
@@ -40,7 +41,9 @@ def test_numba_runs_on_the_cpu_without_a_warning(select):
 def test_without_a_compiler_torch_runs_after_one_warning(select, monkeypatch, device, reason):
     for name in ("numba", "triton"):
         monkeypatch.setitem(sys.modules, name, None)
-        monkeypatch.delitem(sys.modules, f"halfstep._kernels.{name}_kernels", raising=False)
+        monkeypatch.delitem(
+            sys.modules, f"halfstep._kernels.{'cpu' if name == 'numba' else name}.kernels", raising=False
+        )
     with pytest.warns(UserWarning, match=reason) as caught:
         descriptions = [select(torch.device(device)).description for _ in range(2)]
     assert len(caught) == 1
@@ -192,7 +195,7 @@ atexit.register(check, "exiting")
 def test_numba_runs_with_no_writable_cache_on_a_plain_cpu_after_a_fork_and_at_exit(tmp_path):
     ignore = shutil.ignore_patterns("__pycache__")
     shutil.copytree(Path(halfstep.__file__).parent, tmp_path / "halfstep", ignore=ignore)
-    blocked = tmp_path / "halfstep" / "_kernels" / "__pycache__"
+    blocked = tmp_path / "halfstep" / "_kernels" / "cpu" / "__pycache__"
     blocked.touch()  # not even root can make a directory where a file is
     env = dict.fromkeys(["HOME", "XDG_CACHE_HOME", "NUMBA_CACHE_DIR"], str(blocked))
     env = os.environ | env | {"NUMBA_CPU_NAME": "generic", "PYTHONPATH": str(tmp_path)}

@@ -7,7 +7,7 @@ import torch
 from kernel_cases import INF, NAN, SPEC, any_bits, assert_same, awkward, one_row, operand, whole
 
 from halfstep._kernels.interface import Action, Adam, Numbering, Segment, Segments, Sgd, Weights
-from halfstep._kernels.torch_kernels import random_bits
+from halfstep._kernels.reference import random_bits
 
 HALVES = [torch.bfloat16, torch.float16]
 CPU = torch.device("cpu")

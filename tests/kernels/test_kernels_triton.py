@@ -66,7 +66,8 @@ def compile_for(capability, monkeypatch):
     """Kernels that compile their programs and launch nothing, and the list to which they add each."""
     from triton.backends.compiler import GPUTarget
 
-    from halfstep._kernels import triton_decision, triton_kernels, triton_programs
+    from halfstep._kernels.triton import decision, programs
+    from halfstep._kernels.triton.kernels import TritonKernels
 
     driver = SimpleNamespace(
         get_current_device=lambda: f"sm_{capability}",  # Triton keeps compiled programs by device
@@ -76,17 +77,17 @@ def compile_for(capability, monkeypatch):
     monkeypatch.setattr(triton.runtime.driver, "_active", driver)
     compiled = []
     for program in (
-        triton_programs.combine,
-        triton_programs.sum_pieces,
-        triton_programs.update,
-        *(triton_decision.tally, triton_decision.decide, triton_decision.coefficients),
+        programs.combine,
+        programs.sum_pieces,
+        programs.update,
+        *(decision.tally, decision.decide, decision.coefficients),
     ):
 
         def compile_only(*args, warmup, run=program.run, **options):
             compiled.append(run(*args, warmup=True, **options))
 
         monkeypatch.setattr(program, "run", compile_only)
-    return triton_kernels.TritonKernels(), compiled
+    return TritonKernels(), compiled
 
 
 def spills(program, tmp_path):

@@ -111,7 +111,7 @@ def exits_with_a_stuck_card():
         with mock.patch.object(sys, "last_value", ValueError(), create=True):
             at_exit()
         assert not query.called
-        with mock.patch("halfstep._torch.leaving.PATIENCE_SECONDS", 0.0):
+        with mock.patch("halfstep._distributed.shutdown.PATIENCE_SECONDS", 0.0):
             at_exit()
         assert query.called
     opt.step()

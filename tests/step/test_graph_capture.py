@@ -8,7 +8,7 @@ import torch
 from graphing import compare, doing
 from harness import pretend_graphs
 
-from halfstep._torch.cuda_graphs import capture
+from halfstep._cuda_graphs.capture import capture
 
 pytestmark = pytest.mark.skipif(torch.backends.cuda.is_built(), reason="steers the pretend device")
 versions = pytest.mark.parametrize("version", ["2.11", "2.13", "2.14"])

@@ -191,7 +191,10 @@ def spoils_the_capture(model, opt, loss, _):
 
 def many_shapes(model, opt, graphed):
     step = graphed(plain_step(model, opt))
-    with mock.patch("halfstep._graphs.graphs.MOST_GRAPHS", 2), mock.patch("halfstep._graphs.graphs.STALE_AFTER", 7):
+    with (
+        mock.patch("halfstep._cuda_graphs.graphs.MOST_GRAPHS", 2),
+        mock.patch("halfstep._cuda_graphs.graphs.STALE_AFTER", 7),
+    ):
         for number, rows in enumerate([2, 2, 2, 3, 3, 3, 4, 4, 4, 3, 4, 4, 3]):
             step(*data(number, rows))
 
@@ -199,7 +202,7 @@ def many_shapes(model, opt, graphed):
 def counts_its_calls(model, opt, graphed):
     losses = []
     step = graphed(lambda x, y: losses.append(opt.minimize(F.mse_loss(model(x), y))))
-    with mock.patch("halfstep._graphs.graphs._PATIENCE", 4):
+    with mock.patch("halfstep._cuda_graphs.graphs._PATIENCE", 4):
         for number in range(5):
             step(*data(number))
     return [report.loss for report in losses]
@@ -239,7 +242,7 @@ def draws_from(make_source, draw):
     def script(model, opt, graphed):
         source = make_source()
         step = graphed(lambda x, y: opt.minimize(F.mse_loss(model(x), y) * draw(source)))
-        with mock.patch("halfstep._graphs.graphs._PATIENCE", 4):
+        with mock.patch("halfstep._cuda_graphs.graphs._PATIENCE", 4):
             return [step(*data(number)).loss for number in range(5)]
 
     return script
@@ -288,9 +291,9 @@ def test_what_a_replay_would_freeze_is_followed_or_named(ranks, name):
 
 def accumulators_follow_the_stream():
     """Autograd runs an accumulator on the stream that it was made on. The pretend card does not model that."""
-    from halfstep._gradients import capture
+    from halfstep._grads import accumulators
 
-    get_edge, streams = capture.get_gradient_edge, []
+    get_edge, streams = accumulators.get_gradient_edge, []
 
     def remembering(tensor):
         if "stream" not in (node := (edge := get_edge(tensor)).node).metadata:
@@ -298,7 +301,7 @@ def accumulators_follow_the_stream():
             node.register_prehook(lambda _: streams.append((made_on, torch.cuda.current_stream())))
         return edge
 
-    with mock.patch.object(capture, "get_gradient_edge", remembering):
+    with mock.patch.object(accumulators, "get_gradient_edge", remembering):
         model, opt = build()
         step, kept = opt.graphed(plain_step(model, opt)), model(data(0)[0])
         for number in range(3):
@@ -387,7 +390,7 @@ def test_compiled_blocks_are_captured(ranks):
 
 
 def test_looking_at_an_unchanged_model_runs_no_python_for_its_modules():
-    from halfstep._graphs.frozen import Watcher
+    from halfstep._cuda_graphs.snapshot import Watcher
 
     counts = []
     for layers in (2, 50):

@@ -42,7 +42,7 @@ def test_a_fresh_gradient_is_read_where_it_lies():
     opt = halfstep.Optimizer(model, stock, precision="fp32", fuse_wgrad=False)
     model.weight.register_hook(lambda grad: pointers.append(grad.data_ptr()))
     opt.backward(model(torch.ones(2, 8)).sum())
-    (sums,) = opt._parts.store.sums.values()
+    (sums,) = opt._engine.store.grad_storage.values()
     assert [held.data_ptr() for held in sums._held] == pointers
 
 

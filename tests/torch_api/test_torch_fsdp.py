@@ -10,8 +10,9 @@ from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
-from halfstep._hooks.undo import Undo
-from halfstep._torch import fsdp, private
+from halfstep._fsdp import fsdp2
+from halfstep._utils import private
+from halfstep._utils.patches import Undo
 
 X = torch.ones(2, 3)
 
@@ -23,28 +24,28 @@ def sharded():
     plain, mesh = copy.deepcopy(model), init_device_mesh("cpu", (2,))
     for module in (model[1], model):
         fully_shard(module, mesh=mesh)
-    (unit,) = fsdp.units_of(model[1])
+    (unit,) = fsdp2.units_of(model[1])
     return model, unit, plain
 
 
 def described():
     model, unit, plain = sharded()
-    assert (fsdp.is_sharded(model), fsdp.is_sharded(model[0]), fsdp.is_sharded(plain)) == (True, False, False)
+    assert (fsdp2.is_sharded(model), fsdp2.is_sharded(model[0]), fsdp2.is_sharded(plain)) == (True, False, False)
     assert (unit.module, unit.ranks, unit.param_dtype, unit.unusual()) == (model[1], (0, 1), None, None)
     weight = unit.weights[0]
     assert (weight.shard is model[1].weight, weight.gathered, weight.axis) == (True, None, 0)
     assert weight.as_gathered().shape == (3, 3)
-    with fsdp.in_own_classes(model):
+    with fsdp2.in_own_classes(model):
         assert type(model) is nn.Sequential
-    assert fsdp.is_sharded(model)
+    assert fsdp2.is_sharded(model)
     mesh = init_device_mesh("cpu", (1, 2), mesh_dim_names=("dp", "cp"))
-    assert fsdp.flattened(mesh, ("dp", "cp")).shape == (2,)
+    assert fsdp2.flattened(mesh, ("dp", "cp")).shape == (2,)
 
 
 def repointed():
     model, unit, plain = sharded()
     model(X)
-    for root_or_block in (*fsdp.units_of(model), unit):
+    for root_or_block in (*fsdp2.units_of(model), unit):
         root_or_block.reshard()
         for weight in root_or_block.weights:
             private.point_at(weight.shard, weight.shard.to_local().detach().double())
@@ -71,12 +72,12 @@ def watched():
 
 def started_and_recovered():
     model, unit, plain = sharded()
-    fsdp.start(model)
+    fsdp2.start(model)
     model[1](X)  # this would have made it the root
     with pytest.raises(RuntimeError, match="shapes"):
         model[1](torch.ones(2, 4))
     assert unit.is_gathered and not unit.is_idle
-    fsdp.recover(model)
+    fsdp2.recover(model)
     assert unit.is_idle and not unit.is_gathered
     assert_equal(model(X), plain(X))
 
@@ -85,7 +86,7 @@ def removed():
     model, _, plain = sharded()
     model(X).sum().backward()
     for module in (model, model[1]):
-        fsdp.remove(module)
+        fsdp2.remove(module)
     for ours, theirs in zip(model.modules(), plain.modules()):
         assert (type(ours), vars(ours).keys()) == (type(theirs), vars(theirs).keys())
         assert not any(hooks for name, hooks in vars(ours).items() if name.endswith(("_hooks", "_hooks_with_kwargs")))

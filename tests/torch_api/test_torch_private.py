@@ -14,8 +14,8 @@ from reference import assert_equal
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from halfstep._torch import private
-from halfstep._torch.ownership import holders_of_fresh_gradients
+from halfstep._grads.ownership import holders_of_fresh_gradients
+from halfstep._utils import private
 
 
 @pytest.fixture

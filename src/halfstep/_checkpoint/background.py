@@ -15,8 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._torch.collectives import Team, is_nccl
-from .._torch.private import default_store, default_timeout
+from .._distributed.collectives import ProcessGroup, is_nccl
+from .._utils.private import default_store, default_timeout
 
 _log = logging.getLogger("halfstep")
 _KEPT = "A checkpoint that was at the path is whole, or wholly replaced."
@@ -82,13 +82,13 @@ if hasattr(os, "register_at_fork"):
     os.register_at_fork(after_in_child=_pending.clear)  # the thread stays with the parent
 
 
-class StoreTeam(Team):
+class StoreGroup(ProcessGroup):
     """All ranks, meeting in the job's key-value store.
 
     A process group would mix with training's collectives, or be destroyed by the program before the save ends.
     """
 
-    def __init__(self, host: Team, save_id: str) -> None:
+    def __init__(self, host: ProcessGroup, save_id: str) -> None:
         super().__init__(host.ranks, host.ranks[host.position])
         store: Any = default_store() if self.size > 1 else dist.HashStore()
         self._store = store

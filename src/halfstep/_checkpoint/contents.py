@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from .._kernels.interface import Segment
-from .._plan.arena import Param
+from .._optim.kept import Extra
+from .._plan.flat_buffer import Param
 from .._plan.model import clean_name
 from .._plan.plan import Plan
 from .._store.buffer import Owned
-from .._store.kept import Extra
 from .._store.store import Store
-from .._torch.boxes import Box, Boxed, Shape, slabs
-from .._torch.private import local_part
-from .._torch.tensors import is_dense
+from .._utils.private import local_part
+from .._utils.regions import Regions, Shape, ShardRegion, slabs
+from .._utils.tensors import is_dense
 from .format.index import Key
 from .groups import Group
 
@@ -92,12 +92,12 @@ def given_optimizer(store: Store, groups_by_rank: Sequence[list[Group]]) -> dict
     """Boxes of the element-wise state. The rest of a parameter's state goes with its first element."""
     given: dict[Key, Any] = {}
     for param in store.plan.trained.values():
-        if store.averages:
-            given["average", param.role.name] = given_average(store, param)
+        if store.emas:
+            given["average", param.role.name] = given_ema(store, param)
         if segments := _given_segments(param):
             for key, value in store.state(param).read(param).items():
                 if isinstance(value, Owned):
-                    given["optimizer", "state", param.role.name, key] = value.boxed(segments)
+                    given["optimizer", "state", param.role.name, key] = value.in_regions(segments)
                 elif segments[0].first == 0 and not any(param.role.offset):
                     given["optimizer", "state", param.role.name, key] = value
     for name, kept in store.kept_by_name().items():
@@ -115,27 +115,27 @@ def state_key(name: str, key: Any) -> Key:
     return (key.section, name) if isinstance(key, Extra) else ("optimizer", "state", name, key)
 
 
-def given_master(store: Store, param: Param) -> Boxed:
-    return store.master(param).boxed(_given_segments(param))
+def given_master(store: Store, param: Param) -> Regions:
+    return store.master(param).in_regions(_given_segments(param))
 
 
-def given_average(store: Store, param: Param) -> Boxed:
-    return store.average(param).boxed(_given_segments(param))
+def given_ema(store: Store, param: Param) -> Regions:
+    return store.average(param).in_regions(_given_segments(param))
 
 
 def _given_part(store: Store, held: Held, averaged: bool) -> Any:
-    """This rank's boxes of a tensor, or the whole of an item that boxes cannot describe."""
+    """This rank's regions of a tensor, or the whole of an item that regions cannot describe."""
     if held.kind == EXTRA_STATE:
         return held.item.get_extra_state()
     if param := store.plan.trained.get(id(held.item)):
-        return given_average(store, param) if averaged else given_master(store, param)
+        return given_ema(store, param) if averaged else given_master(store, param)
     local = local_part(held.item).detach()
     if type(local) is not Tensor:
         raise TypeError(
             f"{held.names[0]!r} is a {type(local).__name__}, which could not be loaded without running code. "
             "If it is a frozen parameter, pass trainable_only=True."
         )
-    return Boxed(held.shape, local.dtype, slabs(Box(held.offset, local))) if is_dense(local) else local
+    return Regions(held.shape, local.dtype, slabs(ShardRegion(held.offset, local))) if is_dense(local) else local
 
 
 def _first_holders(names_by_rank: Sequence[Iterable[Any]]) -> dict[Any, int]:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._plan.plan import Plan
-from .._torch.tensors import copied
+from .._utils.tensors import copied
 from .format import values
 
 # These say who is in a group and how this machine runs it, not what it computes.

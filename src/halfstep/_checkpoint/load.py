@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.torch_kernels import weight_of
-from .._plan.arena import Param
-from .._store.kept import AVERAGE, MASTER, NOTHING, Kept
-from .._store.own_format import check_own_state_dicts
+from .._distributed.collectives import together
+from .._kernels.reference import weight_of
+from .._optim.kept import EMA, MASTER, NOTHING, Kept
+from .._optim.own_format import check_own_state_dicts
+from .._plan.flat_buffer import Param
 from .._store.store import Store
-from .._torch.boxes import Box, Boxed, slabs
-from .._torch.collectives import together
-from .._torch.private import local_part
-from .._torch.signals import holding_signals
-from .._torch.tensors import HALVES, copied, is_dense, unexpanded
+from .._utils.private import local_part
+from .._utils.regions import Regions, ShardRegion, slabs
+from .._utils.signals import holding_signals
+from .._utils.tensors import HALVES, copied, is_dense, unexpanded
 from . import background
 from .contents import EXTRA_STATE, Held, hooked_items, load_hooked_items, model_contents, state_key
 from .format.reader import OPEN_ATTEMPTS, Checkpoint, Stored
@@ -30,7 +30,7 @@ from .save import describe_meshes, read_path
 @torch.no_grad()
 def load(store: Store, path: Any, finish: Callable[[], None]) -> Any:
     """Each rank writes the weights that it updates: `finish` sends them to the others."""
-    host = store.teams.host
+    host = store.process_groups.host
     with ExitStack() as stack:
         loading = _Loading(store, stack)
         together(host, background.finish)
@@ -61,7 +61,7 @@ class _Loading:
         return self._checkpoint.index["files"][0]["name"]
 
     def verify(self) -> None:
-        self._checkpoint.verify(self._store.teams.host.position, self._store.teams.host.size)
+        self._checkpoint.verify(self._store.process_groups.host.position, self._store.process_groups.host.size)
 
     def check(self) -> list[str]:
         """Read all but the large tensors. Returns the saved names that this rank has a place for."""
@@ -72,8 +72,8 @@ class _Loading:
         for key in checkpoint.entries:
             if key[:2] == ("optimizer", "state"):
                 keys[key[2]].append(key[3])
-            elif key[0] == MASTER.section or (key[0] == AVERAGE.section and self._run.get("averaged")):
-                keys[key[1]].append(MASTER if key[0] == MASTER.section else AVERAGE)
+            elif key[0] == MASTER.section or (key[0] == EMA.section and self._run.get("averaged")):
+                keys[key[1]].append(MASTER if key[0] == MASTER.section else EMA)
         used = []
         for name, held in model_contents(plan).items():
             saved_name, saved = checkpoint.aliases.get(name, name), None
@@ -136,7 +136,7 @@ class _Loading:
         try:
             for held, saved in self._items:
                 if param := store.plan.trained.get(id(held.item)):
-                    store.masters[param.arena].write(param, saved)
+                    store.masters[param.flat].write(param, saved)
                 elif held.kind != EXTRA_STATE:
                     set_tensor(held, saved, is_master=MASTER in self._kept.get(held.item, NOTHING).values)
             store.set_states(self._states)
@@ -168,17 +168,17 @@ class _Loading:
         )
 
 
-def set_tensor(held: Held, saved: Boxed | Tensor, is_master: bool = False) -> None:
+def set_tensor(held: Held, saved: Regions | Tensor, is_master: bool = False) -> None:
     local = local_part(held.item)
     with torch.inference_mode(local.is_inference()), torch.no_grad():
         if isinstance(saved, Tensor):
             local.copy_(saved)
             return
         if is_master and saved.dtype == torch.float32 and local.dtype in HALVES:
-            for offset, part in slabs(Box(held.offset, local.detach())):  # rounded as in training
-                saved.read_into(Box(offset, master := torch.empty_like(part, dtype=torch.float32)))
+            for offset, part in slabs(ShardRegion(held.offset, local.detach())):  # rounded as in training
+                saved.read_into(ShardRegion(offset, master := torch.empty_like(part, dtype=torch.float32)))
                 part.copy_(weight_of(master, local.dtype))
         else:
-            saved.read_into(Box(held.offset, local.detach()[unexpanded(local)]))
+            saved.read_into(ShardRegion(held.offset, local.detach()[unexpanded(local)]))
         if not local.is_inference():
             torch.autograd.graph.increment_version(local)

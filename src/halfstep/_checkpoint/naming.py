@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import nn
 
+from .._fsdp.fsdp2 import in_own_classes
 from .._plan.model import Model
-from .._torch.fsdp import in_own_classes
 from .format.pretrained import Saved, joined
 
 

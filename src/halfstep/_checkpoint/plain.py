@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._plan.arena import Param
+from .._distributed.collectives import put_together, together
+from .._optim.kept import completed
+from .._optim.leftover import LEFTOVERS
+from .._optim.state import is_elementwise, step_device
+from .._plan.flat_buffer import Param
 from .._plan.settings import DTYPE_NAMES, one_of
 from .._store.buffer import Owned
-from .._store.kept import completed
-from .._store.leftover import LEFTOVERS
-from .._store.state import is_elementwise, step_device
 from .._store.store import Store
-from .._torch.boxes import Boxed
-from .._torch.collectives import put_together, together
-from .._torch.private import like_parameter, local_part, point_at
-from .._torch.tensors import HALVES, copied, overflowed
+from .._utils.private import like_parameter, local_part, point_at
+from .._utils.regions import Regions
+from .._utils.tensors import HALVES, copied, overflowed
 from . import background
 from .contents import Held, given_master, given_model, given_optimizer, model_contents, state_dict_items
 from .format.index import Key
@@ -40,10 +40,10 @@ class Plain:
             return {
                 _key(param): _described(own[param])
                 for param in params
-                if (param.arena.family.sharded or param.shard) and param.segments and param.segments[0].first == 0
+                if (param.flat.family.sharded or param.shard) and param.segments and param.segments[0].first == 0
             }
 
-        told = {key: state for reply in together(store.teams.host, tell) for key, state in reply.items()}
+        told = {key: state for reply in together(store.process_groups.host, tell) for key, state in reply.items()}
         self._weights = {param: store.local(store.master(param)).to(self._place) for param in params}
         self._states = {param: self._state(param, own[param], told.get(_key(param), own[param])) for param in params}
         self._keep_state, self._frozen_states = (
@@ -57,7 +57,7 @@ class Plain:
             roles[n].name: (p, roles[n].offset) for n, p in plan.frozen.items() if id(p) in plan.optimizers.places
         }
         wanted = {name: [(offset, tuple(local_part(p).shape))] for name, (p, offset) in frozen.items()}
-        for name, kept in completed(self._store.teams.host, self._store.kept_by_name(), wanted):
+        for name, kept in completed(self._store.process_groups.host, self._store.kept_by_name(), wanted):
             tensor, offset = frozen[name]
             options = plan.optimizers.group_at(plan.optimizers.places[id(tensor)])
             yield tensor, kept.as_stock_state(tensor, offset, options, self._place)
@@ -77,7 +77,7 @@ class Plain:
             weights, state = self._as_it_is_now(param)
             point_at(param.tensor, weights)
             if state:
-                plan.optimizers.stock[param.arena.family.optimizer].state[param.tensor] = state
+                plan.optimizers.stock[param.flat.family.optimizer].state[param.tensor] = state
         for named in plan.model.tensors(plan.trained).values():  # parameters may have been added or replaced
             tensor, given = named.tensor, plan.precision.given_dtypes.get(id(named.tensor), named.tensor.dtype)
             if named.kind == "frozen" and plan.precision.is_plain(tensor) and {tensor.dtype, given} & set(HALVES):
@@ -106,7 +106,7 @@ class Plain:
     def _state(self, param: Param, own: dict[str, Any], told: dict[str, Any]) -> dict[str, Any]:
         store, state = self._store, {}
         for key, value in told.items():
-            if isinstance(value, Owned | Boxed):
+            if isinstance(value, Owned | Regions):
                 owned = own.get(key) or Owned.of(param, torch.empty(0, dtype=value.dtype))
                 state[key] = like_parameter(param.tensor, store.local(owned).to(self._place))
             elif key == "step" and isinstance(value, Tensor):
@@ -123,9 +123,9 @@ def whole_state(store: Store, param: Param) -> dict[str, Any]:
     holder, state = store.state(param), {}
     own = holder.read(param)
     knows = param.segments or not param.size  # a load brings the count of steps to owners alone
-    told = store.teams[param.role.sharing.stage].gather_objects(_described(own) if knows else {})
+    told = store.process_groups[param.role.sharing.stage].gather_objects(_described(own) if knows else {})
     for key, value in next(filter(None, told), {}).items():
-        if isinstance(value, Boxed):
+        if isinstance(value, Regions):
             state[key] = store.whole(own.get(key) or Owned.of(param, torch.empty(0, dtype=value.dtype)))
         elif key == "step" and isinstance(value, Tensor):
             state[key] = value.to(step_device(param.options, store.plan.device), holder.step_dtype or value.dtype)
@@ -137,13 +137,13 @@ def whole_state(store: Store, param: Param) -> dict[str, Any]:
 def _described(state: dict[str, Any]) -> dict[str, Any]:
     """For other ranks: the shape and type of what has a value for each element, and all else itself."""
     return {
-        key: Boxed(value.param.role.shape, value.dtype, []) if isinstance(value, Owned) else copied(value, "cpu")
+        key: Regions(value.param.role.shape, value.dtype, []) if isinstance(value, Owned) else copied(value, "cpu")
         for key, value in state.items()
     }
 
 
 def _key(param: Param) -> tuple[str, int]:
-    return param.role.name, (param.shard.ranks if param.shard else param.arena.family.exchange)[0]
+    return param.role.name, (param.shard.ranks if param.shard else param.flat.family.exchange)[0]
 
 
 class Export(NamedTuple):
@@ -171,7 +171,7 @@ class Export(NamedTuple):
 
 @torch.no_grad()
 def export_weights(store: Store, options: Export, keeps: bool) -> dict[str, Any]:
-    plan, host, dtype = store.plan, store.teams.host, options.dtype
+    plan, host, dtype = store.plan, store.process_groups.host, options.dtype
     contents: dict[str, Held] = {}
 
     def is_cast(held: Held) -> bool:
@@ -211,7 +211,7 @@ def export_weights(store: Store, options: Export, keeps: bool) -> dict[str, Any]
 @torch.no_grad()
 def export_state(store: Store, keeps: bool) -> dict[str, Any]:
     """What `save` would write of the trained parameters, in the form of `state_dict`."""
-    plan, host = store.plan, store.teams.host
+    plan, host = store.plan, store.process_groups.host
     groups_by_rank = together(host, lambda: copied(describe_groups(plan), "cpu"))
 
     def give() -> dict[Key, Any]:

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
+from .._distributed.collectives import ProcessGroup, together
 from .._plan.plan import Plan
 from .._plan.settings import one_of
 from .._store.store import Store
-from .._torch.boxes import Boxed
-from .._torch.collectives import Team, together
-from .._torch.tensors import copied
+from .._utils.regions import Regions
+from .._utils.tensors import copied
 from . import background
 from .contents import Held, given_model, given_optimizer, hooked_items, model_contents
 from .format import values, writer
@@ -40,10 +40,10 @@ def describe_meshes(plan: Plan) -> list[Any]:
 
 @torch.no_grad()
 def save(store: Store, path: Any, extra: Any, trainable_only: bool, wait: bool) -> Future[None] | None:
-    plan, host, rank = store.plan, store.teams.host, store.plan.rank
+    plan, host, rank = store.plan, store.process_groups.host, store.plan.rank
     contents: dict[str, Held] = {}
     hooked: dict[str, Any] = {}
-    entries: dict[Key, Boxed | bytes] = {}
+    entries: dict[Key, Regions | bytes] = {}
     claim = ExitStack()
 
     def look() -> dict[str, Any]:
@@ -73,7 +73,7 @@ def save(store: Store, path: Any, extra: Any, trainable_only: bool, wait: bool) 
         earlier = {key for reply in replies[:rank] for key in reply["hooked"]}
         given |= {("hooked", key): value for key, value in hooked.items() if key not in earlier}
         for key, found in (given | given_optimizer(store, [reply["groups"] for reply in replies])).items():
-            if not isinstance(found, Boxed):
+            if not isinstance(found, Regions):
                 dump = values.dump_checked if key[0] in ("model", "hooked") else values.dump
                 entries[key] = dump(found, ".".join(map(str, key)))
             else:
@@ -96,27 +96,27 @@ def save(store: Store, path: Any, extra: Any, trainable_only: bool, wait: bool) 
         if wait:
             write(host)
             return None
-        team = background.StoreTeam(host, replies[0]["id"])
-        return background.start(partial(_write_and_leave, write, team, claim.pop_all(), entries))
+        pg = background.StoreGroup(host, replies[0]["id"])
+        return background.start(partial(_write_and_leave, write, pg, claim.pop_all(), entries))
 
 
 def _write_and_leave(
-    write: Callable[[Team], None], team: background.StoreTeam, claim: ExitStack, entries: dict
+    write: Callable[[ProcessGroup], None], pg: background.StoreGroup, claim: ExitStack, entries: dict
 ) -> None:
     try:
         with claim:
-            write(team)
+            write(pg)
     finally:
         entries.clear()
         with suppress(OSError, RuntimeError):  # the outcome is settled
-            team.leave()
+            pg.leave()
 
 
-def _write(path: Path, save_id: str, header: dict[str, Any], entries: writer.Entries, team: Team) -> None:
+def _write(path: Path, save_id: str, header: dict[str, Any], entries: writer.Entries, pg: ProcessGroup) -> None:
     def commit() -> None:
-        if team.position == 0:
+        if pg.position == 0:
             writer.commit(path, save_id, header, receipts)
             writer.sweep(path)
 
-    receipts = together(team, partial(writer.write_part, path, save_id, team.position, entries))
-    together(team, commit)
+    receipts = together(pg, partial(writer.write_part, path, save_id, pg.position, entries))
+    together(pg, commit)

@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._plan.arena import Param
+from .._distributed.collectives import together
+from .._optim.state import is_elementwise
+from .._plan.flat_buffer import Param
 from .._plan.quantised import not_by_element, refuse_subclasses
-from .._store.state import is_elementwise
 from .._store.store import Store
-from .._torch.collectives import together
-from .._torch.tensors import checksum, leaves
+from .._utils.tensors import checksum, leaves
 from .format import values
 
 Prints = dict[str, dict[str, Any]]  # by parameter and key, what must be equal on all owners
@@ -25,15 +25,15 @@ class StateCheck:
     def __init__(self, store: Store) -> None:
         self._store, needed = store, bool(_with_unknown_state(store))
         if not store.plan.topology.same_names:  # another pipeline stage may have another optimizer
-            needed = any(store.teams.host.gather_objects(needed))
+            needed = any(store.process_groups.host.gather_objects(needed))
         self._unseen = np.ones(len(store.plan.topology.trained), dtype=bool) if needed else None
         self._warned = False
 
     def after_step(self, used: np.ndarray, skipped: Callable[[], bool]) -> None:
         if self._unseen is None or not (self._unseen & used).any() or skipped():
             return
-        prints = together(self._store.teams.host, lambda: state_prints(self._store))
-        together(self._store.teams.host, lambda: refuse_differing(self._store, prints))
+        prints = together(self._store.process_groups.host, lambda: state_prints(self._store))
+        together(self._store.process_groups.host, lambda: refuse_differing(self._store, prints))
         self._unseen &= ~used
         self._warned = self._warned or _warn_about_objects(self._store)
 
@@ -65,11 +65,11 @@ def refuse_differing(store: Store, prints_by_rank: list[Prints]) -> None:
 def _with_unknown_state(store: Store) -> list[Param]:
     """Torch's classes that are not element-wise are never given part of a parameter."""
     known = [type(optimizer).__module__.startswith("torch.optim.") for optimizer in store.plan.optimizers.stock]
-    return [param for param in store.plan.params if not known[param.arena.family.optimizer]]
+    return [param for param in store.plan.params if not known[param.flat.family.optimizer]]
 
 
 def _kept(store: Store, param: Param) -> tuple[Any, dict[str, Any]]:
-    return store.plan.optimizers.stock[param.arena.family.optimizer], store.stock_states[param.arena].kept(param)
+    return store.plan.optimizers.stock[param.flat.family.optimizer], store.stock_states[param.flat].kept(param)
 
 
 def _print(leaf: Any) -> Any:

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.torch_kernels import weight_of
-from .._plan.arena import Param
+from .._kernels.reference import weight_of
+from .._optim.kept import EMA, MASTER, NOTHING, Extent, Kept, share_of
+from .._optim.own_format import check_own_state_dicts, has_own_format, load_own_state_dicts
+from .._optim.state import is_elementwise
+from .._plan.flat_buffer import Param
 from .._plan.model import clean_name
 from .._plan.plan import Plan
 from .._store.buffer import Owned
-from .._store.kept import AVERAGE, MASTER, NOTHING, Kept, Region, share_of
-from .._store.own_format import check_own_state_dicts, has_own_format, load_own_state_dicts
-from .._store.state import is_elementwise
 from .._store.store import Store
-from .._torch.boxes import Box, Boxed, Shape
-from .._torch.private import is_dtensor, local_part
-from .._torch.tensors import HALVES, copied
+from .._utils.private import is_dtensor, local_part
+from .._utils.regions import Regions, Shape, ShardRegion
+from .._utils.tensors import HALVES, copied
 from .contents import state_key
 from .format.index import FORMAT, Key, newer_format
 from .groups import Group, describe_groups, match_groups, set_options
@@ -30,7 +30,7 @@ from .sharded import Sharded
 
 # Options that torch added to its optimizers over the years, so that an older state dict lacks them.
 _LATER_OPTIONS = {"maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay"}
-_SECTIONS = {"model": "masters", AVERAGE.section: "average", MASTER.section: "frozen_masters"}
+_SECTIONS = {"model": "masters", EMA.section: "average", MASTER.section: "frozen_masters"}
 
 
 @torch.no_grad()
@@ -44,14 +44,19 @@ def state_dict(store: Store) -> dict[str, Any]:
     expected: dict[int, dict[str, torch.dtype]] = {}  # by id of a group
     for name, param in params.items():
         result["masters"][name] = _offered(store.master(param), store.view(param))
-        if store.averages:
+        if store.emas:
             result.setdefault("average", {})[name] = _offered(store.average(param))
         if param.segments:
             result["state"][name] = _state_of(store, param, expected)
     for name, one in kept.items():
         for key, value in one.values.items():
-            is_boxed = isinstance(value, Boxed)
-            put(result, state_key(name, key), _offered_boxes(value, one.gives) if is_boxed else copied(value), is_boxed)
+            has_regions = isinstance(value, Regions)
+            put(
+                result,
+                state_key(name, key),
+                _offered_regions(value, one.gives) if has_regions else copied(value),
+                has_regions,
+            )
     return result
 
 
@@ -103,28 +108,28 @@ def _state_of(store: Store, param: Param, expected: dict[int, dict[str, torch.dt
 
 def _offered(owned: Owned, weights: Tensor | None = None) -> Tensor:
     param = owned.param
-    if param.arena.family.sharded:
-        others = None if weights is None else Box(param.role.offset, weights.to("cpu", copy=True))
-        return Sharded(owned.boxed(param.segments).copied(), param.role.sharing.counts, others)
+    if param.flat.family.sharded:
+        others = None if weights is None else ShardRegion(param.role.offset, weights.to("cpu", copy=True))
+        return Sharded(owned.in_regions(param.segments).copied(), param.role.sharing.counts, others)
     local = _local_copy(owned)
     return (
         local.values
         if param.shape == param.role.shape
-        else Sharded(Boxed(param.role.shape, owned.dtype, [local]), True)
+        else Sharded(Regions(param.role.shape, owned.dtype, [local]), True)
     )
 
 
-def _offered_boxes(boxed: Boxed, gives: bool) -> Tensor:
-    if not boxed.covers((0,) * len(boxed.shape), boxed.shape):
-        return Sharded(boxed.copied(), gives)
-    boxed.read_into(whole := boxed.whole("cpu"))
+def _offered_regions(in_regions: Regions, gives: bool) -> Tensor:
+    if not in_regions.covers((0,) * len(in_regions.shape), in_regions.shape):
+        return Sharded(in_regions.copied(), gives)
+    in_regions.read_into(whole := in_regions.whole("cpu"))
     return whole.values
 
 
-def _local_copy(owned: Owned) -> Box:
+def _local_copy(owned: Owned) -> ShardRegion:
     """On a rank that updates all that it holds of the parameter."""
-    local = Box(owned.param.role.offset, torch.empty(owned.param.shape, dtype=owned.dtype, device="cpu"))
-    owned.boxed(owned.param.segments).read_into(local)
+    local = ShardRegion(owned.param.role.offset, torch.empty(owned.param.shape, dtype=owned.dtype, device="cpu"))
+    owned.in_regions(owned.param.segments).read_into(local)
     return local
 
 
@@ -154,11 +159,11 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
     states, kept = {}, {}
     for name, param in params.items():
         if param in masters:
-            _boxed(name, param.role.shape, masters[param], _regions(param), (param.role.offset, param.shape))
+            _in_regions(name, param.role.shape, masters[param], _extents(param), (param.role.offset, param.shape))
         if param.segments:
             if param in masters and name not in given["state"]:
                 raise _another_layout(name)
-            states[param] = _saved_state(given, name, param.role.shape, _regions(param))
+            states[param] = _saved_state(given, name, param.role.shape, _extents(param))
     frozen = {name: _frozen_part(plan, name, given["masters"][name]) for name in given["masters"].keys() & plan.frozen}
     for name, tensor in plan.frozen.items():
         role, share = plan.topology.roles[name], [share_of(plan, name)]
@@ -169,7 +174,7 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
             )
         if (state := _saved_state(given, role.name, role.shape, share)) or name in frozen:
             if name in frozen and tensor.dtype in HALVES:
-                state[MASTER] = Boxed(role.shape, torch.float32, [Box(role.offset, frozen[name])])
+                state[MASTER] = Regions(role.shape, torch.float32, [ShardRegion(role.offset, frozen[name])])
             kept[tensor] = Kept.of_frozen(plan, name, state)
 
     set_options(plan, options)
@@ -180,14 +185,14 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
     store.counters.restore(run)
     store.set_loose_state(loose)
     for param, master in masters.items():
-        local = Box(param.role.offset, torch.empty_like(store.view(param), dtype=torch.float32))
-        _boxed(param.name, param.role.shape, master, []).read_into(local)
-        store.masters[param.arena].assign(param, local.values)
+        local = ShardRegion(param.role.offset, torch.empty_like(store.view(param), dtype=torch.float32))
+        _in_regions(param.name, param.role.shape, master, []).read_into(local)
+        store.masters[param.flat].assign(param, local.values)
     store.set_states(states)
     store.load_own_state(run)
 
 
-def _saved_state(given: Mapping[str, Any], name: str, shape: Shape, regions: list[Region]) -> dict[Any, Any]:
+def _saved_state(given: Mapping[str, Any], name: str, shape: Shape, extents: list[Extent]) -> dict[Any, Any]:
     """With the average, and a master that was kept beside a frozen weight."""
     state = given["state"].get(name, {"rest": ((), {})})
     keys, rest = state["rest"]
@@ -197,36 +202,36 @@ def _saved_state(given: Mapping[str, Any], name: str, shape: Shape, regions: lis
             "for. Build it with the same options, or use opt.save and opt.load."
         )
     tensors = {key: state[key] for key in keys}
-    for extra in (MASTER, AVERAGE) if given["halfstep"][1].get("averaged") else (MASTER,):
+    for extra in (MASTER, EMA) if given["halfstep"][1].get("averaged") else (MASTER,):
         if name in (section := given.get(_SECTIONS[extra.section], ())):
             tensors[extra] = section[name]
-    return rest | {key: _boxed(name, shape, value, regions) for key, value in tensors.items()}
+    return rest | {key: _in_regions(name, shape, value, extents) for key, value in tensors.items()}
 
 
-def _regions(param: Param) -> list[Region]:
+def _extents(param: Param) -> list[Extent]:
     return [place[1:] for run in param.segments for place in param.places(run)]
 
 
 def _frozen_part(plan: Plan, name: str, master: Tensor) -> Tensor:
     """Of a weight that was trained when the state dict was made."""
     role, shape = plan.topology.roles[name], tuple(local_part(plan.frozen[name]).shape)
-    part = Box(role.offset, torch.empty(shape, dtype=master.dtype, device="cpu"))
-    _boxed(name, role.shape, master, [], (role.offset, shape)).read_into(part)
+    part = ShardRegion(role.offset, torch.empty(shape, dtype=master.dtype, device="cpu"))
+    _in_regions(name, role.shape, master, [], (role.offset, shape)).read_into(part)
     return part.values
 
 
-def _boxed(name: str, shape: Shape, value: Tensor, exact: list[Region], *as_weights: Region) -> Boxed:
+def _in_regions(name: str, shape: Shape, value: Tensor, exact: list[Extent], *as_weights: Extent) -> Regions:
     """Check that `value` holds what this rank needs. Of masters, the weights will do in some regions."""
     if tuple(value.shape) != shape:
         raise ValueError(
             f"The state dict is of another model: it has shape {tuple(value.shape)} for {name!r}, not {shape}."
         )
     if not isinstance(value, Sharded):
-        return Boxed(shape, value.dtype, [Box((0,) * value.ndim, value)])
-    own, boxed = Boxed(shape, value.dtype, value.boxes), value.boxed()
-    if not (all(own.covers(*region) for region in exact) and all(boxed.covers(*region) for region in as_weights)):
+        return Regions(shape, value.dtype, [ShardRegion((0,) * value.ndim, value)])
+    own, in_regions = Regions(shape, value.dtype, value.regions), value.in_regions()
+    if not (all(own.covers(*extent) for extent in exact) and all(in_regions.covers(*extent) for extent in as_weights)):
         raise _another_layout(name)
-    return boxed
+    return in_regions
 
 
 def _another_layout(name: str) -> ValueError:
@@ -300,7 +305,7 @@ def _frozen_stock_state(plan: Plan, name: str, state: Mapping[str, Any]) -> dict
     shape = plan.topology.roles[name].shape
     is_whole = {key: is_elementwise(key, local_part(value), shape) for key, value in state.items()}
     return {
-        key: _boxed(name, shape, local_part(value).to_dense(), []) if is_whole[key] else value
+        key: _in_regions(name, shape, local_part(value).to_dense(), []) if is_whole[key] else value
         for key, value in state.items()
     }
 
@@ -321,7 +326,7 @@ def _stock_value(param: Param, key: str, value: Any, elementwise: bool, by_eleme
     local = local_part(value)
     for shape, offset in ((param.shape, param.role.offset), (param.role.shape, (0,) * len(param.shape))):
         if is_elementwise(key, local, shape):
-            return Boxed(param.role.shape, local.dtype, [Box(offset, local.to_dense())])
+            return Regions(param.role.shape, local.dtype, [ShardRegion(offset, local.to_dense())])
     whole_only = by_element or key == "momentum_buffer" or is_dtensor(value)
     if isinstance(local, Tensor) and (elementwise or (whole_only and local.numel() > 1)):
         raise ValueError(

@@ -8,12 +8,12 @@ from typing import Any
 import torch
 from torch import nn
 
+from .._distributed.collectives import together
 from .._store.store import Store
-from .._torch.boxes import Box, slabs
-from .._torch.collectives import together
-from .._torch.private import local_part
-from .._torch.signals import holding_signals
-from .._torch.tensors import is_dense
+from .._utils.private import local_part
+from .._utils.regions import ShardRegion, slabs
+from .._utils.signals import holding_signals
+from .._utils.tensors import is_dense
 from . import background
 from .contents import EXTRA_STATE, Held, model_contents
 from .format.pretrained import Saved, read_headers
@@ -36,14 +36,14 @@ def load_weights(store: Store, path: Any, finish: Callable[[], None]) -> None:
     def apply() -> None:
         for held, saved in items:
             if param := store.plan.trained.get(id(held.item)):
-                store.masters[param.arena].write(param, saved)
+                store.masters[param.flat].write(param, saved)
             else:
                 set_tensor(held, saved)
 
-    if unused := sorted(set.intersection(*together(store.teams.host, look))):
+    if unused := sorted(set.intersection(*together(store.process_groups.host, look))):
         warnings.warn(f"The model has no place for {_some(unused)} in {path}, so it is loaded without.", stacklevel=5)
     with holding_signals(), store.counters.changing("load_weights"):
-        together(store.teams.host, apply)
+        together(store.process_groups.host, apply)
         finish()
 
 
@@ -92,8 +92,10 @@ def _check(name: str, held: Held, saved: Saved, everything: dict[str, Saved]) ->
 
 
 def _differ(held: Held, one: Saved, other: Saved) -> bool:
-    for offset, like in slabs(Box(held.offset, local_part(held.item).detach())):
-        first, second = (Box(offset, torch.empty(like.shape, dtype=torch.float32, device="cpu")) for _ in range(2))
+    for offset, like in slabs(ShardRegion(held.offset, local_part(held.item).detach())):
+        first, second = (
+            ShardRegion(offset, torch.empty(like.shape, dtype=torch.float32, device="cpu")) for _ in range(2)
+        )
         one.read_into(first)
         other.read_into(second)
         if not torch.allclose(first.values, second.values, rtol=0, atol=0, equal_nan=True):

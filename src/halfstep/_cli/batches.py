@@ -8,7 +8,7 @@ from typing import BinaryIO, NamedTuple
 import torch
 from torch import Tensor
 
-from halfstep._torch.uploads import upload
+from halfstep._utils.uploads import upload
 
 BATCH = 32  # Sequences in a step, over all ranks.
 CONTEXT = 64  # Bytes predicted in a sequence.

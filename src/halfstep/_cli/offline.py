@@ -15,7 +15,7 @@ from halfstep._checkpoint.format.reader import Checkpoint
 from halfstep._cli import checkpoints, record
 from halfstep._cli.errors import RunError, UserError
 from halfstep._plan.settings import DTYPES
-from halfstep._torch.tensors import overflowed
+from halfstep._utils.tensors import overflowed
 
 TRAINER_FOLDER = "halfstep"  # where ours lies within a checkpoint of Transformers' Trainer
 

@@ -10,12 +10,12 @@ import torch
 import torch.distributed as dist
 
 from halfstep._cli.errors import UserError, handling, signal_status
-from halfstep._torch.collectives import Team
+from halfstep._distributed.collectives import ProcessGroup
 
 T = TypeVar("T")
 
 
-class Ranks(Team):
+class Ranks(ProcessGroup):
     """Every rank of the job, on a CPU group so that no exchange waits for a GPU."""
 
     def __init__(self) -> None:

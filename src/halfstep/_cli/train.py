@@ -15,7 +15,7 @@ from halfstep._cli.errors import signal_status
 from halfstep._cli.model import GPT, next_byte_loss, parameter_count
 from halfstep._cli.ranks import Ranks
 from halfstep._cli.settings import Settings
-from halfstep._torch.tensors import has_instructions_for
+from halfstep._utils.tensors import has_instructions_for
 
 _SAMPLE_BYTES = 320
 _SAMPLE_TEMPERATURE = 0.7

@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 
-from .._torch.uploads import Tape
+from .._utils.uploads import Tape
 from .interface import Kernels
-from .torch_kernels import TorchKernels
+from .reference import TorchKernels
 
 _COMPILERS = {"cpu": "Numba", "cuda": "Triton"}
 

@@ -98,7 +98,7 @@ _SUMS = (torch.float32, torch.bfloat16)
 _STATES: dict[Action, dict[int, Collection[torch.dtype]]] = {
     Action.READ: {0: ()},
     Action.WRITE: {0: ()},
-    Action.AVERAGE: {0: ()},
+    Action.EMA: {0: ()},
     Action.ADAM: {1: (torch.int16,), 2: _FP32, 3: _FP32},
     Action.SGD: {0: (), 1: _SUMS},
 }
@@ -267,7 +267,7 @@ class CompiledKernels(Kernels):
             _check("coefficients", table, _FP32, owned.slot_count * columns, device)
             if table.shape[-1] != columns:
                 raise ValueError(f"coefficients must have {columns} columns, not {table.shape[-1]}")
-        average = lead if action == Action.AVERAGE else None if moves_masters else weights.average
+        average = lead if action == Action.EMA else None if moves_masters else weights.average
         if average is not None:
             if weights.rest is None:
                 raise ValueError("an average needs `weights.rest`")

@@ -24,7 +24,7 @@ class Given(IntEnum):
     CLIPPED = auto()  # `clip_grad_norm` has chosen the last clip's factor
     CLIP_FACTOR = auto()
     SPIKE = auto()  # a norm above this skips the step
-    AVERAGE_REST = auto()  # 1 - ema_decay
+    EMA_REST = auto()  # 1 - ema_decay
     FP16 = auto()
     DYNAMIC = auto()  # the rest are those of `LossScale`
     GROWTH_FACTOR = auto()
@@ -52,7 +52,7 @@ class Outcome(IntEnum):
     SCALE = 2  # that this step used
     UNSCALE = 3  # turns the stored gradient into the true one
     LOSS = 4
-    AVERAGE_REST = 5  # 0 if the step is skipped
+    EMA_REST = 5  # 0 if the step is skipped
 
 
 class Reason(IntEnum):
@@ -86,7 +86,7 @@ class Tally(NamedTuple):
 
 
 class Slots(NamedTuple):
-    """An arena's part in a fused update, by slot."""
+    """A flat buffer's part in a fused update, by slot."""
 
     coefficients: Any  # fp32, in the columns of `Adam` or `Sgd`. They are written
     steps: Any  # counted here
@@ -145,7 +145,7 @@ def decide(xp: Any, totals: Totals, given: Any, scaler: Any) -> None:
     follows = commits & weighted & fp16 & (per_rank > 0)
     reference = xp.where(follows, xp.exp2(xp.round(xp.log2(per_rank))), reference)
 
-    stuck, rest = shrink & (scale <= given[Given.MIN_SCALE]), given[Given.AVERAGE_REST] * (reason == 0)
+    stuck, rest = shrink & (scale <= given[Given.MIN_SCALE]), given[Given.EMA_REST] * (reason == 0)
     totals.outcome[:] = xp.stack([reason, stuck, scale, unscale, loss, rest])
     scaler[:] = xp.stack([xp.where(moves, moved, scale), clean_steps * ~grow, overflows * ~shrink, reference])
 

@@ -192,11 +192,11 @@ class Action(IntEnum):
     WRITE = 1  # sets it from `lead`, which may be that too
     ADAM = 2  # the state is m, v and optionally u, or one operand of int16: see packed.py
     SGD = 3  # the state is b, in fp32 or bf16, or nothing
-    AVERAGE = 4  # moves the average, which is `lead`, unless `rest` is 0
+    EMA = 4  # moves the average, which is `lead`, unless `rest` is 0
 
 
 State = Sequence[Operand]
-WITH_FP32_LEAD = (Action.READ, Action.WRITE, Action.AVERAGE)
+WITH_FP32_LEAD = (Action.READ, Action.WRITE, Action.EMA)
 
 
 def checked_draw(draw: Draw | None, rounded: Operand) -> Draw:

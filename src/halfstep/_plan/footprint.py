@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from .._torch.private import local_part
-from .arena import Arena, Form
+from .._utils.private import local_part
+from .flat_buffer import BufferSpec, FlatBuffer
 from .model import Precision
 from .moments import can_pack
 from .optimizers import fused_state_keys
@@ -57,9 +57,9 @@ class Estimate:
 def footprint(plan: Plan, accumulating: bool) -> Estimate:
     """The state of an optimizer that runs its own `step()` is not known in advance, and is left out."""
     on_device, on_host = Counter(dict.fromkeys(KINDS, 0)), Counter[str]()
-    for arena in plan.arenas:
-        for kind, form, count in _buffers(plan, arena, accumulating):
-            (on_device if form.place == plan.device else on_host)[kind] += count * form.dtype.itemsize
+    for flat in plan.flats:
+        for kind, spec, count in _buffers(plan, flat, accumulating):
+            (on_device if spec.place == plan.device else on_host)[kind] += count * spec.dtype.itemsize
     for named in map(plan.tensors.__getitem__, plan.frozen):
         on_device["frozen weights"] += named.local.numel() * plan.precision.dtype_of(named.tensor).itemsize
     if plan.gathers:
@@ -95,23 +95,23 @@ def _gathered(plan: Plan) -> int:
     return sum(weights[root] + gradients[root] for root in roots) + max(blocks, default=0)
 
 
-def _buffers(plan: Plan, arena: Arena, accumulating: bool) -> Iterator[tuple[str, Form, int]]:
-    weights, masters, gradients, state, average = arena.forms
-    yield "weights", weights, arena.size
+def _buffers(plan: Plan, flat: FlatBuffer, accumulating: bool) -> Iterator[tuple[str, BufferSpec, int]]:
+    weights, masters, gradients, state, average = flat.specs
+    yield "weights", weights, flat.size
     if masters:
-        yield "masters", masters, arena.owned_size
+        yield "masters", masters, flat.owned_size
     if average:
-        yield "average", average, arena.owned_size
+        yield "average", average, flat.owned_size
     if state:
-        optimizer = plan.optimizers.stock[arena.family.optimizer]
-        count = max(len(fused_state_keys(optimizer, param.options)) for param in arena.params)
-        yield "optimizer state", state, arena.owned_size * (min(count, 1) if arena.packs_moments else count)
-    stays_narrow = arena.is_alone and (arena.narrows_sums or not arena.family.gathered)
+        optimizer = plan.optimizers.stock[flat.family.optimizer]
+        count = max(len(fused_state_keys(optimizer, param.options)) for param in flat.params)
+        yield "optimizer state", state, flat.owned_size * (min(count, 1) if flat.packs_moments else count)
+    stays_narrow = flat.is_alone and (flat.narrows_sums or not flat.family.gathered)
     if stays_narrow and not accumulating and weights.dtype.itemsize < gradients.dtype.itemsize:
         gradients = weights
-    yield "gradients", gradients, arena.owned_size
-    if arena.travels and (plan.gathers or (accumulating and plan.optimizers.stage != 2)):
-        yield "accumulator", gradients, arena.size
+    yield "gradients", gradients, flat.owned_size
+    if flat.travels and (plan.gathers or (accumulating and plan.optimizers.stage != 2)):
+        yield "accumulator", gradients, flat.size
 
 
 def out_of_room(plan: Plan, room: float | None) -> str:

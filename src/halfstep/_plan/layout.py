@@ -9,21 +9,21 @@ from typing import NamedTuple
 class BucketPlan(NamedTuple):
     """Parameters whose gradients are sent once all have arrived.
 
-    A bucket travels as one parcel, or as several if it is a single parameter above the capacity.
-    A parcel is given by its bounds: rank r owns `bounds[r]:bounds[r + 1]`.
+    A bucket travels as one chunk, or as several if it is a single parameter above the capacity.
+    A chunk is given by its bounds: rank r owns `bounds[r]:bounds[r + 1]`.
     """
 
     members: tuple[int, ...]
     offsets: tuple[int, ...]
-    parcels: tuple[tuple[int, ...], ...]
+    chunks: tuple[tuple[int, ...], ...]
 
     @property
     def start(self) -> int:
-        return self.parcels[0][0]
+        return self.chunks[0][0]
 
     @property
     def stop(self) -> int:
-        return self.parcels[-1][-1]
+        return self.chunks[-1][-1]
 
 
 def plan_buckets(sizes: Sequence[int], ranks: int, capacity: int, whole: bool = False) -> list[BucketPlan]:
@@ -90,11 +90,11 @@ def _cut_evenly(members: list[int], sizes: Sequence[int], start: int, ranks: int
     count = max(1, -(-(stop - start) // capacity)) if len(members) == 1 else 1
     share = max(1, -(-(stop - start) // (count * ranks)))
     share = _round_up(share, _alignment(share))
-    parcels = tuple(
+    chunks = tuple(
         tuple(range(first, first + share * ranks + 1, share))
         for first in range(start, max(stop, start + 1), share * ranks)
     )
-    return BucketPlan(tuple(members), tuple(offsets), parcels)
+    return BucketPlan(tuple(members), tuple(offsets), chunks)
 
 
 def _cut_by_owner(

@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._torch.private import is_dtensor
+from .._utils.private import is_dtensor
 from .topology import DIMS, Mesh
 
 

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from .._torch.collectives import Ranks
-from .._torch.private import NormWithStatistics, is_persistent, local_part, uncompiled
+from .._distributed.collectives import Ranks
+from .._utils.private import NormWithStatistics, is_persistent, local_part, uncompiled
 from .settings import DTYPE_NAMES, Settings
 from .topology import Kind
 

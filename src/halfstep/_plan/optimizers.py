@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor, optim
 
-from .._torch.private import flatten, is_dtensor
+from .._utils.private import flatten, is_dtensor
 from .settings import one_of
 
 ELEMENTWISE = (
@@ -55,7 +55,7 @@ class Optimizers:
         return type(self.stock[position]) in FUSED
 
     def sees_own_parameters(self, position: int) -> bool:
-        """Otherwise its `step` is given stand-ins. A class that halfstep does not know may tell the difference."""
+        """Otherwise its `step` is given main parameters. An unknown class may tell the difference."""
         optimizer = self.stock[position]
         if self.stage > 0 or self.scopes[position] == "element" or self.by_closure or is_torchs_own(optimizer):
             return False
@@ -182,7 +182,7 @@ def keeps_more_than_state(optimizer: optim.Optimizer) -> bool:
     return own_shape != usual_shape or any(a is not b and not (type(a) is int and a == b) for a, b in zip(own, usual))
 
 
-def check_stand_ins(optimizers: Optimizers) -> None:
+def check_main_params(optimizers: Optimizers) -> None:
     for position, optimizer in enumerate(optimizers.stock):
         if is_torchs_own(optimizer) or optimizers.sees_own_parameters(position):
             continue

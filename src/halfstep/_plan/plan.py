@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._torch.collectives import Ranks, sums_on_the_way
-from .._torch.private import is_dtensor
-from .arena import Arena, Code, Family, Form, Forms, Member, Param
+from .._distributed.collectives import Ranks, sums_on_the_way
+from .._utils.private import is_dtensor
+from .flat_buffer import BufferSpec, BufferSpecs, Encoding, Family, FlatBuffer, Member, Param
 from .mesh import tensor_parallel_dim
 from .model import Model, Named, Precision, dense_strides
 from .optimizers import Optimizers
@@ -38,12 +38,12 @@ class Plan:
     rank: int
     hosts: Sequence[str]  # by rank
     seed: int
-    earlier: Sequence[Arena] = ()  # of the plan that this one extends. They stay as they are, memory and all
+    earlier: Sequence[FlatBuffer] = ()  # of the plan that this one extends. They stay as they are, memory and all
 
     @cached_property
-    def arenas(self) -> list[Arena]:
+    def flats(self) -> list[FlatBuffer]:
         families: dict[tuple[Family, str], list[Member]] = defaultdict(list)
-        placed = {id(param.tensor) for arena in self.earlier for param in arena.params}
+        placed = {id(param.tensor) for flat in self.earlier for param in flat.params}
         for name, role in self.topology.roles.items():
             if self.tensors[name].kind == "trained" and id(self.tensors[name].tensor) not in placed:
                 tensor, local, shard = self.tensors[name].tensor, self.tensors[name].local, self.tensors[name].shard
@@ -58,15 +58,15 @@ class Plan:
                 # A tied weight lies alone, so that its layout is the same in every pipeline stage.
                 is_tied = not set(role.sharing.summed) <= set(role.sharing.stage)
                 families[self._family_of(member), role.name if is_tied else ""].append(member)
-        arenas = list(self.earlier)
+        flats = list(self.earlier)
         for (family, _), members in families.items():
-            arenas.append(Arena(family, members, self.rank, sum(len(arena.params) for arena in arenas)))
-        return arenas
+            flats.append(FlatBuffer(family, members, self.rank, sum(len(flat.params) for flat in flats)))
+        return flats
 
     @cached_property
     def params(self) -> list[Param]:
         """This rank's trained parameters, by index."""
-        return [param for arena in self.arenas for param in arena.params]
+        return [param for flat in self.flats for param in flat.params]
 
     @cached_property
     def trained(self) -> dict[int, Param]:
@@ -85,12 +85,12 @@ class Plan:
     @cached_property
     def all_to_all(self) -> set[Ranks]:
         """The exchanges in which some gradients travel by NCCL's all-to-all."""
-        narrow = (param for param in self.params if self.nccl and param.arena.family.wire_dtype != torch.float32)
+        narrow = (param for param in self.params if self.nccl and param.flat.family.wire_dtype != torch.float32)
         return {param.shard.ranks for param in narrow if param.shard and len(param.shard.ranks) > 1} | {
-            arena.family.exchange
-            for arena in self.arenas
-            for parcel in (parcel for bucket in arena.buckets for parcel in bucket.parcels)
-            if self.nccl and arena.travels and not sums_on_the_way(arena.family.wire_dtype, parcel.bounds)
+            flat.family.exchange
+            for flat in self.flats
+            for chunk in (chunk for bucket in flat.buckets for chunk in bucket.chunks)
+            if self.nccl and flat.travels and not sums_on_the_way(flat.family.wire_dtype, chunk.bounds)
         }
 
     @cached_property
@@ -138,31 +138,37 @@ class Plan:
         element = 4 if self.nccl and len(sharing.summed) > 1 else wire.itemsize
         capacity = max(1, int((self.settings.bucket_mb or self._default_bucket_mb()) * 2**20 / element))
         whole = sharing.sharded and self.optimizers.scopes[position] != "element" and not fused
-        forms, peers = self.forms_of(member.tensor), (sharing.exchange, sharing.summed, sharing.sharded)
-        return Family(forms, wire, position, *peers, whole, capacity, member.shard is not None)
+        specs, peers = self.specs_of(member.tensor), (sharing.exchange, sharing.summed, sharing.sharded)
+        return Family(specs, wire, position, *peers, whole, capacity, member.shard is not None)
 
     def _default_bucket_mb(self) -> float:
         if self.device.type != "cpu":
             return _GPU_BUCKET_MB
         return _CPU_BUCKET_MB if self.settings.grad_dtype is None else _LEAN_CPU_BUCKET_MB
 
-    def forms_of(self, tensor: Tensor) -> Forms:
+    def specs_of(self, tensor: Tensor) -> BufferSpecs:
         settings, device, place = self.settings, self.device, self.optimizers.places[id(tensor)]
-        weights = Form(dtype := self.precision.dtype_of(tensor), device)
+        weights = BufferSpec(dtype := self.precision.dtype_of(tensor), device)
         aside = torch.device("cpu") if self.offloads else device
-        masters, gradients, state = None, Form(torch.float32, device), None
+        masters, gradients, state = None, BufferSpec(torch.float32, device), None
         if dtype != torch.float32 and settings.storage == "stochastic":
-            weights = Form(dtype, device, Code.STOCHASTIC)
+            weights = BufferSpec(dtype, device, Encoding.STOCHASTIC)
         elif dtype != torch.float32:
-            masters = Form(torch.int16, aside, Code.LOW_BITS) if dtype == torch.bfloat16 else Form(torch.float32, aside)
+            masters = (
+                BufferSpec(torch.int16, aside, Encoding.LOW_BITS)
+                if dtype == torch.bfloat16
+                else BufferSpec(torch.float32, aside)
+            )
         if settings.grad_dtype is not None:
-            gradients = Form(settings.grad_dtype, device, Code.STOCHASTIC)
+            gradients = BufferSpec(settings.grad_dtype, device, Encoding.STOCHASTIC)
         if self.optimizers.is_fused(place[0]):
-            state = Form(torch.float32, aside)
+            state = BufferSpec(torch.float32, aside)
             if self.optimizers.group_at(place).get("moments", settings.moments) == "packed":
                 is_sgd = isinstance(self.optimizers.stock[place[0]], torch.optim.SGD)
                 state = (
-                    Form(torch.bfloat16, aside, Code.STOCHASTIC) if is_sgd else Form(torch.int16, aside, Code.PACKED)
+                    BufferSpec(torch.bfloat16, aside, Encoding.STOCHASTIC)
+                    if is_sgd
+                    else BufferSpec(torch.int16, aside, Encoding.PACKED)
                 )
-        average = None if settings.ema_decay is None else Form(torch.float32, aside)
-        return Forms(weights, masters, gradients, state, average)
+        average = None if settings.ema_decay is None else BufferSpec(torch.float32, aside)
+        return BufferSpecs(weights, masters, gradients, state, average)

@@ -6,8 +6,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from .._torch.private import local_part
-from .._torch.tensors import leaves
+from .._utils.private import local_part
+from .._utils.tensors import leaves
 from .plan import Plan
 
 _TORCHAO_CLASSES = {rule + code for rule in ("Adam", "AdamW") for code in ("8bit", "4bit", "Fp8")}
@@ -16,7 +16,7 @@ _TORCHAO_LEAST_SIZE = 4096  # smaller tensors get plain state
 
 def refuse_quantised_state(plan: Plan) -> None:
     for param in plan.params:
-        optimizer = plan.optimizers.stock[param.arena.family.optimizer]
+        optimizer = plan.optimizers.stock[param.flat.family.optimizer]
         if type(optimizer).__module__.startswith("torch.optim."):
             continue
         refuse_subclasses(optimizer, param.name, optimizer.state.get(param.tensor, {}))

@@ -5,10 +5,10 @@ from contextlib import contextmanager
 
 import torch
 
-from .._torch.collectives import Team, together
-from .._torch.pinned import free_host_bytes
-from .._torch.private import leaves, local_part, point_at
-from .._torch.tensors import bytes_in
+from .._distributed.collectives import ProcessGroup, together
+from .._utils.pinned import free_host_bytes
+from .._utils.private import leaves, local_part, point_at
+from .._utils.tensors import bytes_in
 from .footprint import footprint, out_of_room, pinning_less
 from .plan import Plan
 
@@ -18,7 +18,7 @@ BUILD_AGAIN = (
 )
 
 
-def check_room(plan: Plan, host: Team, is_untouched: bool) -> None:
+def check_room(plan: Plan, host: ProcessGroup, is_untouched: bool) -> None:
     outcome = _AS_THEY_WERE if is_untouched else BUILD_AGAIN
     needs = footprint(plan, accumulating=False)
     pinned = sum(

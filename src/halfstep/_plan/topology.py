@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from .._torch.collectives import Ranks
+from .._distributed.collectives import Ranks
 
 DATA_DIMS = ("dp", "dp_replicate", "dp_shard", "cp", "ep")
 DIMS = (*DATA_DIMS, "tp", "pp")

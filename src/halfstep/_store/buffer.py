@@ -8,33 +8,33 @@ import torch
 from torch import Tensor
 
 from .._kernels.interface import Operand, Segment
-from .._plan.arena import Arena, Bucket, Form, Param, runs
-from .._torch.boxes import Boxed
-from .._torch.pinned import pinned_zeros
+from .._plan.flat_buffer import Bucket, BufferSpec, FlatBuffer, Param, runs
+from .._utils.pinned import pinned_zeros
+from .._utils.regions import Regions
 
 
 class Buffer:
-    """One kind of value for the parameters of an arena, in a type, a place and a code.
+    """One kind of value for the parameters of a flat buffer, in a type, a place and a code.
 
     It is allocated in chunks of whole buckets, so that a model can move in or out a chunk at a time. In host memory
     it is only ever reached by the device's kernels and copies, which keeps every access in the stream's order.
     """
 
-    def __init__(self, arena: Arena, form: Form, owned: bool) -> None:
-        self.form, self._owned, self._device = form, owned, arena.forms.weights.place
-        self._parts: list[Tensor | None] = [None] * len(arena.params)
+    def __init__(self, flat: FlatBuffer, spec: BufferSpec, owned: bool) -> None:
+        self.spec, self._owned, self._device = spec, owned, flat.specs.weights.place
+        self._parts: list[Tensor | None] = [None] * len(flat.params)
         self._chunks: list[tuple[Sequence[Bucket], Tensor]] = []
         self._memory: dict[Bucket, Tensor] = {}
 
     @classmethod
-    def whole(cls, arena: Arena, form: Form, owned: bool = True) -> "Buffer":
-        buffer = cls(arena, form, owned)
-        buffer.allocate(arena.buckets)
+    def whole(cls, flat: FlatBuffer, spec: BufferSpec, owned: bool = True) -> "Buffer":
+        buffer = cls(flat, spec, owned)
+        buffer.allocate(flat.buckets)
         return buffer
 
     def allocate(self, buckets: Sequence[Bucket]) -> Tensor:
         """One chunk, for neighbouring buckets."""
-        size, (dtype, place, _) = self._span(buckets[-1]).stop - self._span(buckets[0]).start, self.form
+        size, (dtype, place, _) = self._span(buckets[-1]).stop - self._span(buckets[0]).start, self.spec
         on_device = place == self._device
         chunk = torch.empty(size, dtype=dtype, device=place) if on_device else pinned_zeros(size, dtype, self._device)
         self._chunks.append((buckets, chunk))
@@ -43,7 +43,7 @@ class Buffer:
 
     def move(self, place: torch.device) -> None:
         """Go to the host and back, unless it is there anyway. Views that were taken earlier stay behind."""
-        for at, (buckets, chunk) in enumerate(self._chunks) if self.form.place == self._device else ():
+        for at, (buckets, chunk) in enumerate(self._chunks) if self.spec.place == self._device else ():
             self._chunks[at] = buckets, chunk.to(place)
             self._cut(*self._chunks[at])
 
@@ -59,7 +59,7 @@ class Buffer:
 
     @cached_property
     def operand(self) -> Operand:
-        return Operand(self.form.dtype, self._parts)
+        return Operand(self.spec.dtype, self._parts)
 
     def of(self, bucket: Bucket) -> Tensor:
         return self._memory[bucket]
@@ -78,7 +78,7 @@ class Buffer:
         return self.run(param, run).to(self._device)
 
     def put(self, param: Param, run: Segment, values: Tensor) -> None:
-        self.run(param, run).copy_(values.to(self._device).to(self.form.dtype))
+        self.run(param, run).copy_(values.to(self._device).to(self.spec.dtype))
 
     def _span(self, bucket: Bucket) -> slice:
         return bucket.owned if self._owned else slice(bucket.start, bucket.stop)
@@ -105,22 +105,22 @@ class Owned(NamedTuple):
     def of(cls, param: Param, values: Tensor) -> "Owned":
         return cls(param, values.dtype, lambda run: values.narrow(0, run.owned, run.length))
 
-    def boxed(self, segments: Iterable[Segment]) -> Boxed:
+    def in_regions(self, segments: Iterable[Segment]) -> Regions:
         """To be gone through once. A run is read when it is reached."""
-        boxes = (box for run in runs(segments) for box in self.param.boxes(run, self.read(run)))
-        return Boxed(self.param.role.shape, self.dtype, boxes)
+        regions = (region for run in runs(segments) for region in self.param.regions(run, self.read(run)))
+        return Regions(self.param.role.shape, self.dtype, regions)
 
 
-def fill(param: Param, segments: Iterable[Segment], owned: Tensor, source: Boxed) -> Tensor:
+def fill(param: Param, segments: Iterable[Segment], owned: Tensor, source: Regions) -> Tensor:
     """Read these segments of a whole tensor into their places in `owned`."""
-    for box in Owned.of(param, owned).boxed(segments).boxes:
-        source.read_into(box)
+    for region in Owned.of(param, owned).in_regions(segments).regions:
+        source.read_into(region)
     return owned
 
 
-def fp32_run(param: Param, run: Segment, source: Boxed | None) -> Tensor:
+def fp32_run(param: Param, run: Segment, source: Regions | None) -> Tensor:
     """One run of a whole tensor, on the device. Zeros stand for none."""
-    values = torch.zeros(run.length, dtype=torch.float32, device=param.arena.forms.weights.place)
+    values = torch.zeros(run.length, dtype=torch.float32, device=param.flat.specs.weights.place)
     return values if source is None else fill(param, [run._replace(owned=0)], values, source)
 
 

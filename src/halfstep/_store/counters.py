@@ -11,7 +11,7 @@ from .._kernels.decision import Scaler
 from .._kernels.interface import Draw
 from .._plan.plan import Plan
 from .._plan.settings import LossScale, read_decay
-from .._torch.uploads import before_replay, changing_number, upload
+from .._utils.uploads import before_replay, changing_number, upload
 
 
 class Counters:
@@ -47,7 +47,7 @@ class Counters:
             self._count_taken(but_last=1)
             self._undecided.append(skipped)
 
-    def average_rest(self) -> float:
+    def ema_rest(self) -> float:
         """1 - ema_decay, for this step. A function is asked once for each count."""
         if not callable(self._decay):
             return 0.0 if self._decay is None else 1 - self._decay
@@ -55,7 +55,7 @@ class Counters:
             self._rest = taken, 1 - read_decay(f"ema_decay({taken})", self._decay(taken))
         return self._rest[1]
 
-    def forget_average(self) -> None:
+    def forget_ema(self) -> None:
         self._taken, self._undecided = 0, deque()
 
     def _count_taken(self, but_last: int = 0) -> int:

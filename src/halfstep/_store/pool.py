@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._plan.arena import Arena
+from .._plan.flat_buffer import FlatBuffer
 from .._plan.plan import Plan
 
 
@@ -20,9 +20,9 @@ class Pool:
     """Reuses memory: a fresh allocation of a bucket's size costs a page fault every 4 KiB."""
 
     def __init__(self, plan: Plan) -> None:
-        self._size = max((_largest_parcel(arena) for arena in plan.arenas if arena.travels), default=0)
+        self._size = max((_largest_chunk(flat) for flat in plan.flats if flat.travels), default=0)
         self._device = plan.device
-        # Two parcels keep a link busy. A GPU gets one to spare, unless narrow gradients show that memory is short.
+        # Two chunks keep a link busy. A GPU gets one to spare, unless narrow gradients show that memory is short.
         self.in_flight = 2 if plan.device.type == "cpu" or plan.settings.grad_dtype is not None else 3
         self.empty()
         self.reserve()
@@ -67,8 +67,8 @@ class Pool:
             self._free.append((memory, views))
 
 
-def _largest_parcel(arena: Arena) -> int:
+def _largest_chunk(flat: FlatBuffer) -> int:
     """In bytes. A whole parameter above the capacity gets a buffer of its own instead."""
-    sizes = [parcel.bounds[-1] - parcel.bounds[0] for bucket in arena.buckets for parcel in bucket.parcels]
-    limit = 2 * arena.family.capacity if arena.family.whole else max(sizes)
-    return min(max(sizes), limit) * arena.family.wire_dtype.itemsize
+    sizes = [chunk.bounds[-1] - chunk.bounds[0] for bucket in flat.buckets for chunk in bucket.chunks]
+    limit = 2 * flat.family.capacity if flat.family.whole else max(sizes)
+    return min(max(sizes), limit) * flat.family.wire_dtype.itemsize

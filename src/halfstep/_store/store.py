@@ -8,85 +8,89 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
-from .._plan.arena import Arena, Param
+from .._distributed.collectives import ProcessGroups, Ranks, together
+from .._grads.storage.interface import GradStorage
+from .._grads.storage.local import LocalGradStorage
+from .._grads.storage.shared import SharedGradStorage
+from .._optim.ema import Ema
+from .._optim.kept import EMA, MASTER, NOTHING, Kept, completed, share_of
+from .._optim.leftover import LEFTOVERS, Leftover, LeftState
+from .._optim.own_format import load_own_state_dicts, own_state_dicts
+from .._optim.state import FlatState, State, StockState
+from .._plan.flat_buffer import FlatBuffer, Param
 from .._plan.footprint import Estimate, out_of_room, pinning_less, with_advice
 from .._plan.layout import fill_buckets
 from .._plan.plan import Plan
 from .._plan.room import device_room
-from .._torch.boxes import Box, Boxed
-from .._torch.collectives import Ranks, Teams, together
-from .._torch.private import leaves, local_part, point_at
-from .._torch.tensors import bytes_in, copied
-from .average import Average
+from .._precision.masters import Masters
+from .._utils.private import leaves, local_part, point_at
+from .._utils.regions import Regions, ShardRegion
+from .._utils.tensors import bytes_in, copied
 from .buffer import Owned
 from .counters import Counters
-from .kept import AVERAGE, MASTER, NOTHING, Kept, completed, share_of
-from .leftover import LEFTOVERS, Leftover, LeftState
-from .lone_sums import LoneSums
-from .masters import Masters
-from .own_format import load_own_state_dicts, own_state_dicts
 from .pool import Pool
-from .shared_sums import SharedSums
-from .state import FlatState, State, StockState
-from .sums import Sums
 
 
 class Store:
     """Constructing it moves the model's weights, and the optimizers' state, into its buffers."""
 
-    def __init__(self, plan: Plan, teams: Teams, earlier: "Store | None", leftovers: Sequence[Leftover]) -> None:
+    def __init__(
+        self, plan: Plan, process_groups: ProcessGroups, earlier: "Store | None", leftovers: Sequence[Leftover]
+    ) -> None:
         """It takes over all that an `earlier` store holds, where that lies, and copies what dropped ones have left."""
-        self.plan, self.teams, self.kernels = plan, teams, _kernels.select(plan.device)
+        self.plan, self.process_groups, self.kernels = plan, process_groups, _kernels.select(plan.device)
         self.counters: Counters = earlier.counters if earlier else Counters(plan)
         if earlier:
             earlier.pool.empty()
         self.pool = Pool(plan)
-        self.masters: dict[Arena, Masters] = dict(earlier.masters if earlier else {})
-        self.averages: dict[Arena, Average] = dict(earlier.averages if earlier else {})
-        self.sums: dict[Arena, Sums] = dict(earlier.sums if earlier else {})
-        self.shared_sums: dict[Arena, SharedSums] = dict(earlier.shared_sums if earlier else {})  # those with peers
-        self.flat_states: dict[Arena, FlatState] = dict(earlier.flat_states if earlier else {})
-        self.stock_states: dict[Arena, StockState] = dict(earlier.stock_states if earlier else {})
+        self.masters: dict[FlatBuffer, Masters] = dict(earlier.masters if earlier else {})
+        self.emas: dict[FlatBuffer, Ema] = dict(earlier.emas if earlier else {})
+        self.grad_storage: dict[FlatBuffer, GradStorage] = dict(earlier.grad_storage if earlier else {})
+        self.shared_grads: dict[FlatBuffer, SharedGradStorage] = dict(
+            earlier.shared_grads if earlier else {}
+        )  # those with peers
+        self.flat_states: dict[FlatBuffer, FlatState] = dict(earlier.flat_states if earlier else {})
+        self.stock_states: dict[FlatBuffer, StockState] = dict(earlier.stock_states if earlier else {})
         self.parked = self.weights_parked = False
         self.kept: dict[Tensor, Kept] = dict(earlier.kept if earlier else {})  # of frozen parameters
         known = {id(named.tensor) for named in earlier.plan.tensors.values()} if earlier else set()
         new = [name for name, named in plan.tensors.items() if id(named.tensor) not in known]
         with torch.no_grad():
             self._copy_from_first_ranks({name for name in new if not earlier or plan.tensors[name].is_parameter})
-            together(teams.host, lambda: self._fill(new))
+            together(process_groups.host, lambda: self._fill(new))
             self._take_up(leftovers)
 
     def view(self, param: Param) -> Tensor:
-        return self.masters[param.arena].views[param]
+        return self.masters[param.flat].views[param]
 
     def master(self, param: Param) -> Owned:
-        return self.masters[param.arena].read(param)
+        return self.masters[param.flat].read(param)
 
     def average(self, param: Param) -> Owned:
-        return self.averages[param.arena].read(param)
+        return self.emas[param.flat].read(param)
 
-    def require_average(self) -> None:
+    def require_ema(self) -> None:
         if self.plan.settings.ema_decay is None:
             raise RuntimeError("This optimizer keeps no average of the weights. Wrap with ema_decay, such as 0.999.")
 
     def state(self, param: Param) -> State:
-        return self.flat_states.get(param.arena) or self.stock_states[param.arena]
+        return self.flat_states.get(param.flat) or self.stock_states[param.flat]
 
     def leave(self, keep_state: bool | str, with_masters: bool = False) -> None:
         """With the stock optimizers, for a later wrapper. `keep_state` is `unwrap`'s: True has given them the state."""
         plan, with_state = self.plan, keep_state == "sharded"
         for position, optimizer in enumerate(plan.optimizers.stock):
-            params = [param for param in plan.params if param.arena.family.optimizer == position]
+            params = [param for param in plan.params if param.flat.family.optimizer == position]
             readers = {param: self._reader(param, with_state, with_masters) for param in params}
             for param in params:
-                if param.arena in self.stock_states:
+                if param.flat in self.stock_states:
                     self.state(param).write(param, {})
             frozen = {
                 p: kept for p, kept in self.kept.items() if plan.optimizers.places.get(id(p), (0,))[0] == position
             }
             if not keep_state:
                 readers, frozen = {}, {}
-                self.counters.forget_average()
+                self.counters.forget_ema()
             LEFTOVERS[optimizer] = leftover = Leftover(self.counters, plan.rank, readers, frozen)
             if with_state:
                 is_split = any(param.shape != param.role.shape for param in params)
@@ -127,31 +131,31 @@ class Store:
     def whole(self, owned: Owned) -> Tensor:
         """The whole tensor. Collective among the ranks that hold some of it in this pipeline stage."""
         sharing = owned.param.role.sharing
-        given = owned.boxed(owned.param.reduced if sharing.leads else [])
-        return self.teams[sharing.stage].assemble(given, given.whole(self.plan.device))
+        given = owned.in_regions(owned.param.reduced if sharing.leads else [])
+        return self.process_groups[sharing.stage].assemble(given, given.whole(self.plan.device))
 
     def whole_frozen(self, name: str) -> Tensor:
         role, local = self.plan.topology.roles[name], local_part(self.plan.frozen[name]).detach()
         gives = role.sharing.leads and role.sharing.exchange[0] == self.plan.rank
         wide = local if local.is_complex() else local.float()
-        given = Boxed(role.shape, wide.dtype, [Box(role.offset, wide)] if gives else [])
-        return self.teams[role.sharing.stage].assemble(given, given.whole(self.plan.device))
+        given = Regions(role.shape, wide.dtype, [ShardRegion(role.offset, wide)] if gives else [])
+        return self.process_groups[role.sharing.stage].assemble(given, given.whole(self.plan.device))
 
     def local(self, owned: Owned) -> Tensor:
         """This rank's part of the tensor, in memory of its own. Collective among those that share its update."""
-        param, family = owned.param, owned.param.arena.family
-        zeros = Box(param.role.offset, param.shaped(self.view(param).new_zeros(param.size, dtype=owned.dtype)))
-        team = self.teams[family.exchange if family.sharded else (self.plan.rank,)]
-        return team.assemble(owned.boxed(param.segments), zeros)
+        param, family = owned.param, owned.param.flat.family
+        zeros = ShardRegion(param.role.offset, param.shaped(self.view(param).new_zeros(param.size, dtype=owned.dtype)))
+        pg = self.process_groups[family.exchange if family.sharded else (self.plan.rank,)]
+        return pg.assemble(owned.in_regions(param.segments), zeros)
 
-    def move(self, arena: Arena, place: torch.device, weights: bool) -> None:
-        """An arena's memory, to the host or back."""
+    def move(self, flat: FlatBuffer, place: torch.device, weights: bool) -> None:
+        """A flat buffer's memory, to the host or back."""
         self.pool.empty()
-        self.masters[arena].move(place, weights)
-        self.sums[arena].move(place)
-        if arena in self.averages:
-            self.averages[arena].buffer.move(place)
-        self.state(arena.params[0]).move(place)
+        self.masters[flat].move(place, weights)
+        self.grad_storage[flat].move(place)
+        if flat in self.emas:
+            self.emas[flat].buffer.move(place)
+        self.state(flat.params[0]).move(place)
 
     def require_unparked(self) -> None:
         if self.parked:
@@ -162,7 +166,9 @@ class Store:
 
     def footprint(self) -> Estimate:
         """The plan's bytes, with what only running shows."""
-        planned = with_advice(self.plan, accumulating=any(sums.has_accumulator() for sums in self.sums.values()))
+        planned = with_advice(
+            self.plan, accumulating=any(sums.has_accumulator() for sums in self.grad_storage.values())
+        )
         for leaf in leaves([list(optimizer.state.values()) for optimizer in self.plan.optimizers.stock]):
             is_away = self.plan.offloads and isinstance(leaf, Tensor) and leaf.is_cpu
             (planned.on_host if is_away else planned.on_device)["optimizer state"] += bytes_in(leaf)
@@ -172,10 +178,10 @@ class Store:
 
     def _reader(self, param: Param, with_state: bool, with_masters: bool) -> Callable[[], dict[Any, Any]]:
         """It refers to the buffers, and not to the stock optimizer."""
-        extras: dict[Any, Any] = {MASTER: self.master(param)} if with_masters and param.arena.forms.masters else {}
-        if (average := self.averages.get(param.arena)) and average.started:
-            extras[AVERAGE] = average.read(param)
-        if flat := with_state and self.flat_states.get(param.arena):
+        extras: dict[Any, Any] = {MASTER: self.master(param)} if with_masters and param.flat.specs.masters else {}
+        if (average := self.emas.get(param.flat)) and average.started:
+            extras[EMA] = average.read(param)
+        if flat := with_state and self.flat_states.get(param.flat):
             return lambda: flat.read(param) | extras
         return (extras | (self.state(param).read(param) if with_state else {})).copy
 
@@ -187,11 +193,11 @@ class Store:
             self.counters.torn = self.counters.torn or leftover.counters.torn
             self.kept |= leftover.kept
         kept, self.kept = self.kept_by_name(), {}
-        params = {param.role.name: param for arena in plan.arenas[len(plan.earlier) :] for param in arena.params}
+        params = {param.role.name: param for flat in plan.flats[len(plan.earlier) :] for param in flat.params}
         frozen = {roles[name].name: name for name in plan.frozen}
         wanted = {name: [at[1:] for run in p.segments for at in p.places(run)] for name, p in params.items()}
         wanted |= {name: [share_of(plan, own)] for name, own in frozen.items()}
-        for name, one in completed(self.teams.host, kept, wanted):
+        for name, one in completed(self.process_groups.host, kept, wanted):
             if not one.fits(plan.topology.tensors[name][1]):  # it has been resized
                 continue
             if name in params:
@@ -206,21 +212,21 @@ class Store:
 
     def set_states(self, saved: Mapping[Param, Mapping[Any, Any]]) -> None:
         """Of all trained parameters, once their masters are set. Without an average, one starts at the next step."""
-        for average in self.averages.values():
+        for average in self.emas.values():
             average.started = False
         for param in self.plan.params:
-            if not any(key not in (MASTER, AVERAGE) for key in saved.get(param, ())):
+            if not any(key not in (MASTER, EMA) for key in saved.get(param, ())):
                 self.state(param).write(param, {})
             self._set_state(param, saved.get(param, {}))
 
     def _set_state(self, param: Param, values: Mapping[Any, Any]) -> None:
         """Those that are given, of its state, its average, and a master that was kept beside the weight."""
-        if state := {key: value for key, value in values.items() if key not in (MASTER, AVERAGE)}:
+        if state := {key: value for key, value in values.items() if key not in (MASTER, EMA)}:
             self.state(param).write(param, state)
         if MASTER in values:
-            self.masters[param.arena].refine(param, values[MASTER])
-        if AVERAGE in values and self.averages:
-            self.averages[param.arena].write(param, values[AVERAGE])
+            self.masters[param.flat].refine(param, values[MASTER])
+        if EMA in values and self.emas:
+            self.emas[param.flat].write(param, values[EMA])
 
     def _copy_from_first_ranks(self, names: set[str]) -> None:
         plan = self.plan
@@ -233,12 +239,12 @@ class Store:
             seeded[role.sharing.seeded] += [local_part(tensor).detach() for tensor in (named.tensor, *state.values())]
         for ranks, tensors in sorted(seeded.items()):
             for batch in fill_buckets([bytes_in(tensor) for tensor in tensors], 2**24):
-                self.teams[ranks].copy_from_first([tensors[member] for member in batch], plan.device)
+                self.process_groups[ranks].copy_from_first([tensors[member] for member in batch], plan.device)
 
     def _fill(self, new: list[str]) -> None:
         """Whatever shrinks goes first, so that construction never holds more than training does."""
         plan, room = self.plan, device_room(self.plan)
-        fresh, arenas = set(new), plan.arenas[len(plan.earlier) :]
+        fresh, flats = set(new), plan.flats[len(plan.earlier) :]
         what, advice = ("Training more", " What was trained before is intact.") if plan.earlier else ("Wrapping", "")
         try:
             for name, named in plan.tensors.items():
@@ -247,18 +253,18 @@ class Store:
             for tensor in plan.frozen.values():
                 if (dtype := plan.precision.dtype_of(tensor)) != tensor.dtype:
                     point_at(tensor, local_part(tensor).detach().to(dtype))
-            for arena in arenas:
-                self.masters[arena] = Masters(arena, self.kernels)
-                self.masters[arena].take_weights()
-            for arena in arenas:
-                self._take_state(arena)
-                if form := arena.forms.average:
-                    self.averages[arena] = Average(arena, form, self.masters[arena], self.kernels)
-                if arena.is_alone:
-                    self.sums[arena] = LoneSums(arena, self.kernels, self.teams, self.counters)
+            for flat in flats:
+                self.masters[flat] = Masters(flat, self.kernels)
+                self.masters[flat].take_weights()
+            for flat in flats:
+                self._take_state(flat)
+                if spec := flat.specs.average:
+                    self.emas[flat] = Ema(flat, spec, self.masters[flat], self.kernels)
+                if flat.is_alone:
+                    self.grad_storage[flat] = LocalGradStorage(flat, self.kernels, self.process_groups, self.counters)
                 else:
-                    self.sums[arena] = self.shared_sums[arena] = SharedSums(
-                        arena, self.kernels, self.teams, self.counters
+                    self.grad_storage[flat] = self.shared_grads[flat] = SharedGradStorage(
+                        flat, self.kernels, self.process_groups, self.counters
                     )
         except MemoryError as error:
             raise MemoryError(f"{what} ran out of host memory. {error}{pinning_less(plan)}{advice}") from error
@@ -267,14 +273,14 @@ class Store:
                 raise
             raise torch.OutOfMemoryError(f"{what} ran out of memory. {out_of_room(plan, room)}{advice}") from error
 
-    def _take_state(self, arena: Arena) -> None:
-        optimizers, position = self.plan.optimizers, arena.family.optimizer
+    def _take_state(self, flat: FlatBuffer) -> None:
+        optimizers, position = self.plan.optimizers, flat.family.optimizer
         optimizer = optimizers.stock[position]
-        if arena.forms.state:
-            self.flat_states[arena] = FlatState(arena, arena.forms.state, optimizer)
+        if flat.specs.state:
+            self.flat_states[flat] = FlatState(flat, flat.specs.state, optimizer)
         else:
             scope, own = optimizers.scopes[position], optimizers.sees_own_parameters(position)
-            self.stock_states[arena] = StockState(arena, optimizer, scope, self.plan.offloads, own)
-        for param in arena.params:
+            self.stock_states[flat] = StockState(flat, optimizer, scope, self.plan.offloads, own)
+        for param in flat.params:
             if param.tensor in optimizer.state and (state := optimizer.state.pop(param.tensor)):
                 self.state(param).write(param, {key: local_part(value) for key, value in state.items()})

@@ -55,13 +55,13 @@ def ids_in(modules: Iterable[nn.Module]) -> set[int]:
 
 def divide(models: Sequence[nn.Module], stocks: Sequence[Optimizer]) -> list[Share]:
     """Each optimizer gets the largest modules that hold no other's parameters. Those that interleave share."""
-    teams = [[stock] for stock in stocks]
+    process_groups = [[stock] for stock in stocks]
     while True:
-        shares = [Share(team) for team in teams]
+        shares = [Share(pg) for pg in process_groups]
         if not (tangled := _deal(models, shares)):
             break
         together = [stock for stock in stocks if any(stock in share.stocks for share in tangled)]
-        teams = [share.stocks for share in shares if share not in tangled] + [together]
+        process_groups = [share.stocks for share in shares if share not in tangled] + [together]
     for share in shares:
         inner = {id(part) for module in share.modules for part in module.modules() if part is not module}
         share.modules = [module for module in dict.fromkeys(share.modules) if id(module) not in inner]

@@ -28,7 +28,7 @@ class Wrapping:
         self.model, self.modules = model, model if isinstance(model, list) else [model]
         self.stocks: list[torch.optim.Optimizer] = stock if isinstance(stock, list) else [stock]
         self.optimizer = Optimizer(model, stock, **options)
-        self.averages = options.get("ema_decay") is not None
+        self.emas = options.get("ema_decay") is not None
         self.alone = not dist.is_initialized() or dist.get_world_size() == 1
         self.host_group: Any = _new_host_group() if dist.is_initialized() else None
         self.is_sharded = any(hasattr(p, "to_local") for module in self.modules for p in module.parameters())
@@ -111,7 +111,7 @@ class Wrapping:
     def release(self, for_good: bool = True) -> None:
         """Leave a plain fp32 model, and the stock optimizer with its state. `for_good` may leave that in shards."""
         self.optimizer.zero_grad()  # training may have stopped inside a window
-        if for_good and self.averages:
+        if for_good and self.emas:
             vars(self.stocks[0])["ema_state_dict"] = self.optimizer.export(ema=True)
         lacks_room = for_good and self.on_any_rank(self._lacks_room())
         # Beside halfstep's buffers there may be no room for fp32 weights either, so they go by way of the host.

@@ -84,7 +84,7 @@ def read_index(path: Path) -> dict[str, Any]:
 
 
 def is_whole(entry: dict[str, Any]) -> bool:
-    """Whether a tensor's boxes lie within it and add up to it, or a value was written once."""
+    """Whether a tensor's regions lie within it and add up to it, or a value was written once."""
     if "dtype" not in entry:
         return len(entry["records"]) == 1
     shape, records = entry["shape"], entry["records"]

@@ -11,14 +11,14 @@ from typing import Any
 import torch
 from safetensors import SafetensorError, safe_open
 
-from ..._torch.boxes import Box, Boxed, slabs
+from ..._utils.regions import Regions, ShardRegion, slabs
 from .index import INDEX_FILE
 
 _USUAL = ("model.safetensors.index.json", "model.safetensors")
 
 
 @dataclass
-class Saved(Boxed):
+class Saved(Regions):
     """A whole tensor in a file. Its `dtype` is only what it is read as."""
 
     file: Path
@@ -33,7 +33,7 @@ class Saved(Boxed):
     def is_float(self) -> bool:
         return self.code.startswith(("F", "BF"))
 
-    def read_into(self, wanted: Box) -> None:
+    def read_into(self, wanted: ShardRegion) -> None:
         for offset, values in slabs(wanted):
             with _opened(self.file) as file:  # anew each time: what a mapped file has read counts as memory
                 index = tuple(slice(start, start + size) for start, size in zip(offset, values.shape))
@@ -52,14 +52,16 @@ class _Joined(Saved):
     def keys(self) -> list[str]:
         return [key for part in self.parts for key in part.keys]
 
-    def read_into(self, wanted: Box) -> None:
+    def read_into(self, wanted: ShardRegion) -> None:
         (offset, values), dim, start = wanted, self.dim, 0
         for part in self.parts:
             stop = start + (1 if self.stacks else part.shape[dim])
             if (low := max(start, offset[dim])) < (high := min(stop, offset[dim] + values.shape[dim])):
                 inner, within = values.narrow(dim, low - offset[dim], high - low), [low - start] * (not self.stacks)
                 part.read_into(
-                    Box((*offset[:dim], *within, *offset[dim + 1 :]), inner.squeeze(dim) if self.stacks else inner)
+                    ShardRegion(
+                        (*offset[:dim], *within, *offset[dim + 1 :]), inner.squeeze(dim) if self.stacks else inner
+                    )
                 )
             start = stop
 

@@ -13,8 +13,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._torch.boxes import Box, Boxed, Shape, overlap
-from ..._torch.tensors import as_bytes
+from ..._utils.regions import Regions, Shape, ShardRegion, overlap
+from ..._utils.tensors import as_bytes
 from . import values
 from .index import OWN_FILE, Key, crc32, damaged, is_whole, read_index
 
@@ -23,13 +23,13 @@ OPEN_ATTEMPTS = 10  # each fails only if another save commits in the moment betw
 
 
 @dataclass
-class Stored(Boxed):
-    """A whole tensor whose boxes are on disk."""
+class Stored(Regions):
+    """A whole tensor whose regions are on disk."""
 
     records: list[dict[str, Any]]
     checkpoint: "Checkpoint"
 
-    def read_into(self, wanted: Box) -> None:
+    def read_into(self, wanted: ShardRegion) -> None:
         for record in self.records:
             if not (common := overlap(record["offset"], record["size"], wanted.offset, wanted.values.shape)):
                 continue
@@ -45,7 +45,7 @@ class Stored(Boxed):
                 target.copy_(block[(slice(None), *rest)].view(target.shape))
 
     def open(self, offset: Shape, size: Shape) -> None:
-        """Open the files that hold this box, so that a load cannot lose them halfway."""
+        """Open the files that hold this region, so that a load cannot lose them halfway."""
         for record in self.records:
             if overlap(record["offset"], record["size"], offset, size):
                 self.checkpoint.file(record["file"])

@@ -16,13 +16,13 @@ from typing import Any, BinaryIO, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from ..._torch.boxes import Boxed
-from ..._torch.signals import holding_signals
-from ..._torch.tensors import as_bytes
+from ..._utils.regions import Regions
+from ..._utils.signals import holding_signals
+from ..._utils.tensors import as_bytes
 from .index import FORMAT, INDEX_FILE, OWN_FILE, Key, crc32, encode, is_whole, read_index
 from .lock import locked
 
-Entries = Mapping[Key, Boxed | bytes]
+Entries = Mapping[Key, Regions | bytes]
 
 
 class Receipt(NamedTuple):
@@ -77,7 +77,7 @@ def write_part(path: Path, save_id: str, rank: int, entries: Entries) -> Receipt
                 continue
             records = [
                 {"file": rank, "offset": offset, "size": tuple(values.shape), **out.write_tensor(values)}
-                for offset, values in entry.boxes
+                for offset, values in entry.regions
             ]
             dtype = str(entry.dtype).removeprefix("torch.")
             listed.append({"key": key, "dtype": dtype, "shape": entry.shape, "records": records})

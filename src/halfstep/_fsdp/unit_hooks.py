@@ -1,0 +1,347 @@
+"""Stage 3 while it trains. FSDP2 gathers and frees the weights; this takes their gradients as backward leaves a unit.
+
+Ranks that gather different units would hang, or mix up weights of equal size. A checksum of the units joins the next
+message between the hosts, so a mix-up is never used. While the run is watched, each unit has a message of its own,
+which names the place where ranks part before any of them hangs.
+"""
+
+import os
+import zlib
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .._distributed.collectives import waiting_for
+from .._distributed.message import Flag, Local
+from .._grads.accumulation import Accumulation
+from .._plan.model import clean_name
+from .._store.store import Store
+from .._utils.patches import Link, Undo
+from .._utils.private import (
+    CASTS_MODULE,
+    edit_count,
+    however_backward_ends,
+    is_dtensor,
+    is_view,
+    leaves,
+    like_parameter,
+    local_part,
+    map_leaves,
+    nodes_since,
+    outside_compiler,
+    running_backward,
+)
+from . import fsdp2
+from .reduction import own_term
+from .units import sharded_units
+
+HEARD_BY_ALL = "heard_by_all_ranks"  # an attribute of an error
+_gathers, _waiting = attrgetter("gathers"), partial(waiting_for, "the other ranks' shards of the weights")
+
+
+class UnitHooks:
+    def __init__(
+        self, store: Store, accumulation: Accumulation, withhold: Callable[[Tensor], None], undo: Undo
+    ) -> None:
+        """`withhold` is called with a shard that got a gradient, and that halfstep does not train."""
+        self._withhold = withhold
+        self._plan, self._store, self._accumulation = store.plan, store, accumulation
+        self._units, self._roots = sharded_units(store.plan.model), _outermost(store.plan.model.roots)
+        self._names = {id(named.tensor): name for name, named in store.plan.tensors.items()}
+        self._labels = {
+            module: repr(clean_name(name)) if clean_name(name) else "the model"
+            for prefix, root in store.plan.model.roots
+            for name, module in root.named_modules(prefix=prefix)
+            if fsdp2.is_sharded(module)
+        }
+        self._awaited: set[fsdp2.Unit] = set()  # their forward has run, and their backward may follow
+        self._borrowed: dict[nn.Module, list[fsdp2.Unit]] = {}  # by a root, what only its running forward has gathered
+        self._edit_counts: dict[fsdp2.Weight, int] = {}  # of the gathered weights
+        self._gathered_from: dict[fsdp2.Unit, int] = {}  # ... and of a unit's shards, when it was last gathered
+        self._trainable: dict[fsdp2.Weight, bool] = {}  # as of then
+        self._backwards, self._in_backward = 0, False
+        self.checks: list[Callable[[], None]] = []  # each refuses weights that cannot be gathered
+        self.is_watched: Callable[[], bool] = lambda: True
+        self._is_debugged = os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"
+        self._checksum, self._in_root = 0, False
+        if self._units:
+            undo.set(accumulation, "units_run", self._take_checksum)
+            self._install(undo)
+
+    def _install(self, undo: Undo) -> None:
+        link = undo.link(self)
+        for unit in self._units:
+            unit.forget_gathered()
+            unit.watch(
+                undo.patch, _waiting, *(partial(call, unit) for call in (self._enter, self._reenter, self._leave))
+            )
+            if unit.module not in self._roots:
+                unit.filter_output(undo.patch, _own_output)
+        for root in self._roots:
+            fsdp2.start(root)
+            undo.push(root.register_forward_pre_hook(partial(_hook, link, "before_forward"), prepend=True).remove)
+            undo.push(root.register_forward_hook(partial(_hook, link, "after_forward")).remove)
+        for _, root in self._plan.model.roots:
+            for method in ("zero_grad", CASTS_MODULE):
+                undo.patch(root, method, _on_shards, link)
+        held_by_roots = {id(w.shard) for unit in self._units if unit.module in self._roots for w in unit.weights}
+        for module in self._plan.model.distinct_modules():
+            own = set(map(id, module.parameters(recurse=False)))
+            if own & held_by_roots and module not in self._roots:
+                undo.push(module.register_forward_pre_hook(partial(link.call, "before_part"), prepend=True).remove)
+                undo.push(module.register_forward_hook(partial(link.call, "after_part")).remove)
+            if own:
+                undo.push(module.register_load_state_dict_pre_hook(partial(link.call, "before_load")).remove)
+            if callable(getattr(type(module), "generate", None)):
+                undo.patch(module, "generate", _then_reshard, link)
+        self._unit_of = {
+            module: unit
+            for unit in self._units
+            if unit.module in self._roots
+            for shards in [{id(weight.shard) for weight in unit.weights}]
+            for module in unit.module.modules()
+            if shards.intersection(map(id, module.parameters(recurse=False)))
+        }
+
+    def describe(self) -> str:
+        whole = [
+            named.tensor.numel() for named in self._plan.tensors.values() if named.is_parameter and not named.shard
+        ]
+        largest = max(sum(weight.shard.numel() for weight in unit.weights) for unit in self._units)
+        return f"{len(self._units)}, the largest of {largest:,} parameters; {sum(whole):,} parameters are in none"
+
+    def shard_of(self, tensor: Any) -> Any:
+        """Between a forward and its backward, `model.parameters()` may give a gathered weight."""
+        weights = (weight for unit in self._units if unit.is_gathered for weight in unit.weights)
+        return next((weight.shard for weight in weights if weight.gathered is tensor), tensor)
+
+    def as_gathered(self, inputs: Any) -> Any:
+        """The `inputs` of a backward, with the weights that the forward used in place of their shards."""
+        if inputs is None or not self._units:
+            return inputs
+        used = {id(w.shard): w.gathered for unit in self._units for w in unit.weights if w.gathered is not None}
+        return [used.get(id(tensor), tensor) for tensor in ([inputs] if isinstance(inputs, Tensor) else inputs)]
+
+    def reshard(self) -> None:
+        """Before the shards are read or written. A backward that is still to come gathers again."""
+        if not self._units or running_backward() >= 0:
+            return
+        self._recover()
+        for unit in self._units:
+            self._follow_freezing(unit)
+            unit.reshard()
+            for weight in unit.weights:
+                if (gathered := weight.gathered) is not None:
+                    self._notice_losses(weight, gathered)
+
+    def _notice_losses(self, weight: fsdp2.Weight, gathered: Tensor) -> None:
+        if (count := edit_count(gathered)) != self._edit_counts.get(weight, 0):
+            self._edit_counts[weight] = count
+            raise RuntimeError(
+                f"{self._names[id(weight.shard)]!r} was edited while zero_stage=3 had it gathered, so the edit is "
+                "lost. Edit weights between a backward and the next forward, or use zero_stage=2."
+            )
+        if gathered.grad is not None and id(weight.shard) in self._plan.trained:
+            gathered.grad = None
+            self._accumulation.losses.flags.add(Flag.SPOILED)
+            raise RuntimeError(
+                f"{self._names[id(weight.shard)]!r} got a gradient that did not pass through the output of its unit, "
+                "so zero_stage=3 could not reduce it. Call zero_grad(), and use that weight within the unit's forward."
+            )
+
+    def _recover(self) -> None:
+        self._in_root = False
+        if self._in_backward:
+            self._end_backward(self._backwards, finished=False)
+        for root in self._roots:
+            fsdp2.recover(root)
+
+    def _note(self, what: str) -> None:
+        """Before a unit's collectives. With neither a gradient nor a root around it, no other message need follow."""
+        is_alone = not (self._in_root or torch.is_grad_enabled()) and running_backward() < 0
+        if is_alone or self._is_debugged or self.is_watched():
+            self._compare(what)
+        else:
+            self._checksum = zlib.crc32(what.encode(), self._checksum)
+
+    def _compare(self, what: str) -> None:
+        try:
+            self._accumulation.agree(f"{what} (at zero_stage=3 every rank must run the same modules)", Local)
+        except torch.OutOfMemoryError as error:  # another rank's, on its way into a step
+            setattr(error, HEARD_BY_ALL, True)
+            raise
+
+    def _take_checksum(self) -> int:
+        """Under NCCL, ranks run past a collective that one of them failed to begin. So it covers their counts too."""
+        checksum, self._checksum = self._checksum, 0
+        return hash((checksum, sum(map(_gathers, self._units)), self._accumulation.shards.progress))
+
+    # What the model's hooks call
+
+    def before_forward(self, root: nn.Module, _: Any) -> None:
+        if running_backward() < 0:
+            self._recover()
+        self._in_root = True
+        self._prepare(f"the forward of {self._labels[root]}")
+        for unit in self._units if running_backward() < 0 else ():
+            self._drop_if_stale(unit)
+        self._borrowed[root] = [unit for unit in self._units if unit.module is root and not unit.is_gathered]
+
+    def after_forward(self, root: nn.Module, *_: Any) -> None:
+        """FSDP2 keeps a root gathered for its backward. If there is to be none, the model shows its shards again."""
+        for unit in () if torch.is_grad_enabled() else self._borrowed[root]:
+            unit.reshard()
+        self._in_root = False
+        if self._checksum and not torch.is_grad_enabled() and running_backward() < 0:
+            self._compare(f"the end of a forward of {self._labels[root]} without gradients")
+
+    def before_part(self, module: nn.Module, _: Any) -> None:
+        """`generate`, a trainer's step or a loss may call parts of a root, and never its own forward."""
+        if (unit := self._unit_of[module]).is_idle:
+            self._drop_if_stale(unit)
+            if not unit.is_gathered:
+                self._prepare(f"a forward within {self._labels[unit.module]}")
+                self._note_gathering(unit)
+                unit.gather()
+            if torch.is_grad_enabled():
+                self._awaited.add(unit)
+
+    def after_part(self, module: nn.Module, _: Any, output: Any) -> None:
+        if (unit := self._unit_of[module]).is_idle:
+            unit.expect_backward(output)
+
+    def before_load(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
+        """Of a whole tensor in a state dict, each rank takes its shard."""
+        self.reshard()
+        for key, param in module.named_parameters(recurse=False, remove_duplicate=False):
+            value, name = state.get(prefix + key), self._names.get(id(param))
+            is_whole = isinstance(value, Tensor) and not is_dtensor(value) and value.shape == param.shape
+            if name and is_whole and self._plan.tensors[name].shard:
+                index = zip(self._plan.topology.roles[name].offset, local_part(param).shape)
+                part = state[prefix + key].detach()[tuple(slice(start, start + size) for start, size in index)]
+                state[prefix + key] = like_parameter(param, part.contiguous())
+
+    def _note_gathering(self, unit: fsdp2.Unit) -> None:
+        self._gathered_from[unit] = _shard_edits(unit)
+        self._trainable.update({weight: weight.shard.requires_grad for weight in unit.weights})
+
+    def _follow_freezing(self, unit: fsdp2.Unit) -> None:
+        """While it is gathered, the model shows other parameters than those that halfstep trains."""
+        for weight in unit.weights if unit.is_gathered else ():
+            if (now := weight.gathered.requires_grad) != self._trainable.get(weight, now):
+                weight.shard.requires_grad = self._trainable[weight] = now
+
+    def _drop_if_stale(self, unit: fsdp2.Unit) -> None:
+        """A forward that no backward followed has left it gathered, and its shards may have been edited since."""
+        self._follow_freezing(unit)
+        if unit.is_gathered and self._gathered_from.get(unit) not in (None, _shard_edits(unit)):
+            unit.reshard()
+
+    def _prepare(self, what: str) -> None:
+        self._note(what)
+        if self._store.weights_parked:
+            self._store.require_unparked()
+        for check in self.checks:
+            check()
+
+    # What FSDP2 calls
+
+    def _enter(self, unit: fsdp2.Unit) -> None:
+        if unit.module not in self._roots:
+            self._note(f"the forward of {self._labels[unit.module]}")
+        if not unit.is_gathered:
+            self._note_gathering(unit)
+        if torch.is_grad_enabled():
+            self._awaited.add(unit)
+
+    def _reenter(self, unit: fsdp2.Unit) -> None:
+        if not unit.is_in_backward:
+            self._begin_backward()
+            if torch.is_grad_enabled():
+                raise RuntimeError(
+                    "create_graph=True, as for a gradient penalty, needs weights that zero_stage=3 frees after this "
+                    "backward. Wrap this model with zero_stage=2."
+                )
+            self._note(f"the backward of {self._labels[unit.module]}")
+
+    def _leave(self, unit: fsdp2.Unit) -> None:
+        """FSDP2 also says this of units that the backward never reached."""
+        if unit.is_idle and unit not in self._awaited:
+            return
+        self._awaited.discard(unit)
+        self._follow_freezing(unit)
+        terms = {}
+        for weight in unit.weights:
+            if (param := self._plan.trained.get(id(weight.shard))) and (gathered := weight.gathered) is not None:
+                grad, gathered.grad = gathered.grad, None
+                if param.tensor.requires_grad:  # it may have been frozen since the forward
+                    terms[param] = None if grad is None else own_term(param, gathered, grad)
+            elif weight.gathered is not None and weight.gathered.grad is not None:
+                weight.gathered.grad = None
+                self._withhold(weight.shard)
+        self._begin_backward()
+        self._note(f"the reduction of {len(terms)} gradients of {self._labels[unit.module]}")
+        if terms:
+            self._accumulation.take_unit(unit.ranks, terms)
+
+    def _begin_backward(self) -> None:
+        if not self._in_backward:
+            self._in_backward = True
+            however_backward_ends(partial(self._end_backward, self._backwards))
+
+    def _end_backward(self, number: int, finished: bool) -> None:
+        if not self._in_backward or number != self._backwards:
+            return
+        try:
+            if not finished:
+                for root in self._roots:
+                    fsdp2.recover(root)
+        finally:
+            self._in_backward, self._backwards = False, number + 1
+            self._accumulation.shards.drain()
+
+
+def _shard_edits(unit: fsdp2.Unit) -> int:
+    return sum(edit_count(weight.shard) for weight in unit.weights)
+
+
+def _outermost(roots: list[tuple[str, nn.Module]]) -> list[nn.Module]:
+    def within(module: nn.Module) -> list[nn.Module]:
+        return [module] if fsdp2.is_sharded(module) else [top for child in module.children() for top in within(child)]
+
+    return list(dict.fromkeys(top for _, root in roots for top in within(root)))
+
+
+@outside_compiler
+def _hook(link: Link[UnitHooks], method: str, *args: Any) -> None:
+    """Compiled code needs these too. FSDP2's own hooks break the graph at the same places."""
+    if link.target is not None:
+        getattr(link.target, method)(*args)
+
+
+@outside_compiler
+def _own_output(output: Any) -> Any:
+    """FSDP2 gathers for a backward in a hook on the output, which an in-place operation on a view would drop."""
+    if type(output) is Tensor and output.requires_grad and is_view(output):
+        return output.clone()
+    # Backward runs the newest nodes first, so a penalty that is newer than the output would find no weights.
+    made = [t for t in leaves(output) if type(t) is Tensor and t.grad_fn is not None]
+    if not (made and torch.is_grad_enabled() and nodes_since(last := min(made, key=nodes_since))):
+        return output
+    copy = last.clone()
+    return map_leaves(Tensor, lambda t: copy if t is last else t, output)
+
+
+def _on_shards(method: Callable[..., Any], link: Link[UnitHooks], /, *args: Any, **kwargs: Any) -> Any:
+    link.call("reshard")
+    return method(*args, **kwargs)
+
+
+def _then_reshard(method: Callable[..., Any], link: Link[UnitHooks], /, *args: Any, **kwargs: Any) -> Any:
+    result = method(*args, **kwargs)
+    link.call("reshard")
+    return result

@@ -1,0 +1,278 @@
+"""The accumulation window: everything from the first backward to the step that consumes it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from itertools import compress
+
+import torch
+from torch import Tensor
+
+from .._distributed.collectives import Ranks
+from .._distributed.message import Column, Corrupted, Flag, Local, Message, Messenger, Row, Script
+from .._fsdp.reduction import ShardReduction
+from .._plan.flat_buffer import Bucket, Param
+from .._store.store import Store
+from .._utils.private import marking_backward, running_backward
+from .._utils.uploads import after_replay
+from .buffer import GradBuffer
+from .hooks import GradHooks, refuse_compiled_autograd
+from .losses import Losses, refuse_mixtures
+from .p_grad.param_grads import ParamGrads
+from .p_grad.placeholders import HELD
+from .reducer import Reducer
+
+_COUNTS_DIFFER = (
+    "Ranks have run different numbers of backward passes at zero_stage=2, or only some have discarded gradients that "
+    "were already sent, so this step's gradients are dropped. A rank that cannot run a backward calls opt.skip() in "
+    "its place, and then step() like the others. To discard a batch on all ranks, call zero_grad() after the same "
+    "backward."
+)
+_UNITS_DIFFER = (
+    "At zero_stage=3 every rank must run the same modules, and they have not, so what they computed is wrong and any "
+    "gradients are dropped. Run with TORCH_DISTRIBUTED_DEBUG=DETAIL to see where they part. If some ranks failed while "
+    "a unit was gathered or reduced, start the job again from its last checkpoint."
+)
+
+
+class Accumulation:
+    def __init__(self, store: Store) -> None:
+        self._params, self._counters = store.plan.params, store.counters
+        self._process_groups, self._device = store.process_groups, store.plan.device
+        self._buffer = buffer = GradBuffer(store)
+        self._reducer = reducer = Reducer(store, buffer)
+        self.messenger = Messenger(store.plan, store.process_groups.host)
+        self.shards = ShardReduction(store, buffer)
+        self.losses = Losses(self._counters)
+        self.param_grads = ParamGrads(store, buffer, reducer, self.losses)
+        self.hooks = GradHooks(store, self.param_grads, buffer, reducer, self.losses)
+        self.units_run: Callable[[], int] = lambda: 0  # at stage 3, a checksum of those since the last message
+
+    def has_gradients(self) -> bool:
+        self.param_grads.review()
+        return bool(self.losses.values or HELD in self.param_grads.placeholders.states)
+
+    def forward_order(self) -> list[Bucket]:
+        return [state.bucket for state in reversed(self._reducer.order)]
+
+    def abandon(self) -> None:
+        self.hooks.is_abandoned = True
+        self._process_groups.abandon(
+            (self.messenger.count, self._reducer.rounds), self._reducer.unposted(), self._device
+        )
+
+    def close(self) -> None:
+        self.param_grads.close()
+
+    # CUDA graphs
+
+    @property
+    def synced(self) -> bool:
+        return self._reducer.synced
+
+    @property
+    def rounds_begun(self) -> int:
+        return self._reducer.rounds_ever
+
+    @property
+    def idle_gradients(self) -> bytes:
+        """Once a script zeroes gradients in place, which of them exist decides what a step updates."""
+        return bytes(self.param_grads.placeholders.states) if self.param_grads.placeholders.has_seen_zeros else b""
+
+    @contextmanager
+    def captured(self, script: Script) -> Iterator[None]:
+        self.messenger.script, order = script, list(self._reducer.order)
+        states = bytes(self.param_grads.placeholders.states)
+        try:
+            yield
+            after_replay(partial(self.param_grads.placeholders.restore, bytes(self.param_grads.placeholders.states)))
+        finally:
+            with suppress(RuntimeError):  # after an error too, a capture ends well only if every stream has come back
+                self._reducer.drain()
+            self.messenger.script = None
+            self._reducer.forget_capture(order)
+            self.close()
+            self.param_grads.placeholders.changes()
+            self.param_grads.placeholders.restore(states)
+
+    def refuse_foreign_graph(self) -> None:
+        if self._device.type == "cuda" and self.messenger.script is None and torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                "A model that halfstep trains cannot be trained in another CUDA graph than its wrapper's own. Put "
+                "forward, backward and step in a function, and call opt.graphed(function) in its place."
+            )
+
+    # Backward
+
+    def prepare(self) -> None:
+        """Before a run of backward calls, on ranks that may see neither a loss nor a gradient in it."""
+        self.refuse_foreign_graph()
+        self.param_grads.expect_more()
+        self.param_grads.settled = False
+
+    @contextmanager
+    def no_sync(self, sync: bool = False) -> Iterator[None]:
+        outer = self._reducer.synced
+        self._reducer.synced = outer and sync
+        try:
+            yield
+        finally:
+            self._reducer.synced = outer
+
+    @contextmanager
+    def backward(self, sync: bool) -> Iterator[None]:
+        """Around a backward of losses from `losses.weigh`. Other wrappers' parameters receive nothing from it."""
+        refuse_compiled_autograd()
+        param_grads = self.param_grads
+        param_grads.inside, writes = True, param_grads.writes
+        try:
+            with self.no_sync(sync), marking_backward():
+                self._reducer.begin_backward(is_plain=False)
+                yield
+                param_grads.is_local = not self._reducer.synced
+                param_grads.end_backward()
+                self.hooks.take_strays()
+                param_grads.mark()
+                self._reducer.end_backward()
+        except BaseException as error:
+            param_grads.empty_batchers()
+            if param_grads.writes != writes or param_grads.placeholders.changes()[1]:
+                self.losses.flags.add(Flag.SPOILED)
+            with suppress(RuntimeError):  # the first error says more
+                self._reducer.end_failed_backward(interrupted=not isinstance(error, Exception))
+            raise
+        finally:
+            param_grads.inside, self.losses.gate = False, None
+
+    def scale(self, loss: Tensor) -> Tensor:
+        if not isinstance(loss, Tensor):
+            raise TypeError(f"scale takes the loss as a tensor, not {type(loss).__name__}.")
+        if not self._counters.scales:
+            return loss
+        self.param_grads.scale_called = True
+        scaled = loss.float() * self._counters.scale.float()
+        if scaled.requires_grad:
+            scaled.register_hook(self.hooks.on_scaled_backward)
+        return scaled
+
+    def take_unit(self, ranks: Ranks, terms: dict[Param, Tensor | None]) -> None:
+        """At stage 3, this rank's gradients of a unit that backward has left. None stands for one that is unused."""
+        if self.hooks.is_bystander():
+            return
+        if not (used := [param for param, term in terms.items() if term is not None]) and not self.param_grads.inside:
+            self.prepare()
+        for param in used:
+            self.hooks.claim(param)
+        self.param_grads.settled = False
+        terms |= self.losses.gated({param: term for param, term in terms.items() if term is not None})
+        self._reducer.count_round()
+        self.shards.send(ranks, terms, self._reducer.synced)
+
+    def skip(self, for_all_backwards: bool = False) -> None:
+        self.param_grads.empty_batchers()
+        self._reducer.skip(for_all_backwards)
+        self._drop_all()
+
+    def _drop_all(self) -> None:
+        self.param_grads.forget()
+        self._buffer.reset(is_void=True)
+
+    # With the other ranks
+
+    def agree(self, call: str, check: Callable[[], Local]) -> Message:
+        """Afterwards no round is in flight. An error from any rank's `check` is raised on all."""
+        self.refuse_foreign_graph()
+        if self.messenger.script is not None:
+            raise RuntimeError(f"it calls {call.partition('(')[0]}. Do that between the calls")
+
+        def describe() -> Local:
+            mine = check()
+            if self._reducer.rounds and running_backward() < 0:
+                self.param_grads.review()
+            return mine
+
+        rounds, message = self._reducer.rounds, self._exchange(call, *_outcome(describe))
+        if self._reducer.rounds > rounds:
+            self.param_grads.mark()
+        return message
+
+    def drain(self) -> None:
+        """Finish this rank's own rounds."""
+        self._reducer.drain()
+
+    def settle(self, call: str, check: Callable[[], Local]) -> Message:
+        """As `agree`, and finish the reduction. In a step that some rank has skipped there is no gradient."""
+
+        def describe() -> Local:
+            mine = check()
+            if self.has_gradients() or call == "step":
+                self.param_grads.count_zeros()
+                self._reducer.begin_owed_round()
+            if self.param_grads.unfinished and running_backward() < 0:
+                self.losses.flags.add(Flag.SPOILED)
+            return mine._replace(flags={*mine.flags, *self.losses.flags, *[Flag.ASKING] * (call != "step")})
+
+        if self._buffer.is_void and call != "step":
+            message = self.messenger.blank()[1]
+        else:
+            message = self._exchange(call, *_outcome(describe))
+        if self._buffer.is_void:
+            self._drop_all()
+            message.rows[Row.USED], message.flags[: Flag.RESIZED] = 0, 0
+            message.flags[Flag.SKIPPED] = 1
+            return message
+        with self._dropping_if_corrupted():
+            used = self._reducer.finish(message)
+            refuse_mixtures(message)
+        if used is not None:  # here or not, so that every rank sees them being cleared
+            self.param_grads.placeholders.show(compress(self._params, used.tolist()))
+        self.param_grads.settled = True
+        return message
+
+    def _exchange(self, call: str, error: Exception | None, mine: Local) -> Message:
+        """The one message. A rank that has skipped asks no more about the gradient, so it repeats what met that."""
+        buffer, reducer, messenger = self._buffer, self._reducer, self.messenger
+        if error and messenger.script is not None:
+            raise error
+        flags = {*mine.flags, *[Flag.FAILED] * (error is not None), *[Flag.SKIPPED] * buffer.is_void}
+        rows = {Row.USED: buffer.used, Row.LATE: buffer.late(), Row.ARRIVAL: buffer.arrival}
+        wait = messenger.start(
+            call, mine._replace(flags=flags), rows, reducer.counts() | {Column.UNITS: self.units_run()}
+        )
+        reducer.send_rest()  # peers that have not begun this round learn of it from the message
+        message = wait()
+        if (is_skipped := message.flags[Flag.SKIPPED]) and not buffer.is_void:
+            reducer.void()
+        counts_agree = reducer.catch_up(message)
+        if not (is_skipped and message.flags[Flag.ASKING]) or message.flags[Flag.FAILED]:
+            try:
+                messenger.check(message, call, error)
+            except Exception:
+                self.close() if is_skipped else None
+                raise
+        elif Flag.ASKING not in flags:
+            return self._exchange(call, error, mine)
+        with self._dropping_if_corrupted():
+            if message.differs_in(Column.UNITS):
+                raise Corrupted(_UNITS_DIFFER)
+            if not (counts_agree or is_skipped):
+                if message.used.any():
+                    raise Corrupted(_COUNTS_DIFFER)
+                reducer.reset()  # all ranks have given the batch up
+        return message
+
+    @contextmanager
+    def _dropping_if_corrupted(self) -> Iterator[None]:
+        try:
+            yield
+        except Corrupted as corrupted:
+            self.param_grads.forget()
+            self.close()
+            raise RuntimeError(str(corrupted)) from None
+
+
+def _outcome(check: Callable[[], Local]) -> tuple[Exception | None, Local]:
+    try:
+        return None, check()
+    except Exception as error:
+        return error, Local()

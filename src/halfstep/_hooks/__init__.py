@@ -1,1 +1,0 @@
-"""All that is done to the user's objects, on one undo stack."""

@@ -1,0 +1,1 @@
+"""Autocast, master weights, and the user's edits of weights."""

@@ -1,1 +1,0 @@
-"""From that gradient to new weights on every rank."""
