@@ -1,4 +1,4 @@
-"""What a member of the public class checks before it does its work, and how it meets the other ranks."""
+"""What a member of the public class checks before it does its work, and how it agrees with the other ranks."""
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -178,7 +178,7 @@ class Checks:
         self._compare_edits(self._accumulation.agree(call, describe))
 
     def ask_about(self, member: str, tensor: Any) -> Param | None:
-        """Meet the ranks that hold a parameter. Returns it, unless it is frozen."""
+        """Agree with the ranks that hold a parameter. Returns it, unless it is frozen."""
         plan = self._plan
         param, name = plan.trained.get(id(tensor)), plan.name_of(tensor)
         if plan.topology.same_names:

@@ -1,4 +1,4 @@
-"""The accumulation window: everything from the first backward to the step that consumes it."""
+"""One step's accumulation, from its first backward until the ranks agree on the gradient. The way into this folder."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress

@@ -13,7 +13,7 @@ from .reducer import Reducer
 
 
 class Batcher:
-    """For one bucket of a flat buffer at a time, so that little memory waits. The intake's hook fills it, by index."""
+    """For one bucket of a flat buffer at a time, so that little memory waits. `GradHooks` fills it, by index."""
 
     def __init__(self, flat: FlatBuffer, buffer: GradBuffer, reducer: Reducer, losses: Losses) -> None:
         self._buffer, self._reducer, self._losses = buffer, reducer, losses

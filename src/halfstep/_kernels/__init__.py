@@ -11,7 +11,7 @@ from .._utils.uploads import Tape
 from .interface import Kernels
 from .reference import TorchKernels
 
-_COMPILERS = {"cpu": "Numba", "cuda": "Triton"}
+_BACK_ENDS = {"cpu": ("cpu", "Numba"), "cuda": ("triton", "Triton")}  # the folder, and the compiler
 
 
 class Unavailable(Exception):
@@ -25,11 +25,11 @@ def select(device: torch.device) -> Kernels:
 
 @functools.cache
 def _for_device_type(device_type: str) -> Any:
-    compiler = _COMPILERS.get(device_type)
-    if compiler is None:
+    if device_type not in _BACK_ENDS:
         return _fall_back(f"there are no fused kernels for {device_type} devices")
+    folder, compiler = _BACK_ENDS[device_type]
     try:
-        module = importlib.import_module(f".{compiler.lower()}_kernels", __name__)
+        module = importlib.import_module(f".{folder}.kernels", __name__)
         return _Guarded(getattr(module, f"{compiler}Kernels")(), compiler)
     except Exception as error:  # a broken installation raises more than ImportError
         return _fall_back(f"{compiler.lower()} could not be loaded ({_headline(error)})")

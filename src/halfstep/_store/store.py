@@ -42,7 +42,7 @@ class Store:
         self.counters: Counters = earlier.counters if earlier else Counters(plan)
         if earlier:
             earlier.pool.empty()
-        self.pool = Pool(plan)
+        self.pool: Pool = Pool(plan)
         self.masters: dict[FlatBuffer, Masters] = dict(earlier.masters if earlier else {})
         self.emas: dict[FlatBuffer, Ema] = dict(earlier.emas if earlier else {})
         self.grad_storage: dict[FlatBuffer, GradStorage] = dict(earlier.grad_storage if earlier else {})

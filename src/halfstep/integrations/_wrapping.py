@@ -16,7 +16,7 @@ from ._shares import parameters_of
 
 STATE_KEY = "halfstep_state"  # one level down, so that a stock optimizer cannot take it for its own
 HALVES = (torch.bfloat16, torch.float16)
-_PATIENCE = timedelta(minutes=5)  # for ranks that a roll call waits for
+_PATIENCE = timedelta(minutes=5)  # for ranks that have yet to make a collective call
 _UNWRAPPED_BYTES = 16  # for each trained element: an fp32 weight and up to three moments
 _DOES_NOT_FIT = "The checkpoint's optimizer state does not fit this model and optimizer. Build them as they were."
 
@@ -110,7 +110,7 @@ class Wrapping:
 
     def release(self, for_good: bool = True) -> None:
         """Leave a plain fp32 model, and the stock optimizer with its state. `for_good` may leave that in shards."""
-        self.optimizer.zero_grad()  # training may have stopped inside a window
+        self.optimizer.zero_grad()  # training may have stopped between a backward and its step
         if for_good and self.emas:
             vars(self.stocks[0])["ema_state_dict"] = self.optimizer.export(ema=True)
         lacks_room = for_good and self.on_any_rank(self._lacks_room())
@@ -167,7 +167,7 @@ def _whole_bytes(params: list[nn.Parameter]) -> int:
 
 @torch.no_grad()
 def share_statistics(model: nn.Module) -> None:
-    """Give every rank the first one's batch norm statistics, also within a window, or outside every wrapper."""
+    """Give every rank the first one's batch norm statistics, also before a step, or outside every wrapper."""
     for module in model.modules() if dist.is_initialized() and dist.get_world_size() > 1 else ():
         if getattr(module, "track_running_stats", False):
             for buffer in module.buffers(recurse=False):

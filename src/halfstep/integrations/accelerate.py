@@ -179,7 +179,7 @@ class Accelerator(accelerate.Accelerator):
 
 
 class _Prepared(Handle, AcceleratedOptimizer):
-    """As Accelerate's optimizers do, it waits for the end of an accumulation window."""
+    """As Accelerate's optimizers do, it waits for the last micro-batch."""
 
     def __init__(self, stock: torch.optim.Optimizer, loop: Loop) -> None:
         super().__init__(stock, loop)

@@ -201,7 +201,7 @@ class Trainer(transformers.Trainer):
         if not self._wrapping:
             return super()._save_optimizer_and_scheduler(output_dir)
         if self.control.should_training_stop or self.control.should_epoch_stop:
-            self._wrapping.optimizer.zero_grad()  # a callback may have cut the window short
+            self._wrapping.optimizer.zero_grad()  # a callback may have cut the accumulation short
         self._wrapping.optimizer.save(Path(output_dir, _FOLDER), trainable_only=True)
         if self.args.should_save and self._unfreezing:
             Path(output_dir, _UNFROZEN_FILE).unlink(missing_ok=True)

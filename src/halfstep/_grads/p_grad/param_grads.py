@@ -1,4 +1,4 @@
-"""The gradients that this rank holds in a window, kept in line with what the user does to `p.grad`."""
+"""The gradients that this rank holds for the next step, kept in line with what the user does to `p.grad`."""
 
 from torch import Tensor
 
@@ -171,7 +171,7 @@ class ParamGrads:
             self.placeholders.hide(self._params)
 
     def discard(self) -> None:
-        """Forget the whole window."""
+        """Forget all gradients of this step."""
         self.empty_batchers()
         self._drop(list(self._params) if self._reducer.rounds else self.placeholders.having(HELD), everything=True)
         self._losses.forget()
