@@ -5,7 +5,6 @@ weight takes its place for a forward or a backward, and has memory only then.
 """
 
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
@@ -16,7 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-_BY_SHARD: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # FSDP2's records, by id
+from .._utils.private import FSDP_RECORDS
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -42,18 +41,6 @@ def flattened(mesh: DeviceMesh, dims: tuple[str, ...]) -> DeviceMesh:
     return mesh[dims[0]] if len(dims) == 1 else mesh[dims]._flatten("_".join(dims))
 
 
-def follow_shard(param: Any, local: Tensor) -> Tensor:
-    """Make FSDP2 gather from `local` or, if its storage has no room for padding, from the copy that is returned."""
-    record = _BY_SHARD.get(id(param))
-    if record is None or record.sharded_param is not param or local.shape != record.sharded_size:
-        return local
-    size = record.padded_sharded_param_size.numel()
-    if not local.is_contiguous() or local.untyped_storage().nbytes() < (local.storage_offset() + size) * local.itemsize:
-        local = local.new_zeros(size)[: local.numel()].view(local.shape).copy_(local)
-    record._sharded_param_data = local.as_strided((size,), (1,))
-    return local
-
-
 class Weight:
     """One parameter that FSDP2 holds."""
 
@@ -61,7 +48,7 @@ class Weight:
         self._record = record
         self.axis: int = record.fsdp_placement.dim
         self.origin = getattr(record, "_orig_param_uid", None)  # of the parameter that was cut. Not in torch 2.11
-        _BY_SHARD[id(record.sharded_param)] = record
+        FSDP_RECORDS[id(record.sharded_param)] = record
 
     @property
     def shard(self) -> Any:

@@ -19,7 +19,7 @@ from .._plan.model import Model, Named
 from .._plan.optimizers import Optimizers
 from .._plan.plan import Plan
 from .._utils.patches import Link, Undo
-from .._utils.private import is_dtensor, leaves, like_parameter, local_part, outside_compiler, point_at
+from .._utils.private import follow_shard, is_dtensor, leaves, like_parameter, local_part, outside_compiler, point_at
 from .._utils.regions import Shape, ShardRegion, slabs
 from .._utils.tensors import as_bytes
 from . import fsdp2
@@ -68,7 +68,7 @@ def materialise(model: Model, optimizers: Optimizers, blanks: Mapping[str, Blank
 
 
 def _give_memory(tensor: Tensor, dtype: torch.dtype, device: torch.device) -> None:
-    local = fsdp2.follow_shard(tensor, torch.empty_like(local_part(tensor), dtype=dtype, device=device))
+    local = follow_shard(tensor, torch.empty_like(local_part(tensor), dtype=dtype, device=device))
     local.as_strided((local.numel(),), (1,)).view(torch.uint8).fill_(_blank_byte(dtype))
     new = like_parameter(tensor, local)
     new = nn.Parameter(new, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else new

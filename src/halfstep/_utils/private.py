@@ -15,8 +15,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from .._fsdp.fsdp2 import follow_shard
-
+FSDP_RECORDS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # by the id of their shards
 NO_TORCH_FUNCTION: Any = torch._C._disabled_torch_function_impl
 CASTS_MODULE = "_apply"  # the method behind `to`, `float`, `cuda` and their like
 outside_compiler = torch._disable_dynamo  # a decorator that, unlike the public one, imports nothing until called
@@ -68,6 +67,18 @@ def like_parameter(param: Any, local: Tensor) -> Any:
     if not is_dtensor(param):
         return local
     return type(param).from_local(local, param.device_mesh, param.placements, shape=param.shape, stride=param.stride())
+
+
+def follow_shard(param: Any, local: Tensor) -> Tensor:
+    """Make FSDP2 gather from `local` or, if its storage has no room for padding, from the copy that is returned."""
+    record = FSDP_RECORDS.get(id(param))
+    if record is None or record.sharded_param is not param or local.shape != record.sharded_size:
+        return local
+    size = record.padded_sharded_param_size.numel()
+    if not local.is_contiguous() or local.untyped_storage().nbytes() < (local.storage_offset() + size) * local.itemsize:
+        local = local.new_zeros(size)[: local.numel()].view(local.shape).copy_(local)
+    record._sharded_param_data = local.as_strided((size,), (1,))
+    return local
 
 
 def point_at(param: Any, local: Tensor) -> None:

@@ -1,7 +1,7 @@
 """The CPU loops. Each factory returns one variant, in which its arguments are compile-time constants.
 
 Every loop takes only int64s, some in tuples: the range of work, then addresses and sizes. An operand is the address
-of its table of addresses. Numba's disk cache notices a change to no other file: see `_CONSTANTS` in numba_kernels.py.
+of its table of addresses. Numba's disk cache notices a change to no other file: see `_CONSTANTS` in kernels.py.
 """
 
 from collections.abc import Callable

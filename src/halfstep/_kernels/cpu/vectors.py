@@ -1,7 +1,7 @@
 """Packed Adam on bf16 gradients and split bf16 weights, in explicit vectors.
 
 That update is bound by arithmetic, not memory. Written so, its integer work stays in 16-bit lanes, which LLVM would
-widen, and it needs no code for rare values: it stops before them, and the plain loop in numba_loops.py goes on.
+widen, and it needs no code for rare values: it stops before them, and the plain loop in loops.py goes on.
 """
 
 from collections.abc import Callable
