@@ -16,14 +16,14 @@ from .._utils.regions import Regions
 class Buffer:
     """One kind of value for the parameters of a flat buffer, in a type, a place and a code.
 
-    It is allocated in chunks of whole buckets, so that a model can move in or out a chunk at a time. In host memory
+    It is allocated a few whole buckets at a time, so that a model can move in or out by parts. In host memory
     it is only ever reached by the device's kernels and copies, which keeps every access in the stream's order.
     """
 
     def __init__(self, flat: FlatBuffer, spec: BufferSpec, owned: bool) -> None:
         self.spec, self._owned, self._device = spec, owned, flat.specs.weights.place
         self._parts: list[Tensor | None] = [None] * len(flat.params)
-        self._chunks: list[tuple[Sequence[Bucket], Tensor]] = []
+        self._allocations: list[tuple[Sequence[Bucket], Tensor]] = []
         self._memory: dict[Bucket, Tensor] = {}
 
     @classmethod
@@ -33,29 +33,31 @@ class Buffer:
         return buffer
 
     def allocate(self, buckets: Sequence[Bucket]) -> Tensor:
-        """One chunk, for neighbouring buckets."""
+        """One allocation, for neighbouring buckets."""
         size, (dtype, place, _) = self._span(buckets[-1]).stop - self._span(buckets[0]).start, self.spec
         on_device = place == self._device
-        chunk = torch.empty(size, dtype=dtype, device=place) if on_device else pinned_zeros(size, dtype, self._device)
-        self._chunks.append((buckets, chunk))
-        self._cut(buckets, chunk)
-        return chunk
+        allocation = (
+            torch.empty(size, dtype=dtype, device=place) if on_device else pinned_zeros(size, dtype, self._device)
+        )
+        self._allocations.append((buckets, allocation))
+        self._cut(buckets, allocation)
+        return allocation
 
     def move(self, place: torch.device) -> None:
         """Go to the host and back, unless it is there anyway. Views that were taken earlier stay behind."""
-        for at, (buckets, chunk) in enumerate(self._chunks) if self.spec.place == self._device else ():
-            self._chunks[at] = buckets, chunk.to(place)
-            self._cut(*self._chunks[at])
+        for at, (buckets, allocation) in enumerate(self._allocations) if self.spec.place == self._device else ():
+            self._allocations[at] = buckets, allocation.to(place)
+            self._cut(*self._allocations[at])
 
     @property
     def flat(self) -> Tensor:
-        """Of a buffer that is one chunk."""
-        ((_, chunk),) = self._chunks
-        return chunk
+        """Of a buffer that is one allocation."""
+        ((_, allocation),) = self._allocations
+        return allocation
 
     @property
     def nbytes(self) -> int:
-        return sum(chunk.nbytes for _, chunk in self._chunks)
+        return sum(allocation.nbytes for _, allocation in self._allocations)
 
     @cached_property
     def operand(self) -> Operand:
@@ -83,15 +85,15 @@ class Buffer:
     def _span(self, bucket: Bucket) -> slice:
         return bucket.owned if self._owned else slice(bucket.start, bucket.stop)
 
-    def _cut(self, buckets: Sequence[Bucket], chunk: Tensor) -> None:
+    def _cut(self, buckets: Sequence[Bucket], allocation: Tensor) -> None:
         vars(self).pop("operand", None)
         start = self._span(buckets[0]).start
         for bucket in buckets:
             span = self._span(bucket)
-            self._memory[bucket] = chunk[span.start - start : span.stop - start]
+            self._memory[bucket] = allocation[span.start - start : span.stop - start]
             for param in bucket.params:
                 first, size = (param.owned.start, param.owned_size) if self._owned else (param.offset, param.size)
-                self._parts[param.slot] = chunk.narrow(0, first - start if size else 0, size)
+                self._parts[param.slot] = allocation.narrow(0, first - start if size else 0, size)
 
 
 class Owned(NamedTuple):
