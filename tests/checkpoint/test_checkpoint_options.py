@@ -7,7 +7,8 @@ import torch
 import torch.distributed as dist
 from meshes import Run
 from pairs import Pair, muon_with_adamw
-from reference import Probe, assert_equal, batch, masters, mlp
+from probes import ProbePair, says
+from reference import Probe, assert_close, assert_equal, batch, masters, mlp
 from small import adamw, stock_adamw
 from torch import nn, optim
 
@@ -159,3 +160,21 @@ def leaves_the_stock_optimizer_plain():
 @WORLDS
 def test_unwrap_leaves_no_function_or_hook_on_the_stock_optimizer(ranks, world):
     ranks.run(world, leaves_the_stock_optimizer_plain)
+
+
+def test_unwrap_works_after_the_step_whose_closure_it_was_refused_in():
+    pair = ProbePair().train(1)
+    with says("closure", "after step()"):
+        pair.opt.step(pair.opt.unwrap)
+    pair.opt.step(lambda: pair.opt.backward(pair.loss()))
+    pair.check()
+    model, _ = pair.opt.unwrap()
+    assert_close(dict(model.named_parameters()), dict(pair.plain.named_parameters()))
+
+
+def test_unwrap_works_in_a_hook_after_the_step():
+    pair, unwrapped = ProbePair().train(1), []
+    pair.stock.register_step_post_hook(lambda *_: (pair.check(), unwrapped.extend(pair.opt.unwrap())))
+    pair.opt.backward(pair.loss())
+    pair.opt.step()
+    assert_close(dict(unwrapped[0].named_parameters()), dict(pair.plain.named_parameters()))

@@ -112,21 +112,6 @@ def test_pipeline_stages_keep_their_own_options_in_torchs_checkpoint(ranks, tmp_
         assert_close(ranks.run(world, stages_through_torchs_checkpoint, tmp_path, step)[0], weights(plain))
 
 
-def state_left_out(path):
-    model = Probe(**SHAPES)
-    opt = halfstep.Optimizer(model, torch.optim.RMSprop(model.parameters(), momentum=0.5), precision="fp32")
-    dcp.save({"opt": train(model, opt, range(1))}, checkpoint_id=path)
-    model = Probe(**SHAPES)
-    opt = halfstep.Optimizer(model, torch.optim.RMSprop(model.parameters()), precision="fp32")
-    with pytest.raises(ValueError, match="momentum_buffer"):
-        dcp.load({"opt": opt}, checkpoint_id=path)
-    assert_equal(weights(model), weights(Probe(**SHAPES)))
-
-
-def test_state_that_torch_did_not_read_is_an_error(ranks, tmp_path):
-    ranks.run(1, state_left_out, tmp_path)
-
-
 def round_trips():
     for rule, precision in (("adamw", "fp16"), ("adafactor", "bf16")):
         model, opt = wrapped(rule, steps=range(2), precision=precision, loss_scale=halfstep.LossScale(8))
@@ -401,6 +386,7 @@ def export_beyond_fp16():
     with pytest.raises(ValueError, match=r"'a' has values too large for torch.float16"):
         opt.export(dtype=torch.float16)
     assert opt.export(dtype=torch.bfloat16, rank0_only=False)["a"].isfinite().all()
+    assert_equal(opt.export(dtype=torch.float32, rank0_only=False), masters(opt, model))
 
 
 def test_an_export_that_would_overflow_raises_on_every_rank(ranks):

@@ -136,39 +136,6 @@ def test_a_full_disk_raises_everywhere_and_loses_nothing(ranks, tmp_path, failin
     assert len(files) == 4 and (tmp_path / "notes.txt").read_text() == "mine"
 
 
-def refused_saves(path):
-    model, opt = wrapped(steps=1)
-    last = dist.get_rank() == 1
-    if last:
-        opt.backward(loss_at(model, 0))
-    with pytest.raises(RuntimeError, match="between a backward and its step"):
-        opt.save(path / "run")
-    opt.step()
-    assert not opt.last_step.skipped
-    with pytest.raises(TypeError, match=r"extra\['data'\]\[1\] is of type Probe"):
-        opt.save(path / "run", extra={"data": [0, model if last else 1]})
-    with pytest.raises(ValueError, match="Pass the same on every rank"):
-        opt.save(path / "run", wait=last)
-    assert not (path / "run").exists()
-    with pytest.raises(OSError, match="same path on every rank"):
-        opt.save(path / str(last))
-    with pytest.raises(OSError, match="same path on every rank"):
-        opt.save(path / ("theirs" if last else "False"))
-    with pytest.raises(OSError, match="halfstep did not write"):
-        opt.save(path / "theirs")
-    with pytest.raises(OSError, match="is a file"):
-        opt.save(path / "theirs" / ".metadata")
-    with pytest.raises(ValueError, match="mounted file system"):
-        opt.save("s3://bucket/run")
-
-
-def test_a_refused_save_raises_on_every_rank(ranks, tmp_path):
-    (tmp_path / "theirs").mkdir()
-    (tmp_path / "theirs" / ".metadata").write_bytes(b"someone else's")
-    ranks.run(2, refused_saves, tmp_path)
-    assert (tmp_path / "theirs" / ".metadata").read_bytes() == b"someone else's"
-
-
 def in_the_background(path):
     model, opt = wrapped(steps=1, precision="fp32")
     extra, release = {"position": torch.tensor(1)}, threading.Event()
@@ -264,6 +231,7 @@ DAMAGE = [
     (lambda path: flip(part(path), 0.5), r"-1\.distcp does not match its checksum"),
     (lambda path: flip(part(path), 0.999), "does not match its checksum"),
     (lambda path: os.truncate(part(path), 100), r"-1\.distcp is truncated"),
+    (lambda path: os.truncate(part(path), part(path).stat().st_size + 1), "is too long"),
     (lambda path: part(path).unlink(), r"is missing halfstep-.*-1\.distcp"),
     (lambda path: flip(path / ".metadata", 0.1), r"\.metadata does not match its checksum"),
     (lambda path: os.truncate(path / ".metadata", 100), r"\.metadata is truncated"),
@@ -283,7 +251,7 @@ def everything(opt):
 
 
 def refused_loads(path):
-    _, opt = wrapped(steps=2)
+    model, opt = wrapped(steps=2)
     opt.param_groups[0]["lr"] = 0.5
     opt.save(path / "good")
     _, fresh = wrapped(1, steps=1)
@@ -309,8 +277,18 @@ def refused_loads(path):
             fresh.load(path / "good")
         assert everything(fresh) == before
 
+    resumed, fresh = wrapped(1, steps=1)
+    for number in range(len(DAMAGE)):
+        if dist.get_rank() == 0:
+            shutil.copytree(path / "good", path / str(number), dirs_exist_ok=True)
+        fresh.load(path / str(number))
+        assert everything(fresh) == everything(opt)
+    opt.minimize(loss_at(model, 2))
+    fresh.minimize(loss_at(resumed, 2))
+    assert everything(fresh) == everything(opt)
 
-def test_a_refused_load_names_its_cause_on_every_rank_and_changes_nothing(ranks, tmp_path):
+
+def test_a_refused_load_names_its_cause_on_every_rank_and_changes_nothing_until_it_is_mended(ranks, tmp_path):
     ranks.run(2, refused_loads, tmp_path)
 
 

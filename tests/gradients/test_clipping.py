@@ -115,7 +115,8 @@ def test_a_group_with_its_own_clip_takes_no_part_in_the_shared_one(ranks):
     ranks.run(2, own_clips)
 
 
-def test_backward_after_the_clip_is_refused_and_the_step_survives():
+@pytest.mark.parametrize("discards", [False, True])
+def test_backward_after_the_clip_is_refused_and_the_step_survives(discards):
     model = Probe(w=(1,))
     start, opt = model.w.item(), sgd(model)
     opt.backward(model(w=10.0))
@@ -123,6 +124,10 @@ def test_backward_after_the_clip_is_refused_and_the_step_survives():
     for backward in (opt.backward, torch.Tensor.backward):
         with pytest.raises(RuntimeError, match="after clip_grad_norm"):
             backward(model(w=-50.0))
+    if discards:
+        opt.zero_grad()
+        opt.backward(model(w=20.0))
+        opt.clip_grad_norm(1)
     opt.step()
     assert model.w.item() == pytest.approx(start - 1, abs=1e-5)
 

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 from graphing import captured
 from internals import as_on_nccl
+from probes import ProbePair, momentum, one_group, optimizer_each, probe
 from reference import Probe, assert_close, assert_equal, batch, weights
 from small import TINY_BUCKETS, sgd
 from torch import nn
@@ -348,6 +349,10 @@ def test_alone_a_second_optimizer_works_unless_the_loss_is_scaled():
     assert_same_result(script, **settings)
     with pytest.raises(RuntimeError, match=r"'5.weight' is in no parameter group"):
         script(Run(True, loss_scale=8, **settings))
+    scaled = {"precision": "fp16", "loss_scale": 8}
+    ProbePair(rule=optimizer_each, plain_rule=one_group, **scaled).train()
+    (model := probe()).b.requires_grad_(False)
+    ProbePair(model, lambda model: momentum([model.a]), **scaled).train()
 
 
 def test_a_view_follows_later_backwards_and_torchs_clip():

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from probes import quietly
 from reference import Probe, assert_close, assert_equal, masters, stock_step, twin, weights
 from small import STAGES, adamw, sgd, stock_adamw, summary_rows
 
@@ -73,6 +74,8 @@ def no_gradient():
         opt.step()
     assert (opt.last_step.skipped, opt.last_step.grad_norm, opt.loss_scale) == (True, 0, 16)
     assert_equal(weights(model), before)
+    with quietly():
+        assert not opt.minimize(model(w=1.0)).skipped
 
 
 def test_a_step_without_any_gradient_warns_and_changes_nothing(ranks):

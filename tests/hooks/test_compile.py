@@ -5,7 +5,8 @@ import itertools
 import pytest
 import torch
 import torch.distributed as dist
-from reference import ROUNDOFF, batch, masters, weights
+from probes import says, wrap
+from reference import ROUNDOFF, assert_close, batch, masters, weights
 from small import NARROW
 from torch import nn
 from torch.nn.functional import mse_loss
@@ -117,3 +118,12 @@ def test_torchscript_with_weights_is_refused_and_left_as_it_was(nested):
     with pytest.raises(ValueError, match=r"TorchScript.*torch\.compile"):
         halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16", storage="master")
     assert scripted.weight.dtype == torch.float32
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_the_plain_module_trains_after_its_trace_was_refused():
+    with says("plain module"):
+        wrap(torch.jit.trace(model := nn.Linear(3, 2), x := torch.ones(3)))
+    before, opt = weights(model), wrap(model)
+    opt.minimize(model(x).sum())
+    assert_close(masters(opt, model), {name: value - 0.25 for name, value in before.items()})

@@ -1,6 +1,7 @@
 """Each habit of a PyTorch loop works, or fails with a message that says what to call instead."""
 
 import copy
+import pickle
 from collections import defaultdict
 from functools import partial
 from itertools import product
@@ -8,6 +9,7 @@ from itertools import product
 import pytest
 import torch
 import torch.distributed as dist
+from probes import ProbePair, probe
 from reference import Probe, assert_close, assert_equal, batch, exact_gradient, masters, mlp, stock_step, weights
 from small import NARROW
 from torch import nn
@@ -76,6 +78,7 @@ def the_plain_loop(stage):
     run.stock.zero_grad()
     run.opt.scale(run.loss()).backward()
     run.step()
+    run.train(1)
 
 
 def editing_param_groups(stage):
@@ -108,7 +111,16 @@ def loading_weights_after_wrapping(stage):
     assert_equal(masters(run.opt, run.model), weights(run.plain))
     run.train()
     with pytest.raises(RuntimeError, match="Leave assign out"):
-        run.model.load_state_dict(run.plain.state_dict(), assign=True)
+        run.model.load_state_dict(other := Probe(8, **SHAPES).state_dict(), assign=True)
+    run.train(1)
+    for model in run.models:
+        model.load_state_dict(dict(other))  # the refused call has marked the state dict itself
+    run.train(1)
+    run.opt.unwrap()
+    for model in run.models:
+        model.load_state_dict(Probe(9, **SHAPES).state_dict(), assign=True)
+    run.inner, run.stock = (torch.optim.SGD(model.parameters(), lr=0.1) for model in run.models)
+    run.wrap_again()
     run.train(1)
 
 
@@ -177,6 +189,7 @@ def using_the_values_of_p_grad(stage):
         with pytest.raises(RuntimeError, match=r"opt.full_grad\(p\).*clip_grad_norm_"):
             use()
     assert_close(run.opt.full_grad(run.model.a), run.plain.a.grad)
+    assert run.opt.grad_norms()["a"] == pytest.approx(run.plain.a.grad.norm().item())
     run.opt.clip_grad_norm(0.5)
     run.step(0.5)
 
@@ -214,10 +227,21 @@ def using_the_stock_optimizer(stage):
         with pytest.raises(RuntimeError, match=rf"Call {name}\(\) on the halfstep.Optimizer"):
             getattr(run.inner, name)(*args)
     run.step()
-    with pytest.raises(KeyError, match=r"state_dict\(\) or unwrap\(\)"):
+    for duplicate in (copy.deepcopy, pickle.dumps):
+        with pytest.raises(RuntimeError, match=r"opt.save\(path\)"):
+            duplicate(run.opt)
+
+
+def reading_the_state(stage):
+    run = Run(stage).train(1)
+    want = run.stock.state[run.plain.a]
+    with pytest.raises(KeyError, match=r"full_state\(p\).*state_dict\(\) or unwrap\(\)"):
         run.opt.state[run.model.a]
-    with pytest.raises(RuntimeError, match=r"opt.save\(path\)"):
-        copy.deepcopy(run.opt)
+    assert_close(run.opt.full_state(run.model.a), want)
+    run.opt.unwrap()
+    assert_close(run.inner.state[run.model.a], want)
+    run.wrap_again()
+    run.train(1)
 
 
 def step_hooks_and_closures(stage):
@@ -287,6 +311,17 @@ def resetting_the_state(stage):
     run.train()
 
 
+def loading_a_loss_scale_under_gradients(stage):
+    run = Run(stage, precision="fp16", loss_scale=8).train(1)
+    saved = run.opt.state_dict()
+    run.opt.backward(run.model(a=1.0))
+    with pytest.raises(RuntimeError, match=r"zero_grad\(\) first"):
+        run.opt.load_state_dict(saved)
+    run.opt.zero_grad()
+    run.opt.load_state_dict(saved)
+    run.train(1)
+
+
 def torchs_state_dict_helpers(stage):
     from torch.distributed.checkpoint.state_dict import get_state_dict
 
@@ -319,6 +354,8 @@ def changes_on_one_rank_only(stage):
             change()
         run.stock.param_groups[0]["lr"] = run.opt.param_groups[0]["lr"]
         run.step()
+    dist.all_gather_object(losses := [None, None], run.opt.last_step.loss)
+    assert losses[0] == losses[1]  # so a schedule may go by it
     run.opt.load_state_dict(run.opt.state_dict() if dist.get_rank() else saved)
     run.opt.param_groups[0]["lr"] = 0.3
     with pytest.raises(RuntimeError, match="only some loaded a state dict"):
@@ -405,10 +442,12 @@ HABITS = [
     autograd_grad,
     activation_checkpointing,
     using_the_stock_optimizer,
+    reading_the_state,
     step_hooks_and_closures,
     step_hooks_that_edit_weights,
     writing_a_gradient_back,
     resetting_the_state,
+    loading_a_loss_scale_under_gradients,
     torchs_state_dict_helpers,
     a_gradient_scaler,
     changes_on_one_rank_only,
@@ -433,10 +472,12 @@ def test_a_habit_works_or_says_what_to_call_instead(ranks, habit):
 
 
 def already_parallel():
-    replicated = nn.parallel.DistributedDataParallel(mlp())
+    replicated = nn.parallel.DistributedDataParallel(plain := probe())
     for model in (replicated, nn.Sequential(replicated)):
         with pytest.raises(ValueError, match=r"is inside DistributedDataParallel.*Pass the plain model"):
             halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="bf16", storage="master")
+    del model, replicated
+    ProbePair(plain).train()
 
 
 def test_a_model_inside_ddp_is_refused(ranks):

@@ -6,8 +6,9 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import collective_log
-from meshes import IGNORED, MICRO, SCHEDULES, Language, Run, check_training, count, make_mesh, mean_loss, tokens
-from reference import assert_close, assert_equal, batch, mlp, stock_step, two_groups
+from meshes import IGNORED, MICRO, SCHEDULES, Language, Run, Stage, check_training, count, make_mesh, mean_loss, tokens
+from probes import one_group, says, wrap
+from reference import assert_close, assert_equal, batch, masters, mlp, stock_step, twin, two_groups, weights
 from torch import nn
 from torch.distributed import pipelining
 
@@ -167,29 +168,44 @@ def test_a_schedule_that_was_never_attached_raises_or_is_right(ranks):
 
 def refusals():
     rank = dist.get_rank()
-    part, opt, schedule = small_pipeline()
-    with pytest.raises(TypeError, match="takes a schedule"):
-        opt.attach(schedule if rank else part)
-    with pytest.raises(TypeError, match="weight_fn must be a function"):
-        opt.attach(schedule, weight_fn=3)
-    with pytest.raises(ValueError, match="not the wrapped model's"):
-        opt.attach(small_pipeline()[2])
-    _, opt, schedule = small_pipeline(loss_fn=None)
-    with pytest.raises(ValueError, match="no loss_fn"):
-        opt.attach(schedule, weight_fn=count)
-    _, opt, schedule = small_pipeline(scale_grads=rank == 0)
-    with pytest.raises(ValueError, match="disagree about the schedule's scale_grads"):
-        opt.attach(schedule)
+    torch.manual_seed(0)
+    whole, mesh, (x, y) = nn.Sequential(nn.Linear(6, 4), nn.Linear(4, 3)), make_mesh(pp=2), batch(0)
+    part, loss_fn = twin(whole)[rank : rank + 1], nn.functional.mse_loss
+    stock = one_group(whole)
+
+    def schedule(module=part, loss_fn=loss_fn, **options):
+        stage = Stage(module, rank, 2, torch.device("cpu"), group=mesh.get_group("pp"))
+        return pipelining.ScheduleGPipe(stage, 2, loss_fn, **options)
+
+    def step(schedule):
+        schedule.step(target=y) if rank else schedule.step(x)
+        opt.step()
 
     # Stages that look alike pass for data-parallel copies when the mesh is forgotten.
-    part = nn.Linear(2, 2)
-    opt = halfstep.Optimizer(part, torch.optim.SGD(part.parameters()), precision="fp32")
-    stage = pipelining.PipelineStage(part, rank, 2, torch.device("cpu"))
-    with pytest.raises(ValueError, match="a mesh with a 'pp' dimension"):
-        opt.attach(pipelining.ScheduleGPipe(stage, MICRO, mean_loss))
+    with says("'pp' dimension", error=ValueError):
+        wrap(alike := nn.Linear(2, 2)).attach(schedule(alike))
+    opt = wrap(part, precision="fp32", mesh=mesh, loss_scale=8)
+    with says("opt.attach(schedule)"):
+        step(schedule(scale_grads=False))
+    with says("takes a schedule", error=TypeError):
+        opt.attach(schedule() if rank else part)
+    with says("weight_fn must", error=TypeError):
+        opt.attach(schedule(), weight_fn=3)
+    with says("disagree", "scale_grads", error=ValueError):
+        opt.attach(schedule(scale_grads=bool(rank)))
+    with says("no loss_fn", error=ValueError):
+        opt.attach(schedule(loss_fn=None), weight_fn=len)
+    with says("not the wrapped", error=ValueError):
+        opt.attach(schedule(twin(whole)[rank : rank + 1]))
+    for options in ({}, {"weight_fn": len}):
+        opt.attach(right := schedule(), **options)
+        step(right)
+        loss_fn(whole(x), y).backward()
+        stock_step(stock)
+        assert_close(masters(opt, part), weights(whole[rank : rank + 1]))
 
 
-def test_attach_refuses_on_every_rank(ranks):
+def test_attach_refuses_on_every_rank_and_then_takes_the_right_schedule(ranks):
     ranks.run(2, refusals)
 
 
@@ -266,3 +282,25 @@ def no_parameters_at_the_end():
 
 def test_a_stage_may_have_no_parameters(ranks):
     ranks.run(2, no_parameters_at_the_end)
+
+
+def weighs_micro_batches():
+    torch.manual_seed(0)
+    whole, mesh, (x, y) = nn.Sequential(nn.Linear(6, 3)), make_mesh(pp=1), batch(0)
+    part, loss_fn = twin(whole), nn.functional.mse_loss
+    opt = wrap(part, precision="fp32", mesh=mesh)
+    stage = Stage(part, dist.get_rank(), 1, torch.device("cpu"), group=mesh.get_group("pp"))
+    schedule = pipelining.ScheduleGPipe(stage, 2, loss_fn)
+    opt.attach(schedule, weight_fn=lambda target: None)
+    with says("weight_fn returned None"):
+        schedule.step(-x, target=y)
+    opt.attach(schedule, weight_fn=len)
+    schedule.step(x, target=y)
+    opt.step()
+    loss_fn(whole(x), y).backward()
+    stock_step(one_group(whole))
+    assert_close(masters(opt, part), weights(whole))
+
+
+def test_a_weight_fn_that_returns_the_weight_trains(ranks):
+    ranks.run(1, weighs_micro_batches)

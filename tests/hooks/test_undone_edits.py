@@ -255,6 +255,10 @@ def edited_differently(precision, stage, path):
     model.w.data.copy_(kept)
     opt.step()
     assert_equal(opt.full_param(model.w), before - 2**-14)
+    with opt.temporary_weights(), torch.no_grad():  # where ranks may differ
+        model.w.fill_(dist.get_rank())
+    opt.minimize(model(w=1.0))
+    assert_equal(opt.full_param(model.w), before - 2**-14 - 2**-14)
 
 
 @pytest.mark.parametrize(("precision", "stage"), [("bf16", 1), ("fp16", 2), ("fp32", 0)])

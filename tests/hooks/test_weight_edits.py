@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from probes import quietly, wrap
 from reference import DTYPES, Probe, assert_close, assert_equal, exact_gradient, masters, stock_step, twin, weights
 from small import STAGES, TINY_BUCKETS, adamw, sgd, stock_adamw
 from torch import nn
@@ -107,6 +108,8 @@ def seeded_by_rank():
         model[0].bias[0] += dist.get_rank()
     with pytest.raises(RuntimeError, match=r"0\.bias: rank 0 against rank 1"):
         opt.check_replicas()
+    model[0].bias.data.fill_(2)
+    opt.check_replicas()
 
 
 def test_wrapping_copies_the_first_ranks_model_and_check_replicas_finds_drift(ranks):
@@ -166,3 +169,42 @@ def test_a_model_that_arrives_in_16_bits_gets_exact_masters():
     plain, opt = twin(model), sgd(model, lr=2**-20, precision="bf16")
     opt.minimize(model(w=1.0))
     assert_equal(opt.full_param(model.w), plain.w.detach() - 2**-20)
+
+
+def drift(frozen, edit, **settings):
+    """How far 40 steps move `b`. Its updates are 2**-12, which bf16 cannot hold."""
+    model = Probe(a=(2,), b=(64,))
+    model.b.data.copy_(start := 1 + torch.arange(64) / 64)
+    model.b.requires_grad_(not frozen)
+    opt = wrap(model, torch.optim.SGD(model.parameters(), lr=1), **settings)
+    for _ in range(40):
+        with torch.no_grad():
+            edit(opt, model.b)
+        opt.minimize(model(a=1.0, b=2.0**-12))
+    return start - masters(opt, model)["b"]
+
+
+def nudge(opt, b):
+    b.sub_(2.0**-12)
+
+
+def shift(opt, b):
+    b.sub_(2.0**-6)
+
+
+def undone(opt, b):
+    with opt.temporary_weights():
+        b.mul_(3)
+
+
+def test_small_edits_of_a_frozen_weight_stay():
+    with quietly():
+        for settings in ({"storage": "auto"}, {"keep_fp32": ["b"]}, {"storage": "fp32"}):
+            assert_equal(drift(True, nudge, **settings), torch.full((64,), 40 * 2.0**-12))
+        assert_equal(drift(True, undone), torch.zeros(64))
+
+
+def test_small_updates_survive_habitual_edits():
+    with quietly():
+        assert_equal(drift(False, undone), torch.full((64,), 40 * 2.0**-12))
+        assert_equal(drift(False, shift, storage="auto"), torch.full((64,), 40 * (2.0**-6 + 2.0**-12)))

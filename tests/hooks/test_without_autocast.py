@@ -5,7 +5,8 @@ import copy
 import pytest
 import torch
 from harness import device
-from reference import DTYPES, assert_equal, batch, mlp
+from probes import ProbePair, wrap
+from reference import DTYPES, assert_close, assert_equal, batch, masters, mlp, weights
 from small import adamw, sgd
 from torch import nn
 
@@ -85,23 +86,30 @@ def test_batch_norms_and_recurrent_networks_need_no_autocast(ranks, on):
     ranks.run(0, norms_and_recurrence, device=on)
 
 
-def test_an_fp32_buffer_gets_advice_that_works():
+@pytest.mark.parametrize("way", ["cast", "autocast"])
+def test_an_fp32_buffer_gets_advice_that_works(way):
     class Positions(nn.Linear):
         def forward(self, x):
             return super().forward(x + self.positions)
 
     model = Positions(6, 3)
     model.register_buffer("positions", torch.ones(6))
-    opt = sgd(model, precision="bf16", autocast=False)
-    with pytest.raises(RuntimeError, match="Cast it to the weights' type"):
-        model(batch(0)[0])
-    model.positions = model.positions.bfloat16()
-    assert not opt.minimize(model(batch(0)[0]).sum()).skipped
+    before, opt, x = weights(model), sgd(model, precision="bf16", autocast=False), torch.zeros(1, 6)
+    with pytest.raises(RuntimeError, match=r"Cast it.*autocast=True"):
+        model(x)
+    if way == "cast":
+        model.positions = model.positions.bfloat16()
+    else:
+        opt = wrap(*opt.unwrap(), autocast=True)
+    opt.minimize(model(x).sum())
+    assert_close(masters(opt, model), {name: value - 1 for name, value in before.items()})
 
 
 def test_fp32_storage_is_refused():
     with pytest.raises(ValueError, match=r"autocast=False.*storage='fp32'"):
         sgd(mlp(), precision="bf16", storage="fp32", autocast=False)
+    ProbePair(autocast=False).train()
+    ProbePair(storage="fp32").train()
 
 
 @pytest.mark.parametrize(
@@ -136,3 +144,4 @@ def test_cast_like_refuses_the_wrapped_model():
         opt.cast_like(model)
     with pytest.raises(TypeError, match="Module"):
         opt.cast_like(model.state_dict())
+    assert_equal(opt.cast_like(copy.deepcopy(model))(x := batch(0)[0]), model(x))

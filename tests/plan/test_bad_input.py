@@ -6,9 +6,10 @@ import re
 import pytest
 import torch
 import torch.distributed as dist
-from reference import Probe, assert_close, assert_equal, batch, mlp, stock_step, weights
+from probes import ProbePair, momentum, one_group, probe, quietly, says, warns, wrap
+from reference import Probe, assert_close, assert_equal, batch, masters, mlp, stock_step, twin, weights
 from small import NARROW, sgd, stock_adamw
-from torch import nn
+from torch import nn, optim
 
 import halfstep
 
@@ -60,9 +61,6 @@ def test_a_bad_argument_is_named(name):
 
 
 def test_a_bad_model_or_optimizer_is_refused():
-    def wrap(model, stock):
-        return halfstep.Optimizer(model, stock, precision="bf16", storage="master")
-
     refused(lambda model, stock: wrap(stock, model), r"model must be a torch\.nn\.Module")
     refused(lambda model, stock: wrap([], stock), r"model must be a torch\.nn\.Module")
     refused(lambda model, stock: wrap(model, torch.optim.AdamW), "must be an instance")
@@ -74,26 +72,84 @@ def test_a_bad_model_or_optimizer_is_refused():
     refused(
         wrap, "clip_grad_norm.* must be a positive", lambda _, stock: stock.param_groups[0].update(clip_grad_norm=-1)
     )
-    with pytest.raises(ValueError, match=r"'w' is torch\.float64.*model\.float\(\)"):
-        sgd(Probe(w=(2,)).double())
-    with pytest.raises(ValueError, match="no parameter that requires a gradient"):
-        sgd(Probe(w=(2,)).requires_grad_(False))
-    shared = Probe(a=(4,))
-    shared.b = nn.Parameter(shared.a.detach()[2:])
-    with pytest.raises(ValueError, match="'a' and 'b' are separate parameters on the same memory"):
-        sgd(shared)
 
 
-def test_state_of_another_shape_is_refused():
-    old, model = Probe(w=(4,)), Probe(w=(6,))
-    old_stock, stock = stock_adamw(old), stock_adamw(model)
-    old(w=1.0).backward()
-    old_stock.step()
-    stock.load_state_dict(old_stock.state_dict())
-    with pytest.raises(ValueError, match=r"'exp_avg' for 'w' has shape \(4,\), but the parameter has \(6,\)"):
-        halfstep.Optimizer(model, stock, precision="bf16", storage="master")
-    assert model.w.dtype == torch.float32
-    assert_equal(stock.state[model.w], old_stock.state[old.w])
+def with_b(tensor):
+    model = probe()
+    model.b = nn.Parameter(tensor)
+    return model
+
+
+def freeze_b(model):
+    model.b.requires_grad_(False)
+
+
+def on_one_memory():
+    model = probe()
+    model.b = nn.Parameter(model.a.detach()[1:])
+    return model
+
+
+MODELS = {
+    "fp64, converted": (lambda: probe().double(), r"'a' is torch.float64.*model.float\(\)", nn.Module.float),
+    "fp64, frozen": (lambda: with_b(torch.ones(3).double()), "or freeze it", freeze_b),
+    "complex, frozen": (lambda: with_b(torch.ones(3).cfloat()), "Or freeze it", freeze_b),
+    "all frozen": (
+        lambda: probe().requires_grad_(False),
+        "no parameter.*Unfreeze",
+        lambda model: model.a.requires_grad_(),
+    ),
+    "one memory": (on_one_memory, "'a' and 'b'.*memory", lambda model: setattr(model, "b", model.a)),
+}
+
+
+@pytest.mark.parametrize(("build", "message", "follow"), MODELS.values(), ids=MODELS)
+def test_a_refused_model_trains_once_mended(build, message, follow):
+    model = build()
+    with pytest.raises(ValueError, match=message):
+        wrap(model)
+    follow(model)
+    ProbePair(model).train()
+
+
+def steps_as_plain(model, x, rule=one_group, wrap=wrap):
+    plain = twin(model)
+    opt, stock = wrap(model, rule(model), "fp32"), rule(plain)
+    for _ in range(2):
+        opt.minimize(model(x).square().mean())
+        plain(x).square().mean().backward()
+        for p in plain.parameters():
+            p.grad = p.grad.to_dense()
+        stock_step(stock)
+    assert_close(masters(opt, model), weights(plain))
+
+
+def test_a_lazy_module_trains_after_one_forward():
+    model, x = nn.LazyLinear(2), torch.ones(2, 3)
+    with says("one forward"):
+        wrap(model)
+    model(x)
+    steps_as_plain(model, x)
+
+
+def test_adam_stands_in_for_sparse_adam_on_a_sparse_embedding():
+    model = nn.Embedding(5, 2, sparse=True)
+    steps_as_plain(model, torch.tensor([0, 3, 3]), lambda m: optim.Adam(m.parameters(), lr=0.1))
+
+
+def test_a_list_brings_in_every_trained_module():
+    model = nn.Sequential(nn.Linear(3, 2), nn.Linear(2, 1))
+    with says("as a list"):
+        wrap(model[0], one_group(model))
+    steps_as_plain(model, torch.ones(2, 3), wrap=lambda model, *rest: wrap(list(model), *rest))
+
+
+def test_the_optimizer_is_built_after_a_parameter_is_replaced():
+    stale = one_group(model := probe())
+    model.b = nn.Parameter(torch.ones(3))
+    with says("are replaced"):
+        wrap(model, stale)
+    ProbePair(model).train()
 
 
 @pytest.mark.parametrize(
@@ -144,6 +200,9 @@ def test_a_refused_call_leaves_the_step_as_it_was():
         opt.backward(opt.scale(loss), weight=1)
     with pytest.raises(RuntimeError, match="a second time"):
         opt.backward(first, weight=1)
+    opt.backward(model(w=2.0).expand(3).mean(), weight=1)
+    opt.backward(model(w=math.nan), weight=0)  # an empty micro-batch
+    assert_close(opt.full_grad(model.w), torch.full((3,), 2.0))
     opt.step()
     assert opt.last_step.loss == pytest.approx(first.item())
     assert_close(weights(model), {"w": start["w"] - 2})
@@ -179,6 +238,13 @@ def disagreeing():
     with pytest.raises(ValueError, match=r"Ranks disagree about 'w'.*\(2, 3\) on rank 0, \(3, 2\) on rank 1"):
         sgd(Probe(w=(2 + rank, 3 - rank)))
 
+    def limited(model, limit=0.1):
+        return momentum([{"params": [model.a]}, {"params": [model.b], "clip_grad_norm": limit}])
+
+    with says("same groups"):
+        wrap(model := probe(), limited(model, 1 + rank))
+    ProbePair(model, limited).train()
+
 
 def test_ranks_that_disagree_are_all_refused(ranks):
     ranks.run(2, disagreeing)
@@ -203,7 +269,67 @@ def test_one_ranks_mistake_in_a_step_raises_everywhere_and_keeps_the_gradient(ra
     ranks.run(2, parting_ways)
 
 
-def test_an_fp16_wire_without_a_loss_scale_warns():
-    model = torch.nn.Linear(2, 2)
-    with pytest.warns(UserWarning, match="reduce_dtype=torch.float16 rounds gradients"):
-        halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="fp32", reduce_dtype=torch.float16)
+@pytest.mark.parametrize("way", ["load", "delete"])
+def test_state_of_another_shape_is_replaced_or_deleted(way):
+    def adam(model):
+        return optim.Adam(model.parameters(), lr=0.1)
+
+    def stepped(model):
+        model(a=1.0, b=1.0).backward()
+        stock_step(stock := adam(model))
+        return stock.state_dict()
+
+    stock = adam(model := probe())
+    stock.load_state_dict(stepped(Probe(a=(2, 3), b=(4,))))
+    with says("'exp_avg' for 'b'", "(4,)", "(3,)", "optimizer.state[parameter]", error=ValueError):
+        wrap(model, stock)
+    assert model.b.dtype == torch.float32
+    assert_equal(stock.state[model.b], stepped(Probe(a=(2, 3), b=(4,)))["state"][1])
+    right = stepped(probe())
+    if way == "load":
+        stock.load_state_dict(stepped(probe()))
+    else:
+        del stock.state[model.b], right["state"][1]
+    pair = ProbePair(model, adam, stock=stock)
+    pair.plain_stock.load_state_dict(right)
+    pair.train()
+
+
+def test_what_is_wrapped_already_goes_on_or_is_unwrapped():
+    pair = ProbePair().train()
+    with says("that wrapper"):
+        wrap(pair.model, pair.stock)
+    pair.train()
+    with says("its unwrap()"):
+        wrap(pair.model)
+    pair.opt.unwrap()
+    with says("wrap it again"):
+        pair.opt.step()
+    pair.loss().backward()
+    stock_step(pair.stock)
+    pair.opt = wrap(pair.model, pair.stock)
+    pair.check()
+    pair.train()
+
+
+def test_separate_modules_take_separate_wrappers():
+    model = nn.ModuleList([probe(), probe()])
+    first = ProbePair(model[0])
+    with says("wrap separate modules"):
+        wrap(model, one_group(model[1]))
+    second = ProbePair(model[1])
+    assert_equal(weights(first.train().model), weights(second.train().model))
+
+
+def test_a_pattern_that_matches_nothing_is_shown_a_name_that_does():
+    with says("matches nothing", "such as 'a'"):
+        wrap(model := probe(), keep_fp32=["model.a"])
+    ProbePair(model, keep_fp32=["a"]).train()
+
+
+def test_an_fp16_wire_warns_until_it_is_bf16_or_has_a_loss_scale():
+    with warns("reduce_dtype=torch.float16", "torch.bfloat16", "loss_scale="):
+        ProbePair(precision="fp32", reduce_dtype=torch.float16)
+    with quietly():
+        ProbePair(reduce_dtype=torch.bfloat16).train()
+        ProbePair(reduce_dtype=torch.float16, loss_scale=halfstep.LossScale()).train()

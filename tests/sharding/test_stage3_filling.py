@@ -199,6 +199,8 @@ def spoil(folder, how):
         file.with_suffix(".new").replace(file)
     elif how == "truncated":
         file.write_bytes(file.read_bytes()[:-4])
+    elif how == "zeroed":
+        file.write_bytes(bytes(64))
     elif how == "absent":
         file.unlink()
     elif how == "pointer":
@@ -226,6 +228,7 @@ FAULTS = {
     "untied": "ties 'model.embed_tokens.weight' to 'lm_head.weight', but they differ",
     "truncated": r"is truncated at \d+ bytes, within 'model.layers.1.mlp.up_proj.weight'",
     "absent": "lacks model-.*safetensors, which holds 'model.layers.1",
+    "zeroed": "Download it again",
     "pointer": "Git LFS pointer",
     "index": "is not an index",
     "unindexed": "but no model.safetensors.index.json",
@@ -246,8 +249,10 @@ def from_bad_folders(path):
     twins.opt.save(path / "checkpoint")
     with pytest.raises(ValueError, match=r"opt\.load\(path\)"):
         twins.opt.load_weights(path / "checkpoint")
+    twins.opt.load(path / "checkpoint")
+    twins.check()
     twins.opt.backward(loss_of(twins.model, 0))
-    with pytest.raises(RuntimeError, match="load_weights was called in the middle"):
+    with pytest.raises(RuntimeError, match=r"load_weights.*zero_grad"):
         twins.opt.load_weights(path / "good")
     twins.opt.zero_grad()
 
@@ -258,6 +263,11 @@ def from_bad_folders(path):
     held = sum(p.to_local().numel() for p in twins.model.parameters())
     assert sum(call.args[1].values.numel() for call in read.call_args_list) == held
     twins.plain.load_state_dict(build("llama", seed=1).state_dict())
+    for how in ("truncated", "absent", "zeroed", "pointer", "index", "unindexed"):  # fetched again
+        if rank:
+            shutil.copytree(path / "good", path / how, dirs_exist_ok=True)
+        twins.opt.load_weights(path / (how if rank else "good"))
+        twins.check()
     twins.step()  # with the momentum that it had
 
 

@@ -1,12 +1,15 @@
 """`ema_decay`, against an average of the masters that is kept in fp64."""
 
+import copy
+
 import harness
 import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from internals import as_on_nccl
-from reference import Probe, assert_equal, batch, exact_gradient, masters, mlp, weights
+from probes import ProbePair, says
+from reference import Probe, assert_close, assert_equal, batch, exact_gradient, masters, mlp, weights
 from safetensors.torch import load_file
 from small import NARROW, TINY_BUCKETS, adamw, rank_and_world, summary_rows
 
@@ -175,3 +178,16 @@ def bad_decays():
 
 def test_a_bad_decay_is_refused_on_every_rank(ranks):
     ranks.run(2, bad_decays)
+
+
+def test_an_average_is_saved_after_its_block():
+    pair = ProbePair(ema_decay=0.5)
+    start = weights(pair.plain)
+    pair.train(1)
+    average = {name: (start[name] + value) / 2 for name, value in weights(pair.plain).items()}
+    with pair.opt.ema_weights(), says("after the with block"):
+        pair.opt.state_dict()
+    state = copy.deepcopy(pair.opt.state_dict())
+    pair.restart(ema_decay=0.5).load_state_dict(state)
+    assert_close(dict(pair.opt.export(ema=True)), average)
+    pair.train()

@@ -6,6 +6,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from internals import as_on_nccl, counting_launches
+from probes import ProbePair, momentum, probe, says
 from reference import assert_close, assert_equal, batch, masters, stock_step, weights
 from small import NARROW, TINY_BUCKETS, adamw, rank_and_world, summary_rows
 from torch import nn
@@ -249,3 +250,13 @@ def test_unfreezing_is_followed_where_the_model_itself_is_not_called(part, plain
         loss_of(part(plain), step, 0).backward()
         stock_step(reference)
     assert_close(masters(opt, model), weights(plain))
+
+
+def test_a_group_is_added_between_steps():
+    (model := probe()).b.requires_grad_(False)
+    pair = ProbePair(model, lambda model: momentum([model.a]), precision="fp32").train(1)
+    with says("between steps"):
+        pair.opt.step(lambda: pair.opt.add_param_group({"params": [model.b]}))
+    for net, optimizer in ((model, pair.opt), (pair.plain, pair.plain_stock)):
+        optimizer.add_param_group({"params": [net.b.requires_grad_()]})
+    pair.train()

@@ -8,8 +8,7 @@ from meshes import Run, make_mesh, mean_loss
 from reference import Probe, assert_close, assert_equal, two_groups, weights
 from small import NARROW
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 import halfstep
 
@@ -132,55 +131,6 @@ def drifting():
 
 def test_check_replicas_covers_every_dimension(ranks):
     ranks.run(2, drifting)
-
-
-def refusals():
-    rank, mesh = dist.get_rank(), make_mesh(dp=2, tp=2)
-    stages, other = make_mesh(dp=2, pp=2), DeviceMesh("cpu", [[0, 3], [1, 2]], mesh_dim_names=("dp", "tp"))
-
-    def on(dims, placement):
-        model = Probe()
-        model.w = nn.Parameter(DTensor.from_local(torch.ones(2, 4), dims, [placement]))
-        return model
-
-    def plain():
-        return Probe(w=(4, 4))
-
-    cases = [
-        ("mesh_dim_names", plain(), init_device_mesh("cpu", (4,), mesh_dim_names=("data",)), {}),
-        ("mesh_dim_names", plain(), init_device_mesh("cpu", (4,)), {}),
-        ("covers 2 of the world's 4", plain(), mesh["dp"], {}),
-        ("must be a DeviceMesh", plain(), (2, 2), {}),
-        ("disagree about meshes", plain(), mesh if rank else stages, {}),
-        ("differ in 'pp'", plain(), [mesh, stages], {}),
-        ("unsupported placement", on(mesh["dp"], Shard(0)), mesh, {}),
-        ("unsupported placement", on(mesh["tp"], Partial()), mesh, {}),
-        ("unsupported placement", plain(), mesh, {"placements": {"w": {"tp": Partial("max")}}}),
-        ("not a slice of a given mesh", on(other["tp"], Shard(0)), mesh, {}),
-        ("not a slice of a given mesh", on(mesh["tp"], Shard(0)), None, {}),
-        ("no given mesh has", plain(), mesh, {"placements": {"w": {"ep": Shard(0)}}}),
-        ("must look like", plain(), mesh, {"placements": {"w": Shard(0)}}),
-        ("matches nothing", plain(), mesh, {"placements": {"v": {"tp": Shard(0)}}}),
-        ("splits dimension 2", plain(), mesh, {"placements": {"w": {"tp": Shard(2)}}}),
-        ("contradict each other", plain(), mesh, {"placements": {"w": {"tp": Shard(0)}, "*": {"tp": Shard(1)}}}),
-        ("contradicts its own", on(mesh["tp"], Shard(0)), mesh, {"placements": {"w": {"tp": Shard(1)}}}),
-        ("in its shape", Probe(w=(4, 2 + rank % 2)), mesh, {}),
-        ("not on all ranks", Probe(**{f"w{rank % 2}": (2,)}), mesh, {}),
-        ("several pipeline stages", plain(), stages, {}),
-        ("which no rank has", plain(), stages, {"tied": [("w", "v")]}),
-        ("separate parameters on one rank", Probe(w=(2,), v=(2,)), stages, {"tied": [("w", "v")]}),
-        ("no rank holds all of 'w'", on(mesh["tp"], Shard(0)), mesh, {"rule": torch.optim.Muon}),
-        ("no rank holds all of the model", Probe(**{f"w{rank % 2}": (2,)}), stages, {"rule": torch.optim.LBFGS}),
-    ]
-    for message, model, given, options in cases:
-        with pytest.raises((TypeError, ValueError), match=message):
-            wrap(model, given, **options)
-    model = plain()
-    assert not wrap(model, mesh).minimize(model(w=1.0)).skipped  # the ranks are still in step
-
-
-def test_construction_refuses_on_every_rank(ranks):
-    ranks.run(4, refusals)
 
 
 def an_empty_part():

@@ -9,8 +9,10 @@ import pytest
 import torch
 from internals import as_on_nccl
 from meshes import make_mesh
+from probes import ProbePair, quietly, says, wrap
 from reference import Probe, assert_close, assert_equal, exact_gradient, masters, twin, two_groups
 from small import NARROW, STAGES, TINY_BUCKETS, adamw, sgd
+from torch import optim
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import halfstep
@@ -151,9 +153,22 @@ def test_a_group_keeps_fp32_moments_beside_packed_ones():
     assert not mixed["a"]["exp_avg_sq"].equal(exact["a"]["exp_avg_sq"])
 
 
+def adam(**group):
+    return lambda model: optim.Adam([{"params": model.parameters(), **group}], lr=0.125)
+
+
+def first_step_is_right(rule):
+    """Moments are packed after the update has used them."""
+    with quietly():
+        ProbePair(rule=rule, moments="packed").train(1)
+
+
 def test_what_cannot_be_packed_is_refused_by_name_and_the_advice_works():
     with pytest.raises(ValueError, match=r"moments='packed'.*RMSprop.*leave moments out"):
         wrapped("RMSprop", moments="packed")
+    ProbePair(rule=lambda model: torch.optim.RMSprop(model.parameters())).train()
+    first_step_is_right(adam())
+    ProbePair(rule=adam(amsgrad=True, moments="fp32"), moments="packed").train()
     model = Probe(**SHAPES)
     stock = torch.optim.AdamW(two_groups(model, amsgrad=True))
     with pytest.raises(ValueError, match=r'amsgrad.*"moments": "fp32"'):
@@ -161,12 +176,25 @@ def test_what_cannot_be_packed_is_refused_by_name_and_the_advice_works():
     stock.param_groups[1]["moments"] = "fp32"
     opt = halfstep.Optimizer(model, stock, precision="bf16", storage="master", moments="packed")
     assert "max_exp_avg_sq" in train(model, opt, range(1))[1]["d"]
-    opt.param_groups[0]["moments"] = "fp32"
-    with pytest.raises(RuntimeError, match="changed after wrapping"):
-        train(model, opt, range(1))
+
+
+@pytest.mark.parametrize("way", ["back", "again"])
+def test_a_groups_moments_are_changed_back_or_between_wrappers(way):
+    pair = ProbePair().train()
+    pair.opt.param_groups[0]["moments"] = "packed"
+    with says("changed after wrapping", "opt.unwrap()", error=RuntimeError):
+        pair.opt.minimize(pair.loss())
+    if way == "back":
+        del pair.opt.param_groups[0]["moments"]
+    pair.opt.zero_grad()
+    pair.opt = pair.opt if way == "back" else wrap(*pair.opt.unwrap())
+    pair.train(1)
 
 
 def test_betas_whose_ratio_does_not_fit_are_refused_until_they_are_changed_back():
+    with says("betas=", '"moments": "fp32"'):
+        ProbePair(rule=adam(betas=(0.99, 0.5)), moments="packed")
+    first_step_is_right(adam(betas=(0.99, 0.5), moments="fp32"))
     model, opt = wrapped(moments="packed")
     betas, opt.param_groups[0]["betas"] = opt.param_groups[0]["betas"], (0.5, 0.9999)
     with pytest.raises(ValueError, match=r"betas=\(0.5, 0.9999\)"):
@@ -242,7 +270,13 @@ def test_a_parked_optimizer_refuses_to_train_until_the_block_ends():
     model = Probe(**SHAPES)
     opt = adamw(model)
     opt.backward(loss(model, 0))
-    with opt.parked(), pytest.raises(RuntimeError, match=r"parked.*after the `with"):
-        opt.step()
+    with opt.parked():
+        with says("at a time"), opt.parked():
+            pass
+        for call in (opt.step, opt.export):
+            with pytest.raises(RuntimeError, match=r"parked.*after the `with"):
+                call()
+    with opt.parked():
+        pass
     opt.step()
     assert not opt.last_step.skipped

@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from probes import ProbePair, says
 from reference import DTYPES, Probe, assert_equal, exact_gradient, weights
 
 import halfstep
@@ -78,3 +79,12 @@ def test_the_seed_changes_the_rounding_and_the_users_generator_is_not_drawn_from
     one, other = (trained(torch.optim.AdamW, "bf16", seed=seed)["vector"] for seed in (0, 1))
     assert not torch.equal(one, other)
     assert_equal(torch.rand(3), torch.rand(3, generator=torch.Generator().manual_seed(1)))
+
+
+def test_a_contiguous_weight_takes_stochastic_storage():
+    model = Probe(w=(2,) * 5)
+    model.w.data = torch.ones((2,) * 5).permute(4, 3, 2, 1, 0)
+    with says("'w' has strides", "contiguous"):
+        ProbePair(model, storage="stochastic")
+    model.w.data = model.w.data.contiguous()
+    ProbePair(model, storage="stochastic").train(1)

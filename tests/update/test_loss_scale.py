@@ -62,6 +62,14 @@ def test_training_starts_once_a_high_scale_has_fallen():
         calm.minimize(calm_model(w=1.0))
     assert_equal(masters(opt, model), masters(calm, calm_model))
 
+    opt = sgd(model := Probe(w=(2,)), precision="fp16", loss_scale=LossScale(1, min_scale=1))
+    with pytest.raises(RuntimeError, match="precision='bf16'"):
+        for _ in range(5):
+            opt.minimize(model(w=2.0**20))
+    opt = halfstep.Optimizer(*opt.unwrap(), precision="bf16", storage="master")
+    assert not opt.minimize(model(w=2.0**20)).skipped
+    assert_equal(opt.full_param(model.w), Probe(w=(2,)).w.detach() - 2.0**20)
+
 
 def at_the_floor():
     model, calm_model = Probe(w=(9,)), Probe(w=(9,))

@@ -22,7 +22,7 @@ from reference import (
     twin,
     weights,
 )
-from small import NARROW, summary_entry, summary_rows, summary_stage
+from small import summary_entry, summary_rows, summary_stage
 from torch import nn, optim
 from torch.nn.functional import mse_loss
 
@@ -218,6 +218,8 @@ def quasi_newton(line_search, path):
     plain = mlp(0, (6, 3))
     stock = make(plain.parameters())
     model, opt = wrapped(0)
+    with pytest.raises((TypeError, RuntimeError), match="return the loss"):
+        opt.step(lambda: opt.scale(model(x).sum()).backward())
     for step in range(3):
         if step == 1:  # an overflow in a later evaluation, on one rank, undoes the step
             before, factors = weights(model), iter([1.0, torch.inf if rank else 1.0])
@@ -279,10 +281,11 @@ class Holder(optim.Optimizer):
 
 def unknown_classes():
     make = partial(GloballyNormalised, lr=0.1, momentum=0.9)
-    with pytest.warns(UserWarning, match="GloballyNormalised.*update_scope"):
-        pair = Pair(make)
-    assert summary_stage(pair.opt) == 0
-    pair.train(3).check()
+    for settings in ({}, {"zero_stage": 0}):
+        with pytest.warns(UserWarning, match="GloballyNormalised.*update_scope"):
+            pair = Pair(make, **settings)
+        assert summary_stage(pair.opt) == 0
+        pair.train(3).check()
     with pytest.raises(ValueError, match=r"GloballyNormalised.*update_scope"):
         Pair(make, zero_stage=1)
     with pytest.raises(ValueError, match=r"Holder keeps state outside.*Leave update_scope and zero_stage out"):
@@ -291,43 +294,14 @@ def unknown_classes():
         Pair(Holder).train(3).check()
     warnings.simplefilter("error")
     Pair(make, update_scope="model").train(3).check()
+    for scope in ("element", "parameter"):
+        Pair(Informal, update_scope=scope, zero_stage=1).train(2).check()
     for scope in ("element", "parameter", "model"):
         Pair(Informal, update_scope=scope).train(4).check()
 
 
 def test_unknown_classes_run_whole_until_their_scope_is_given(ranks):
     ranks.run(2, unknown_classes)
-
-
-class Uninitialised(optim.Optimizer):
-    def __init__(self, params):
-        self.param_groups, self.state, self.defaults = [{"params": params}], {}, {}
-
-
-def refusals():
-    from torch.distributed.optim import ZeroRedundancyOptimizer
-
-    cases = [
-        (optim.SparseAdam, {}, "SparseAdam needs sparse gradients.*Use Adam"),
-        (optim.LBFGS, {"zero_stage": 1}, "LBFGS.*zero_stage=0"),
-        (lambda ps: [optim.LBFGS(ps[:1]), optim.SGD(ps[1:])], {}, "LBFGS.*only optimizer"),
-        (optim.Muon, {"update_scope": "element"}, "Muon needs update_scope='parameter'"),
-        (optim.Adam, {"update_scope": "tensor"}, "update_scope must be one of"),
-        (optim.Adam, {"update_scope": ["element"] * 2}, "2 entries for 1 optimizers"),
-        (partial(optim.Adam, differentiable=True), {}, "without differentiable=True"),
-        (lambda ps: [optim.Adam(ps), optim.SGD(ps[:1])], {}, "'a' is given to the optimizers twice"),
-        (partial(ZeroRedundancyOptimizer, optimizer_class=optim.Adam), {}, "Pass that Adam"),
-        (Uninitialised, {}, r"Uninitialised.*Optimizer.__init__"),
-    ]
-    model = Probe(**MATRICES)
-    for make, settings, message in cases:
-        with pytest.raises(ValueError, match=message):
-            halfstep.Optimizer(model, make(list(model.parameters())), precision="bf16", **NARROW | settings)
-        assert_equal(weights(model), weights(Probe(**MATRICES)))
-
-
-def test_what_cannot_be_served_is_refused_with_the_reason_and_the_model_is_untouched(ranks):
-    ranks.run(2, refusals)
 
 
 def sparse_gradients():
@@ -389,16 +363,3 @@ def two_optimizers_one_scale():
 
 def test_two_optimizers_share_one_norm_one_scale_and_one_decision_to_skip(ranks):
     ranks.run(2, two_optimizers_one_scale)
-
-
-@pytest.mark.parametrize("remember", [list, set, lambda params: {id(p): 0.1 for p in params}])
-def test_an_optimizer_that_knows_its_parameters_by_identity_is_not_sharded(remember):
-    class Picky(torch.optim.SGD):
-        pass
-
-    model = torch.nn.Linear(2, 2)
-    stock = Picky(model.parameters())
-    stock.special = remember([model.bias])
-    with pytest.raises(ValueError, match="Picky keeps parameters in 'special'"):
-        halfstep.Optimizer(model, stock, precision="fp32", update_scope="parameter")
-    assert summary_stage(halfstep.Optimizer(model, stock, precision="fp32", update_scope="model")) == 0
