@@ -179,7 +179,7 @@ def test_a_step_on_a_gpu_is_a_graph_and_never_waits_for_it(ranks, tmp_path):
     assert ranks.run(2, gpu_job, tmp_path, device="cuda") == [(0, 2)] * 2
 
 
-def host_job(folder, second_host, both=()):
+def host_job(folder, second_host):
     """Each rank plays a host of its own."""
     rank = torch.distributed.get_rank()
     flags = second_host if rank else [str(folder / "text.txt")]
@@ -191,7 +191,7 @@ def host_job(folder, second_host, both=()):
         mock.patch.object(train, "_SAMPLE_BYTES", 2),
         mock.patch.object(sys, "stderr", io.StringIO()) as stderr,
     ):
-        return main(["train", *TINY, "--out", str(folder / f"host{rank}"), *flags, *both]), stderr.getvalue()
+        return main(["train", *TINY, "--out", str(folder / f"host{rank}"), *flags]), stderr.getvalue()
 
 
 def test_hosts_need_the_same_text_but_no_shared_disk(ranks, tmp_path):
@@ -202,28 +202,10 @@ def test_hosts_need_the_same_text_but_no_shared_disk(ranks, tmp_path):
     assert not (tmp_path / "host1").exists()
 
 
-def test_hosts_need_a_shared_disk_for_checkpoints(ranks, tmp_path):
-    text, saving = [str(tmp_path / "text.txt")], ["--save-every", "2"]
-    for status, stderr in ranks.run(2, host_job, tmp_path, text, saving):
+def test_a_file_that_one_host_lacks_is_reported_on_each(ranks, tmp_path):
+    for status, stderr in ranks.run(2, host_job, tmp_path, [str(tmp_path / "no")]):
         assert status == 2
-        assert "do not share --out" in stderr
-    (tmp_path / "host1").symlink_to(tmp_path / "host0")
-    assert [status for status, _ in ranks.run(2, host_job, tmp_path, text, saving)] == [0, 0]
-    assert sorted(os.listdir(tmp_path / "host0/checkpoints")) == ["step-000002", "step-000003"]
-
-
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ([], "different text"),
-        (["{}/text.txt", "--seed", "1"], "different flags"),
-        (["{}/no"], "rank 1's host"),
-    ],
-)
-def test_a_mistake_on_one_host_is_reported_on_each(ranks, tmp_path, flags, message):
-    for status, stderr in ranks.run(2, host_job, tmp_path, [flag.format(tmp_path) for flag in flags]):
-        assert status == 2
-        assert message in stderr
+        assert "rank 1's host" in stderr
 
 
 def test_flags_reach_the_optimizer_and_the_model():
@@ -248,24 +230,17 @@ def test_a_run_depends_on_its_seed_but_not_on_the_encoding(tmp_path):
     ("flags", "message"),
     [
         (["missing.txt"], "does not exist"),
-        (["."], "is a directory"),
         (["--steps", "0"], "--steps"),
         (["--nproc", "two"], "--nproc"),
         (["--width", "30"], "multiple of 8"),
-        (["--width", "80000000"], "lower --width"),
         (["--accumulate", str(BATCH + 1)], "--accumulate"),
         (["--seed", "-1"], "--seed"),
         (["--precision", "fp8"], "--precision"),
         (["--zero-stage", "4"], "--zero-stage"),
-        (["--nproc", "2", "--pp", "2", "--zero-stage", "3"], "use --zero-stage 2"),
         (["--tp", "2"], "a multiple of 2 ranks, not 1"),
         (["--nproc", "6", "--tp", "2", "--pp", "2"], "a multiple of 4 ranks, not 6"),
-        (["--nproc", "3", "--tp", "3"], "the 4 heads"),
-        (["--nproc", "5", "--pp", "5"], "raise --layers"),
         (["--save-every", "0"], "--save-every"),
         (["--resume"], "not allowed with argument --overwrite"),
-        (["--out", "text.txt"], "not a directory"),
-        (["--out", "text.txt/run"], "cannot write"),
     ],
 )
 def test_a_mistake_gets_one_line_and_costs_nothing(tmp_path, capsys, flags, message):

@@ -16,6 +16,7 @@ from halfstep._cli import main, record, train
 
 TEXT = "".join(f"Line {number} squared is {number**2}.\n" for number in range(200))
 TRAIN = ["train", "text.txt", "--layers", "1", "--width", "8", "--steps", "7", "--out", "run"]
+AS_SAVED = ["--precision", "fp16", "--save-every", "2"]
 NEWEST = "run/checkpoints/step-000007"
 
 
@@ -55,6 +56,13 @@ def saved_steps():
 def outcome():
     assert main(["export", NEWEST, "weights.safetensors"]) == 0
     return Path("weights.safetensors").read_bytes(), Path("run/metrics.jsonl").read_text()
+
+
+def resumes_to_the_same_end(*flags):
+    expected = outcome()
+    shutil.rmtree(NEWEST)
+    assert main([*TRAIN, *AS_SAVED, "--resume", *flags]) == 0
+    assert outcome() == expected
 
 
 def refusal(capsys, *command, status=2):
@@ -152,11 +160,22 @@ def test_resuming_a_finished_run_changes_nothing(capsys):
 )
 def test_a_flag_that_contradicts_the_checkpoint_is_refused(capsys, flags, message):
     assert message in refusal(capsys, *TRAIN, "--resume", *flags)
+    resumes_to_the_same_end("--seed", "0")
 
 
 def test_other_text_is_refused(capsys):
     Path("text.txt").write_text(TEXT.replace("Line", "Lime", 1))
     assert "other text" in refusal(capsys, *TRAIN, "--resume")
+    Path("text.txt").write_text(TEXT)
+    resumes_to_the_same_end()
+
+
+def test_an_earlier_run_is_resumed_or_replaced(capsys):
+    assert "--resume or --overwrite" in refusal(capsys, *TRAIN)
+    resumes_to_the_same_end()
+    expected = outcome()
+    assert main([*TRAIN, *AS_SAVED, "--overwrite"]) == 0
+    assert outcome() == expected
 
 
 def test_a_second_run_is_kept_out(capsys):
@@ -181,10 +200,25 @@ def flip_a_bit(path):
     ],
 )
 def test_every_command_reports_damage(capsys, name, damage, cause):
+    expected = outcome()
     damage(next(Path(NEWEST).glob(name)))
     for command in (["inspect", NEWEST], ["export", NEWEST, "a.safetensors"], [*TRAIN, "--resume"]):
         assert cause in (line := refusal(capsys, *command))
-    assert f"To resume from step-000006, move {NEWEST} away" in line
+    assert "step-000006" in line and f"move {NEWEST}" in line
+    Path(NEWEST).rename("damaged")
+    assert main([*TRAIN, *AS_SAVED, "--resume"]) == 0
+    assert outcome() == expected
+
+
+def test_a_run_whose_only_checkpoint_is_damaged_starts_afresh(capsys):
+    expected = outcome()
+    for step in saved_steps()[:-1]:
+        shutil.rmtree(f"run/checkpoints/step-{step:06}")
+    os.truncate(next(Path(NEWEST).glob("*.distcp")), 100)
+    assert "start afresh" in refusal(capsys, *TRAIN, "--resume")
+    Path(NEWEST).rename("damaged")
+    assert main([*TRAIN, *AS_SAVED, "--resume"]) == 0
+    assert outcome() == expected
 
 
 def test_overwrite_removes_checkpoints_and_nothing_beside_them(capsys):
@@ -247,8 +281,6 @@ def test_a_failed_export_leaves_the_old_file(tied, capsys):
     ("command", "message"),
     [
         (["export", NEWEST, f"{NEWEST}/.metadata"], "does not end in .safetensors"),
-        (["export", NEWEST, "folder.safetensors"], "not a plain file"),
-        (["export", NEWEST, "no/a.safetensors"], "no is not a directory"),
         (["export", "nothing", "a.safetensors"], "does not exist"),
         (["inspect", "text.txt"], "it is a file"),
         (["inspect", "run"], f"such as {NEWEST}"),
@@ -256,7 +288,6 @@ def test_a_failed_export_leaves_the_old_file(tied, capsys):
     ],
 )
 def test_a_wrong_path_gets_one_line(capsys, command, message):
-    os.mkdir("folder.safetensors")
     assert message in refusal(capsys, *command)
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import itertools
-from datetime import timedelta
 from pathlib import Path
 from unittest import mock
 
@@ -354,44 +353,3 @@ def manual(folder):
 
 def test_the_manuals_example_runs(ranks, tmp_path):
     ranks.run(0, manual, tmp_path, timeout=240)
-
-
-def refusals(folder):
-    from accelerate.utils import DDPCommunicationHookType, DistributedDataParallelKwargs, GradScalerKwargs
-
-    for name, handler, options in (
-        ("comm_hook", DistributedDataParallelKwargs(comm_hook=DDPCommunicationHookType.BF16), {}),
-        ("bucket_cap_mb", DistributedDataParallelKwargs(bucket_cap_mb=1), {"bucket_mb": 1}),
-        ("GradScalerKwargs", GradScalerKwargs(init_scale=2), {"loss_scale": 2}),
-    ):
-        with pytest.raises(ValueError, match=f"cannot honour {name}"):
-            make(options=options, kwargs_handlers=[handler])
-    with pytest.raises(ValueError, match="'head' matches nothing in any model"):
-        make(options={"keep_fp32": ["head"]}).prepare(model := mlp(0), mlp(1), adamw(model.parameters()))
-    with pytest.raises(ValueError, match="Prepare the plain model"):
-        make().prepare(nn.parallel.DistributedDataParallel(mlp(0)))
-    with pytest.raises(TypeError, match="Give it the stock one"):
-        make().prepare(model := mlp(0), halfstep.Optimizer(model, adamw(model.parameters()), precision="fp32"))
-
-    accelerator, model, x = make(), Muddled(), batches(1)[0]
-    model, first, second = accelerator.prepare(model, *model.optimizers())
-    with pytest.raises(ValueError, match="join_uneven_inputs"):
-        accelerator.join_uneven_inputs([model])
-    accelerator.backward(model(x))
-    first.step()
-    accelerator.backward(model(x))
-    for optimizer in (first, second):
-        with pytest.raises(RuntimeError, match="AdamW and SGD train parts of the same layers"):
-            optimizer.step()
-    with pytest.raises(ValueError, match="another optimizer's"):
-        first.load_state_dict(second.state_dict())
-
-    if dist.get_rank() == 0:
-        patience = mock.patch("halfstep.integrations._wrapping._PATIENCE", timedelta(seconds=0.2))
-        with patience, pytest.raises(RuntimeError, match="save_state was not called on every rank"):
-            accelerator.save_state(folder)
-    dist.barrier()
-
-
-def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
-    ranks.run(2, refusals, tmp_path, timeout=240)

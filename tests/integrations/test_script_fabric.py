@@ -7,7 +7,9 @@ import pickle
 import pytest
 import torch
 import torch.distributed as dist
-from reference import assert_close, weights
+from probed import GRADIENTS, plainly
+from probes import one_group, probe
+from reference import assert_close, masters, weights
 from scripted import Gan, Muddled, adamw, assert_same, assert_tracks, batches, error, has_low_bits, mlp, rows
 from small import NARROW
 
@@ -173,6 +175,7 @@ def test_an_fp32_model_stays_fp32(ranks):
 
 
 def refusals():
+    from lightning.fabric.plugins import MixedPrecision
     from lightning.pytorch.plugins import Precision
 
     with pytest.raises(ValueError, match="cannot honour precision='bf16-true'"):
@@ -187,12 +190,24 @@ def refusals():
         fabric.backward(error(model(x), x))
     model.zero_grad()
     optimizer = fabric.setup_optimizers(adamw(model.parameters()))
-    fabric.backward(error(model(x), x) * torch.inf)
-    with pytest.raises(RuntimeError, match="Pass error_if_nonfinite=False"):
-        fabric.clip_gradients(model, optimizer, max_norm=1.0)
-    fabric.clip_gradients(model, optimizer, max_norm=1.0, error_if_nonfinite=False)
+    fabric.backward(error(model(x), x))
     optimizer.step()
-    assert optimizer.last_step.skipped
+    assert not optimizer.last_step.skipped
+
+    for settings in ({"precision": "bf16-mixed"}, {"plugins": MixedPrecision("bf16-mixed", "cpu")}):
+        fabric = launch(**settings)
+        model, optimizer = fabric.setup(model := probe(), one_group(model))
+        fabric.backward(model(a=torch.inf, b=0.0))
+        with pytest.raises(RuntimeError, match="error_if_nonfinite=False"):
+            fabric.clip_gradients(model, optimizer, max_norm=0.1)
+        fabric.clip_gradients(model, optimizer, max_norm=0.1, error_if_nonfinite=False)
+        optimizer.step()
+        assert optimizer.last_step.skipped
+        for _ in range(2):
+            fabric.backward(model(**GRADIENTS))
+            fabric.clip_gradients(model, optimizer, max_norm=0.1)
+            optimizer.step()
+        assert_close(masters(optimizer, model.module), plainly(0.1))
 
 
 def test_what_cannot_be_honoured_is_refused_by_name(ranks):

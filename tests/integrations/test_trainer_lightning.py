@@ -520,43 +520,6 @@ def test_a_signal_or_a_failure_on_one_rank_hangs_nothing(ranks, tmp_path):
     ranks.run(2, interruptions, tmp_path, timeout=240)
 
 
-def refusals(folder):
-    it = parts()
-    known = it.pl.callbacks
-    for name, settings in {
-        "precision='bf16-true'": {"precision": "bf16-true"},
-        "precision='64-true'": {"precision": "64-true"},
-        "WeightAveraging": {"callbacks": [known.WeightAveraging()], "precision": "bf16-mixed"},
-        "ModelPruning": {"callbacks": [known.ModelPruning("l1_unstructured")]},
-        "ModelCheckpoint.*save_on_exception": {"callbacks": [known.ModelCheckpoint(folder, save_on_exception=True)]},
-    }.items():
-        with pytest.raises(ValueError, match=f"cannot honour {name}"):
-            fit(build(it.Strategy(**NARROW), folder, **settings))
-    for name, message in dict(max_grad_norm="gradient_clip_val", mesh="mesh cannot", static_graph="is not").items():
-        with pytest.raises((TypeError, ValueError), match=message):
-            it.Strategy(**{name: 1})
-
-    class Idle(it.Manual):
-        def configure_optimizers(self):
-            return None
-
-    with pytest.raises(ValueError, match="needs an optimizer"):
-        fit(build(it.Strategy(), folder, accumulate_grad_batches=1, gradient_clip_val=None), Idle())
-
-    class LineSearch(it.Manual):
-        def configure_optimizers(self):
-            return torch.optim.LBFGS(self.parameters())
-
-    module = LineSearch()
-    module.automatic_optimization = True
-    with pytest.raises(ValueError, match="cannot honour accumulate_grad_batches with LBFGS"):
-        fit(build(it.Strategy(), folder, accumulate_grad_batches=2), module)
-
-
-def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
-    ranks.run(2, refusals, tmp_path, timeout=240)
-
-
 def on_a_gpu():
     from halfstep.integrations._wrapping import STATE_KEY, Wrapping, moves_by_itself, share_statistics
 

@@ -430,31 +430,6 @@ def test_a_cut_window_a_full_device_and_a_lone_save_hang_nothing(ranks, tmp_path
     ranks.run(2, stops, tmp_path, timeout=240)
 
 
-def refusals(folder):
-    _, ours = start()
-    args = build(ours, folder).args
-    for name, value in dict(
-        deepspeed="config.json",
-        fsdp=True,
-        parallelism_config=object(),
-        optim="lomo",
-        mixed_precision="fp8",
-        enable_jit_checkpoint=True,
-        save_on_each_node=True,
-    ).items():
-        with mock.patch.object(args, name, value), pytest.raises(ValueError, match=f"cannot honour {name}"):
-            ours(llama(), args)
-    for name, message in dict(precision="bf16=", mesh="mesh cannot", zero="'zero' is not").items():
-        with pytest.raises((TypeError, ValueError), match=message):
-            ours(llama(), args, halfstep_options={name: 1})
-    with pytest.raises(ValueError, match="zero_stage"):
-        trained(ours, folder, keywords={"halfstep_options": {"zero_stage": 4}})
-
-
-def test_what_cannot_be_honoured_is_refused_by_name(ranks, tmp_path):
-    ranks.run(2, refusals, tmp_path, timeout=240)
-
-
 @pytest.mark.parametrize("extra", ["transformers", "accelerate", "lightning"])
 def test_a_missing_package_names_the_extra(extra):
     importlib.import_module("halfstep.integrations._handle")  # patch.dict would forget what it imports

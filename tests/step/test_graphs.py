@@ -4,7 +4,6 @@ import contextlib
 import cProfile
 import gc
 import itertools
-import random
 import warnings
 from unittest import mock
 
@@ -16,7 +15,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from graphing import Net, build, compare, counting_replays, data, doing, everything, plain_step
 from harness import no_device_waits, pretend_cuda
-from reference import assert_equal, batch
+from reference import assert_equal
 from small import adamw, rank_and_world, summary_entry
 from torch import nn
 from torch._dynamo import lookup_backend
@@ -167,17 +166,6 @@ def between_eager_steps(model, opt, graphed):
     return losses, kept.detach()
 
 
-def edits_weights(model, opt, graphed):
-    @graphed
-    def step(x, y):
-        opt.minimize(F.mse_loss(model(x), y))
-        with torch.no_grad():
-            model.last.weight.clamp_(-0.1, 0.1)
-
-    for number in range(5):
-        step(*data(number))
-
-
 def waits_in_backward_on_one_rank(model, opt, graphed):
     """Buckets are in flight by then, and the other rank's capture succeeds."""
     if dist.get_rank() == 1:
@@ -248,12 +236,6 @@ def draws_from(make_source, draw):
     return script
 
 
-def moves_its_own_batch(model, opt, graphed):
-    step = graphed(lambda x, y: opt.minimize(F.mse_loss(model(x.to(harness.device)), y.to(harness.device))))
-    for number in range(4):
-        step(*batch(number))
-
-
 def trap(name):
     fp16 = {"precision": "fp16", "loss_scale": SCALE, "moments": "packed"}
     traps = {
@@ -264,12 +246,6 @@ def trap(name):
         "two steps": lambda: compare(two_steps_and_a_written_argument, replays=2, **fp16),
         "eager steps": lambda: compare(between_eager_steps, replays=5, **SMALL),
         "many shapes": lambda: compare(many_shapes, "2 graphs already", replays=6),
-        "an edit": lambda: compare(edits_weights, "it edits 'last.weight'"),
-        "item": lambda: compare(doing(lambda model, opt, loss, _: loss.item()), ".item()"),
-        "last_step": lambda: compare(doing(lambda model, opt, *_: opt.last_step.loss), "reads last_step"),
-        "a scheduler": lambda: compare(doing(lambda *given: given[-1].step()), "steps a scheduler"),
-        "host randomness": lambda: compare(doing(lambda *_: random.random()), "draws from the random module"),
-        "a member": lambda: compare(doing(lambda model, opt, *_: opt.check_replicas()), "calls check_replicas"),
         "a spoiled capture": lambda: compare(doing(spoils_the_capture), "capturing it raised"),
         "code and far values": lambda: compare(code_and_far_values_change, replays=5),
         "an iterator": lambda: compare(draws_from(itertools.count, next), "'source' keeps changing"),
@@ -277,7 +253,6 @@ def trap(name):
             draws_from(lambda: np.random.default_rng(0), lambda g: g.random()), "'source'"
         ),
         "a list grows": lambda: compare(counts_its_calls, "'losses' keeps changing"),
-        "a batch on the host": lambda: compare(moves_its_own_batch, "Move that to cuda"),
         "a stock rule": lambda: compare(doing(lambda *_: None), "AdamW, Adam and SGD", rule=torch.optim.RMSprop),
         "one rank fails": lambda: compare(waits_in_backward_on_one_rank, ".item()", **SMALL),
     }

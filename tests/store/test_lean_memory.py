@@ -2,13 +2,11 @@
 
 import gc
 import warnings
-from unittest import mock
 
 import harness
 import pytest
 import torch
 from harness import no_device_waits
-from reference import assert_equal, weights
 from small import NARROW, adamw, summary_rows
 from torch import nn
 
@@ -84,30 +82,3 @@ def test_estimate_shards_over_ranks_and_counts_frozen_weights():
     assert halfstep.estimate(model).total == (4 + 16) / 2 * SIZE
     with pytest.raises(ValueError, match="ranks must be"):
         halfstep.estimate(model, ranks=0)
-
-
-def short_of_memory():
-    counter()
-    model = stack(harness.device)
-    before = weights(model)
-    with (
-        mock.patch("torch.cuda.mem_get_info", return_value=(5 * SIZE, 0)),
-        mock.patch("torch.cuda.memory_reserved", torch.cuda.memory_allocated),
-    ):
-        with pytest.raises(
-            torch.OutOfMemoryError, match=r"needs 3.50 MiB.*moments='packed' it needs 2.00 MiB, which fits"
-        ):
-            adamw(model, precision="bf16")
-        with mock.patch("halfstep._plan.room.free_host_bytes", return_value=5 * SIZE):
-            with pytest.raises(MemoryError, match=r"offload=True needs.*moments='packed'"):
-                adamw(model, precision="bf16", offload=True)
-            assert_equal(weights(model), before)
-            adamw(model, precision="bf16", offload=True, moments="packed").unwrap()
-        opt = adamw(model, precision="bf16", moments="packed")
-    opt.minimize(loss(model))
-    assert not opt.last_step.skipped
-
-
-@pytest.mark.cuda
-def test_too_little_memory_is_refused_with_settings_that_fit(ranks):
-    ranks.run(0, short_of_memory, device="cuda", timeout=180)

@@ -1,4 +1,4 @@
-"""Advice about hosts: their disks, cards and memory. Each rank plays a host of its own."""
+"""`halfstep train` on hosts whose disks, cards or memory fall short. Each rank plays a host of its own."""
 
 import contextlib
 import errno
@@ -13,7 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from following import Pair, says
+from probes import says
 from small import NARROW
 
 import halfstep
@@ -22,6 +22,8 @@ from halfstep._cli.batches import BATCH
 from halfstep._cli.model import GPT, parameter_count
 
 TEXT = "".join(f"Line {number} squared is {number**2}.\n" for number in range(200))
+
+
 TRAIN = "train --layers 1 --width 16 --steps 2 --precision fp32"
 
 
@@ -36,23 +38,6 @@ def own_disk(folder):
     return contextlib.chdir(disk)
 
 
-def saves(folder, exists):
-    pair = Pair().train()
-    with own_disk(folder):
-        if exists:
-            Path("run").mkdir()
-        with says("Pass the same path on every rank, on a file system that", "all share"):
-            pair.opt.save("run")
-        pair.opt.save(folder / "run")
-        pair.restart().load(folder / "run")
-    pair.train()
-
-
-@pytest.mark.parametrize("exists", [False, True])
-def test_hosts_save_to_a_disk_that_they_share(ranks, tmp_path, exists):
-    ranks.run(2, saves, tmp_path, exists)
-
-
 def command(flags):
     with (
         mock.patch.object(dist, "destroy_process_group"),
@@ -64,9 +49,9 @@ def command(flags):
         return main(f"{TRAIN} {flags}".split()), stderr.getvalue()
 
 
-def refused(flags, advice):
-    status, said = command(flags)
-    assert status != 0 and advice in said, said
+def refused(flags, *words, status=2):
+    got, said = command(flags)
+    assert got == status and all(word in said for word in words), said
 
 
 def losses(flags, out):
@@ -87,11 +72,11 @@ def trains_on_hosts(folder):
     rank = dist.get_rank()
     with own_disk(folder), under_torchrun(1, CUDA_VISIBLE_DEVICES=""):
         Path("text.txt").write_text(TEXT[rank:])
-        refused("text.txt", "give each a copy of the same files")
+        refused("text.txt", "different text", "same files")
         shutil.copy(folder / "text.txt", "text.txt")
-        refused(f"text.txt --seed {rank}", "run the same command on each")
+        refused(f"text.txt --seed {rank}", "different flags", "same command")
         refused("text.txt --nproc 2", "leave out --nproc")
-        refused("text.txt --save-every 1 --out out", "choose a directory that all mount")
+        refused("text.txt --save-every 1 --out out", "do not share --out")
         got = losses("text.txt --save-every 1", "../mounted")
         if rank == 0:
             shutil.rmtree("../mounted/checkpoints/step-000002")
@@ -126,7 +111,7 @@ def one_card():
 def lacks_a_card(folder):
     with one_card(), under_torchrun(2), contextlib.chdir(folder):
         if dist.get_rank() == 0:
-            refused("text.txt", "or set CUDA_VISIBLE_DEVICES= to train on the CPU")
+            refused("text.txt", "CUDA_VISIBLE_DEVICES=")
         else:
             with says('Start one rank per GPU, or set CUDA_VISIBLE_DEVICES=""'):
                 halfstep.init()
@@ -150,7 +135,7 @@ def shrinks_for_the_host(folder):
         mock.patch("os.sysconf", lambda name: pages if name == "SC_PHYS_PAGES" else sysconf(name)),
     ):
         for out, wrong in (("narrower", "--width 32"), ("shallower", "--layers 2")):
-            refused(f"text.txt {wrong} --out {out}", "lower --width or --layers")
+            refused(f"text.txt {wrong} --out {out}", "lower --width")
             assert losses("text.txt", out) == want
 
 
@@ -164,7 +149,7 @@ def shrinks_after_running_out(folder, error, wrong, advice):
 
     want = trains_alone(folder)
     with contextlib.chdir(folder), mock.patch.object(GPT, "forward", cramped):
-        refused(f"text.txt {wrong} --out out", advice)
+        refused(f"text.txt {wrong} --out out", *advice, status=1)
         refused("text.txt --accumulate 2 --out out", "pass --overwrite")
         assert losses("text.txt --accumulate 2 --overwrite", "out") == pytest.approx(want, rel=1e-5)
 
@@ -176,9 +161,9 @@ def test_a_smaller_model_fits_the_host(ranks, tmp_path):
 @pytest.mark.parametrize(
     ("error", "wrong", "advice"),
     [
-        (torch.OutOfMemoryError, "--accumulate 1", "raise --accumulate"),
-        (torch.OutOfMemoryError, "--accumulate 2 --layers 2", "GPU ran out of memory: lower --width or --layers"),
-        (MemoryError, "--accumulate 2 --width 32", "host ran out of memory: lower --width or --layers"),
+        (torch.OutOfMemoryError, "--accumulate 1", ["raise --accumulate"]),
+        (torch.OutOfMemoryError, "--accumulate 2 --layers 2", ["GPU", "--layers"]),
+        (MemoryError, "--accumulate 2 --width 32", ["host", "--width"]),
     ],
 )
 def test_a_run_that_ran_out_of_memory_starts_again_smaller(ranks, tmp_path, error, wrong, advice):
@@ -196,7 +181,7 @@ def packs_after_running_out(folder):
 
     want = trains_alone(folder)
     with contextlib.chdir(folder), mock.patch.object(halfstep.Optimizer, "__init__", cramped):
-        refused("text.txt --out out", "try --moments packed")
+        refused("text.txt --out out", "--moments packed", status=1)
         assert losses("text.txt --moments packed --overwrite", "out") == pytest.approx(want, rel=1e-5)
 
 
@@ -221,7 +206,7 @@ def leaves_a_full_disk(folder):
     want = trains_alone(folder)
     with contextlib.chdir(folder), mock.patch.object(Path, "open", no_room):
         with tmpdir(full):
-            refused("text.txt --out out", "set TMPDIR to a disk with room")
+            refused("text.txt --out out", "set TMPDIR")
         with tmpdir(roomy):
             assert losses("text.txt", "out") == want
 

@@ -10,9 +10,9 @@ from unittest import mock
 import harness
 import pytest
 import torch
-from following import says
 from halfstep._torch import pinned
 from internals import as_on_nccl
+from probes import says
 from reference import Probe, assert_close, assert_equal, masters, stock_step, twin, weights
 from small import NARROW
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.cuda
 SHAPES = dict.fromkeys("abcd", (64, 64))
 SIZE = 4 * 64 * 64
 LR = 0.125
-BUILD_AGAIN = "build the model and the optimizer again"
+BUILD_AGAIN = "build .* again"
 
 
 class Run:
@@ -78,7 +78,7 @@ def card_of(size):
 
 
 def refusal(run, **settings):
-    with pytest.raises(torch.OutOfMemoryError, match="The model and the optimizer are as they were") as caught:
+    with pytest.raises(torch.OutOfMemoryError, match="as they were") as caught:
         run.wrap(**settings)
     assert_equal(weights(run.model), weights(run.plain))
     return str(caught.value)
@@ -87,8 +87,13 @@ def refusal(run, **settings):
 def takes_what_fits(size, words, settings):
     run = Run()
     with card_of(size):
-        first_that_fits = re.search(r"With ([^,]*?) it needs [^,]*, which fits", refusal(run))
+        message = refusal(run)
+        first_that_fits = re.search(r"With ([^,]*?) it needs ([^,]*), which fits", message)
         assert first_that_fits[1] == words
+        if settings == PACKED:
+            assert (
+                f"needs {14 * SIZE / 2**20:.2f} MiB" in message and first_that_fits[2] == f"{8 * SIZE / 2**20:.2f} MiB"
+            )
         run.train_with(**settings)
 
 
@@ -110,7 +115,7 @@ def test_the_settings_that_are_said_to_fit_train(ranks, world, size, words, sett
 def freezes():
     run = Run()
     with card_of(6):
-        assert "or freezing weights, also help: halfstep.estimate gives the bytes" in refusal(run)
+        assert re.search(r"freezing.*halfstep\.estimate", refusal(run))
         run.freeze("bcd")
         assert halfstep.estimate(run.model, **NARROW).total <= 6 * SIZE
         run.train_with()
@@ -126,7 +131,7 @@ def shards(fits):
         if fits:
             run.train_with(zero_stage=3)
         else:
-            assert "More data-parallel ranks with zero_stage=3" in refusal(run)
+            assert "zero_stage=3" in refusal(run)
 
 
 def test_more_ranks_at_stage_3_make_room(ranks):
@@ -170,7 +175,9 @@ def offloads(refuser):
             run.wrap(offload=True)
         assert "free host memory" in str(caught.value).lower()
         caught.match("as they were" if refuser == "plan" else BUILD_AGAIN)  # pinning comes after the weights were cast
-        if refuser != "plan":
+        if refuser == "plan":
+            assert_equal(weights(run.model), weights(run.plain))
+        else:
             run = Run()
         with limit(size):
             run.train_with(**settings)
@@ -199,7 +206,10 @@ def test_packed_moments_are_advised_only_where_they_help(ranks):
 
 
 def runs_out_once_sharded():
-    with mock.patch("halfstep._plan.room.device_room", side_effect=[1e9, 0]), says(BUILD_AGAIN) as caught:
+    with (
+        mock.patch("halfstep._plan.room.device_room", side_effect=[1e9, 0]),
+        pytest.raises(torch.OutOfMemoryError, match=BUILD_AGAIN) as caught,
+    ):
         Run().wrap(zero_stage=3)
     assert "as they were" not in str(caught.value)
     Run().train_with(zero_stage=3)
@@ -251,7 +261,7 @@ def test_a_model_is_built_again_after_wrapping_ran_out(ranks):
 def trains_no_more():
     run = Run(trained="ab").wrap()
     run.train()
-    with no_room_for_state(), says("Training more ran out", "What was trained before is intact"):
+    with no_room_for_state(), says("Training more ran out", "is intact"):
         run.opt.add_param_group({"params": [run.model.c.requires_grad_()]})
     run.model.c.requires_grad_(False)
     run.train()
@@ -275,7 +285,7 @@ def parks_again(storage):
         moved.clear()
         with contextlib.ExitStack() as full, pytest.raises(torch.OutOfMemoryError), run.opt.parked(weights=weights_too):
             full.enter_context(mock.patch.object(Buffer, "move", only_one))
-        with says("free memory, and enter and leave it again"):
+        with says("enter and leave"):
             run.opt.step()
         with run.opt.parked():
             pass

@@ -1,4 +1,4 @@
-"""What the commands advise, typed as they say."""
+"""A mistaken command gets one line and changes nothing, and gives the same run once it is mended."""
 
 import gzip
 import json
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from following import probe, wrap
+from probes import probe, wrap
 from reference import assert_equal, twin
 from safetensors.torch import load_file
 
@@ -15,7 +15,11 @@ from halfstep._cli import main, record, train
 from halfstep._cli.batches import MIN_BYTES
 
 TEXT = "".join(f"Řádek {number} na druhou je {number**2}.\n" for number in range(200))
+
+
 TRAIN = "train --layers 1 --width 16 --steps 2 --precision fp32 --out out"
+
+
 LAST = "out/checkpoints/step-000002"
 
 
@@ -46,9 +50,16 @@ def finished(tmp_path_factory):
 def refused(finished, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(shutil.copytree(finished, tmp_path / "work"))
 
-    def check(command, advice):
-        assert main(command.split()) != 0
-        assert advice in " ".join(capsys.readouterr().err.split())
+    def files():
+        return {path: path.read_bytes() for path in Path().rglob("*") if path.is_file()}
+
+    def check(command, *words, status=2):
+        before = files()
+        capsys.readouterr()
+        assert main(command.split()) == status
+        lines = capsys.readouterr().err.splitlines()
+        assert all(word in lines[-1] for word in words), lines
+        assert status != 2 or (len(lines) == 1 and files() == before)
 
     return check
 
@@ -65,22 +76,24 @@ def trains(flags, out="out"):
 @pytest.mark.parametrize(
     ("wrong", "advice", "right"),
     [
-        ("texts", "name the files in it, as in texts/*.txt", "texts/only.txt"),
+        ("texts", "is a directory", "texts/only.txt"),
         ("--encoding utf-8", "name one", "--encoding utf-8 text.txt"),
-        ("czech.txt --encoding czech", "such as utf-8, utf-16-le, cp1250", "czech.txt --encoding cp1250"),
-        ("czech.txt --encoding utf-8", "name its encoding with --encoding", "czech.txt --encoding cp1250"),
-        ("text.gz", "unpack it if it is compressed", "text.txt"),
-        ("empty.txt", "give a file of text", "text.txt"),
-        ("text.txt --out other.txt", "choose another --out", "text.txt"),
-        ("text.txt --out other.txt/run", "choose another --out", "text.txt"),
-        ("text.txt --pp 2", "lower it", "text.txt --pp 1"),
-        ("text.txt --pp 2 --layers 2 --zero-stage 3", "or leave --pp out", "text.txt --zero-stage 3"),
-        ("text.txt --tp 3", "change either", "text.txt --tp 1"),
+        ("czech.txt --encoding czech", "cp1250", "czech.txt --encoding cp1250"),
+        ("czech.txt --encoding utf-8", "with --encoding", "czech.txt --encoding cp1250"),
+        ("text.gz", "unpack", "text.txt"),
+        ("empty.txt", "file of text", "text.txt"),
+        ("text.txt --out other.txt", "not a directory", "text.txt"),
+        ("text.txt --out other.txt/run", "cannot write", "text.txt"),
+        ("text.txt --pp 2", "raise --layers", "text.txt --pp 1"),
+        ("text.txt --pp 2 --layers 2 --zero-stage 3", "--zero-stage 2", "text.txt --zero-stage 3"),
+        ("text.txt --tp 3", "4 heads", "text.txt --tp 1"),
     ],
 )
 def test_mended_flags_give_the_same_run(refused, wrong, advice, right):
-    refused(f"{TRAIN} {wrong}", advice)
-    trains(right)
+    Path("out").mkdir()
+    Path("out/metrics.jsonl").write_text("earlier")
+    refused(f"{TRAIN} --overwrite {wrong}", advice)
+    trains(f"--overwrite {right}")
 
 
 def test_the_least_text_that_is_asked_for_trains(refused):
@@ -91,45 +104,16 @@ def test_the_least_text_that_is_asked_for_trains(refused):
     assert second < first
 
 
-@pytest.mark.parametrize(
-    ("wrong", "advice", "ways"),
-    [
-        ("text.txt", "pass --resume or --overwrite, or choose another --out", ["--resume", "--overwrite"]),
-        ("text.txt --resume --seed 1", "--seed 0, not --seed 1: pass the same", ["--resume --seed 0"]),
-        ("other.txt --resume", "give the same files", ["--resume"]),
-    ],
-)
-def test_an_earlier_run_is_resumed_or_replaced(refused, wrong, advice, ways):
-    for way in ways:
-        shutil.copytree("done", "out", dirs_exist_ok=True)
-        shutil.rmtree(LAST)
-        refused(f"{TRAIN} {wrong}", advice)
-        trains(f"text.txt {way}")
-
-
-def test_damaged_checkpoints_are_moved_away(refused):
-    for step, then in ((2, "resume from step-000001"), (1, "start afresh")):
-        shutil.copytree("done", "out", dirs_exist_ok=True)
-        if step == 1:
-            shutil.rmtree(LAST)
-        path = Path(f"out/checkpoints/step-{step:06}")
-        largest = max(path.iterdir(), key=lambda file: file.stat().st_size)
-        largest.write_bytes(largest.read_bytes()[:-1])
-        refused(f"{TRAIN} text.txt --resume", f"To {then}, move {path} away")
-        path.rename(f"damaged-{step}")
-        trains("text.txt --resume")
-
-
 def test_export_is_led_to_a_checkpoint_and_a_file(refused):
     shutil.copytree("done", "out", ignore=shutil.ignore_patterns("checkpoints"))
     refused(f"{TRAIN} text.txt", "pass --overwrite")
-    refused("export out w.safetensors", "train again with --overwrite and --save-every N")
+    refused("export out w.safetensors", "--overwrite and --save-every")
     trains("text.txt --overwrite --save-every 2")
-    refused("export out w.safetensors", f"name one of its checkpoints, such as {LAST}")
-    refused(f"export w.safetensors {LAST}", "give the checkpoint, then the file to write")
-    refused(f"export {LAST} new/w.safetensors", "make it, or choose another path")
+    refused("export out w.safetensors", f"such as {LAST}")
+    refused(f"export w.safetensors {LAST}", "then the file")
+    refused(f"export {LAST} new/w.safetensors", "new is not a directory")
     Path("new/w.safetensors").mkdir(parents=True)
-    refused(f"export {LAST} new/w.safetensors", "choose another name")
+    refused(f"export {LAST} new/w.safetensors", "not a plain file")
     refused(f"export {LAST} new/v.safetensors --ema", "leave --ema out")
     assert main(["export", LAST, "new/v.safetensors"]) == 0
     assert main(["export", LAST.replace("out", "done"), "w.safetensors"]) == 0
@@ -140,7 +124,7 @@ def test_export_takes_a_wider_dtype_or_leaves_it_to_torch(refused):
     model = probe()
     model.b.data.fill_(2.0**17)
     (opt := wrap(model)).save("large")
-    refused("export large w.safetensors --dtype fp16", "choose a --dtype with more range")
+    refused("export large w.safetensors --dtype fp16", "more range")
     assert main(["export", "large", "w.safetensors", "--dtype", "bf16"]) == 0
     assert_equal(load_file("w.safetensors"), dict(opt.export(dtype=torch.bfloat16)))
 
@@ -148,7 +132,7 @@ def test_export_takes_a_wider_dtype_or_leaves_it_to_torch(refused):
     model.register_buffer("phase", torch.ones(2, dtype=torch.complex128))
     want = twin(model).state_dict()
     (opt := wrap(model)).save("complex")
-    refused("export complex w.safetensors", "use opt.export() and torch.save")
+    refused("export complex w.safetensors", "opt.export()")
     torch.save(opt.export(), "w.pt")
     assert_equal(torch.load("w.pt"), want)
 
@@ -156,7 +140,7 @@ def test_export_takes_a_wider_dtype_or_leaves_it_to_torch(refused):
 def test_a_run_that_could_not_save_is_resumed_once_mended(refused):
     (obstacle := Path(LAST)).parent.mkdir(parents=True)
     obstacle.touch()
-    refused(f"{TRAIN} text.txt --save-every 1", "mend that, and pass --resume")
+    refused(f"{TRAIN} text.txt --save-every 1", "--resume", status=1)
     obstacle.unlink()
     trains("text.txt --save-every 1 --resume")
     assert main(["inspect", LAST]) == 0
@@ -165,6 +149,6 @@ def test_a_run_that_could_not_save_is_resumed_once_mended(refused):
 def test_another_out_leaves_an_earlier_run_alone(refused):
     shutil.copytree("done", "out")
     wrap(probe()).save("out/checkpoints/step-000003")
-    refused(f"{TRAIN} text.txt --resume", "not a checkpoint of halfstep train: choose another --out")
+    refused(f"{TRAIN} text.txt --resume", "another --out")
     trains("text.txt --resume --out new", "new")
     assert losses("out") == losses("done")

@@ -1,4 +1,4 @@
-"""What a graphed function that runs eagerly advises, followed until it is replayed."""
+"""A graphed function that must run eagerly says why, and is replayed once that is mended."""
 
 import random
 from types import SimpleNamespace
@@ -67,24 +67,24 @@ def decay(taken):
     return taken / (1 + taken)
 
 
-# The advice, a script that draws it, one that follows it, and the wrapper's settings.
+# Key words, a script that draws them, the mended one, and the wrapper's settings.
 CASES = {
-    "step": ("Call opt.step() or opt.minimize() within it", steps_outside, given()),
+    "step": ("opt.step()", steps_outside, given()),
     "steps": ("Take one", steps_twice, given(), {"ema_decay": decay}),
-    "scheduler": ("Do that between the calls", *moved_between(lambda *given: given[-1].step())),
-    "edit": ("Do that between the calls", *moved_between(clamp)),
-    "member": ("Do that between the calls", *moved_between(lambda model, opt, *_: opt.check_replicas())),
-    "last_step": ("Read that after the call", *moved_between(lambda model, opt, *_: opt.last_step.loss)),
-    "item": ("until after the call", doing(lambda model, opt, loss, _: loss.item()),
+    "scheduler": ("steps a scheduler", *moved_between(lambda *given: given[-1].step())),
+    "edit": ("edits 'last.weight'", *moved_between(clamp)),
+    "member": ("calls check_replicas", *moved_between(lambda model, opt, *_: opt.check_replicas())),
+    "last_step": ("reads last_step", *moved_between(lambda model, opt, *_: opt.last_step.loss)),
+    "item": (".item()", doing(lambda model, opt, loss, _: loss.item()),
              returning(lambda loss: loss, torch.Tensor.item)),
-    "random": ("pass the numbers in as a tensor", doing(lambda *_: random.random()),
+    "random": ("random module", doing(lambda *_: random.random()),
                given(lambda x, y, _: (x, y, on_the_gpu(random.random())))),
-    "number": ("pass other values in as tensors", given(lambda x, y, number: (x, y, 1.0 + number)),
+    "number": ("as tensors", given(lambda x, y, number: (x, y, 1.0 + number)),
                given(lambda x, y, number: (x, y, on_the_gpu(1.0 + number)))),
-    "host": ("Move that to cuda", given(lambda x, y, _: (x.cpu(), y)), given()),
+    "host": ("to cuda", given(lambda x, y, _: (x.cpu(), y)), given()),
     "gradient": ("Pass plain data", given(lambda x, y, _: (x.requires_grad_(), y)), given()),
-    "object": ("Pass tensors and numbers", given(lambda x, y, _: [SimpleNamespace(x=x, y=y)]), given()),
-    "result": ("also in lists and plain dicts", returning(lambda loss: SimpleNamespace(loss=loss), vars),
+    "object": ("tensors and numbers", given(lambda x, y, _: [SimpleNamespace(x=x, y=y)]), given()),
+    "result": ("plain dicts", returning(lambda loss: SimpleNamespace(loss=loss), vars),
                returning(lambda loss: {"loss": [loss]}, dict)),
 }  # fmt: skip
 
