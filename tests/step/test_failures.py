@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import warnings
+from unittest import mock
 
 import harness
 import pytest
@@ -201,3 +202,21 @@ def dropping(stage):
 @pytest.mark.parametrize("stage", [1, 2])
 def test_wrappers_dropped_after_a_backward_leak_nothing(ranks, stage):
     ranks.run(2, dropping, stage)
+
+
+def wrapping_after_the_job_has_ended():
+    model = mlp()
+    opt = sgd(model, zero_stage=1, bucket_mb=TINY_BUCKETS)
+    with pytest.raises(torch.OutOfMemoryError):
+        opt.backward(loss(model, 0, fails="backward"))
+    del opt
+    gc.collect()
+    dist.barrier()
+    dist.destroy_process_group()
+    with mock.patch.object(dist, "all_to_all_single") as send:
+        sgd(mlp())
+    assert not send.called
+
+
+def test_a_dropped_wrapper_owes_nothing_once_its_default_group_is_gone(ranks):
+    ranks.run(2, wrapping_after_the_job_has_ended)

@@ -177,6 +177,7 @@ class _Abandoned(NamedTuple):
     progress: object  # ranks for which this is equal have begun the same rounds
     owed: list[Scatter]
     device: torch.device
+    world: weakref.ref  # the default group, with which they end
 
 
 _abandoned: dict[str, _Abandoned] = {}  # by their host group's name
@@ -195,8 +196,9 @@ class ProcessGroups:
         self.host = self._process_groups[(self.rank,)]
         self._has_nccl = len(self.everyone) > 1 and is_nccl(dist.group.WORLD)
         if len(self.everyone) > 1:
+            self._world: weakref.ref = weakref.ref(dist.group.WORLD)
             self._timeout = default_timeout(torch.device("cuda" if self._has_nccl else "cpu"))
-            # Message that the host knows go over a CPU group, where they do not queue behind the GPU.
+            # What the host knows goes over a CPU group, where it does not queue behind the GPU.
             group = self._new_group(self.everyone, "gloo" if self._has_nccl else None)
             self.host = ProcessGroup(self.everyone, self.rank, group)
 
@@ -217,18 +219,20 @@ class ProcessGroups:
 
     def open(self, wanted: Iterable[Ranks], all_to_all: set[Ranks], device: torch.device) -> None:
         """Create every process group that some rank wants, some for NCCL's all-to-all. All ranks take part in each."""
+        for name in [name for name, one in _abandoned.items() if one.world() is not (dist.group.WORLD or False)]:
+            del _abandoned[name]
         dropped_here = {(name, dropped.progress) for name, dropped in _abandoned.items()}
-        process_groups, bounded, dropped = zip(
+        all_wanted, bounded, dropped = zip(
             *self.host.gather_objects(({*wanted, self.everyone}, all_to_all, dropped_here))
         )
         for name, _ in sorted(set.intersection(*dropped)):
-            groups, _, owed, owed_on = _abandoned.pop(name)
-            with suppress(RuntimeError, ValueError):  # they may have timed out, or gone with an earlier default group
+            groups, _, owed, owed_on, _ = _abandoned.pop(name)
+            with suppress(RuntimeError):  # they may have timed out
                 for scatter in owed:
                     scatter.send_zeros(owed_on)
             _destroy(ref() for ref in groups)
         all_to_all = set.union(*bounded)
-        for ranks in sorted(set.union(*process_groups)):
+        for ranks in sorted(set.union(*all_wanted)):
             if len(ranks) > 1 and ranks not in self._opened:
                 self._opened.add(ranks)
                 channels = all_to_all_channels(len(ranks)) if ranks in all_to_all else _CHANNELS
@@ -245,7 +249,7 @@ class ProcessGroups:
         """Let a later construction destroy these groups, once every rank has dropped them."""
         if self._groups:
             _abandoned[self._groups[0].group_name] = _Abandoned(
-                [*map(weakref.ref, self._groups)], progress, owed, device
+                [*map(weakref.ref, self._groups)], progress, owed, device, self._world
             )
 
     def _new_group(self, ranks: Ranks, backend: str | None, options: Any = None) -> Any:
