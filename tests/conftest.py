@@ -1,6 +1,13 @@
+import os
+
 import pytest
 import torch
 from harness.pool import Ranks
+
+# With more ranks than cores, gloo's thread preempts the one that holds its lock, and then spins. Under this policy,
+# which ranks inherit, a thread that wakes preempts nothing: jobs on ranks take a third less time.
+if hasattr(os, "SCHED_BATCH"):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 @pytest.fixture(scope="session")
