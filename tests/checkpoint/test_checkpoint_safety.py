@@ -140,7 +140,12 @@ def in_the_background(path):
     model, opt = wrapped(steps=1, precision="fp32")
     extra, release = {"position": torch.tensor(1)}, threading.Event()
     expected = masters(opt, model)
-    with before_each_file_operation(lambda operation: operation != "open" or release.wait(30)):
+
+    def hold_back(operation):
+        if operation == "open" and threading.current_thread() is not threading.main_thread():
+            assert release.wait(30)
+
+    with before_each_file_operation(hold_back):
         future = opt.save(path / "first", extra=extra, wait=False)
         opt.minimize(loss_at(model, 1))
         extra["position"] += 1

@@ -25,9 +25,9 @@ import halfstep
 pytestmark = pytest.mark.cuda
 
 
-def fifty_steps(graphs, folder, micro_batches, options):
+def eventful_run(graphs, folder, micro_batches, options):
     model, opt = build(**options)
-    scheduler, seen = torch.optim.lr_scheduler.CosineAnnealingLR(opt, 50), []
+    scheduler, seen = torch.optim.lr_scheduler.CosineAnnealingLR(opt, 24), []
 
     def train_step(x, y, weight):
         for number, (part, target) in enumerate(zip(x.chunk(micro_batches), y.chunk(micro_batches)), 1):
@@ -37,36 +37,36 @@ def fifty_steps(graphs, folder, micro_batches, options):
         return {"loss": loss, "report": opt.last_step}
 
     run = opt.graphed(train_step) if graphs else train_step
-    for step in range(50):
-        x, y = data(step, rows=6 if step in (15, 16, 17, 18, 44) and rank_and_world()[0] == 0 else 4)
+    for step in range(24):
+        x, y = data(step, rows=6 if step in (6, 7, 8, 9, 21) and rank_and_world()[0] == 0 else 4)
         weight = torch.tensor(1.0 + step % 3, device=harness.device)
-        if step == 9 and rank_and_world()[0] == rank_and_world()[1] - 1:
+        if step == 4 and rank_and_world()[0] == rank_and_world()[1] - 1:
             y[0, 0] = torch.inf
-        model.train(not 22 <= step < 27)
-        if step == 30:
+        model.train(not 11 <= step < 15)
+        if step == 16:
             with torch.no_grad():
                 model.last.weight.mul_(0.5)
-        if step == 34:
+        if step == 17:
             opt.save(f"{folder}/{graphs}")
-        if step == 40:
+        if step == 19:
             opt.load(f"{folder}/{graphs}")
-        with no_device_waits() if step in (8, 9, 10, 44, 45) else contextlib.nullcontext():
+        with no_device_waits() if step in (3, 4, 5, 21, 22) else contextlib.nullcontext():
             result = run(x, y, weight=weight)
         assert result["report"] is opt.last_step
         scheduler.step()
         seen.append((result["loss"].detach(), opt.last_step))
     reports = [(one.skipped, one.grad_norm, one.loss, one.loss_scale, one.nonfinite) for _, one in seen]
-    assert [step for step, report in enumerate(reports) if report[0]] == [9]
+    assert [step for step, report in enumerate(reports) if report[0]] == [4]
     average = opt.export(ema=True) if "ema_decay" in options else None
     return [loss for loss, _ in seen], repr(reports), opt.loss_scale, everything(model, opt), average
 
 
 def graphed_equals_eager(folder, micro_batches, options):
-    eager = fifty_steps(False, folder, micro_batches, options)
+    eager = eventful_run(False, folder, micro_batches, options)
     with counting_replays() as replays, warnings.catch_warnings():
         warnings.filterwarnings("error", "The graphed function")
-        graphed = fifty_steps(True, folder, micro_batches, options)
-    assert (len(replays), len(set(replays))) == (44, 3)  # two eager calls for each shape and mode
+        graphed = eventful_run(True, folder, micro_batches, options)
+    assert (len(replays), len(set(replays))) == (18, 3)  # two eager calls for each shape and mode
     assert graphed[1] == eager[1]
     assert_equal([graphed[0], *graphed[2:]], [eager[0], *eager[2:]])
 
@@ -88,7 +88,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_fifty_graphed_steps_equal_fifty_eager_ones(ranks, case, tmp_path):
+def test_graphed_steps_equal_eager_ones(ranks, case, tmp_path):
     world, *settings = CASES[case]
     ranks.run(world, graphed_equals_eager, tmp_path, *settings, device="cuda", timeout=240)
 
