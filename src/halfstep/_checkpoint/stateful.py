@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.reference import weight_of
+from .._kernels.rules import MOMENTUM
 from .._optim.kept import EMA, MASTER, NOTHING, Extent, Kept, share_of
 from .._optim.own_format import check_own_state_dicts, has_own_format, load_own_state_dicts
 from .._optim.state import is_elementwise
@@ -268,9 +269,7 @@ def load_stock_state_dict(store: Store, given: Any) -> None:
         expected = None
         for tensor, key in zip(live["params"], _in_order(known, live, group)):
             if param := plan.trained.get(id(tensor)):
-                own = {
-                    k: value for k, value in state.get(key, {}).items() if value is not None or k != "momentum_buffer"
-                }
+                own = {k: value for k, value in state.get(key, {}).items() if value is not None or k != MOMENTUM}
                 by_element = store.state(param).by_element
                 if own and by_element and expected is None:
                     expected = store.state(param).expected(live | group)
@@ -327,7 +326,7 @@ def _stock_value(param: Param, key: str, value: Any, elementwise: bool, by_eleme
     for shape, offset in ((param.shape, param.role.offset), (param.role.shape, (0,) * len(param.shape))):
         if is_elementwise(key, local, shape):
             return Regions(param.role.shape, local.dtype, [ShardRegion(offset, local.to_dense())])
-    whole_only = by_element or key == "momentum_buffer" or is_dtensor(value)
+    whole_only = by_element or key == MOMENTUM or is_dtensor(value)
     if isinstance(local, Tensor) and (elementwise or (whole_only and local.numel() > 1)):
         raise ValueError(
             f"The state dict is of another model: {key!r} has shape {tuple(local.shape)} for {param.name!r}, "

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from .._kernels.decision import ADAM_OPTIONS, SGD_OPTIONS, Outcome, Slots
-from .._kernels.interface import Action, Adam, Operand, Segments, Sgd, Weights
+from .._kernels.decision import Outcome, Slots
+from .._kernels.interface import Adam, Operand, Segments, Weights
 from .._plan.flat_buffer import FlatBuffer
+from .._plan.optimizers import FUSED
 from .._store.store import Store
 from .._utils.uploads import upload
 from .rule import Order, Writers
@@ -21,7 +22,8 @@ class FusedRule:
         self.description = f"{type(optimizer).__name__}, fused"
         self.modes: Mapping[str, Callable[[], Writers]] = {}
         self._store, self._groups, device = store, list(optimizer.param_groups), store.plan.device
-        self._action, columns = (Action.SGD, Sgd) if isinstance(optimizer, torch.optim.SGD) else (Action.ADAM, Adam)
+        self._rule = FUSED[type(optimizer)]
+        columns = self._rule.columns
         rows = {id(group): row for row, group in enumerate(self._groups)}
         self._rows = {a: upload([rows[id(param.options)] for param in a.params], device, torch.int64) for a in flats}
         self._tables = {a: torch.zeros(len(a.params), len(columns), dtype=torch.float32, device=device) for a in flats}
@@ -49,13 +51,11 @@ class FusedRule:
         return writers
 
     def _options(self) -> list[list[Any]]:
-        if self._action == Action.SGD:
-            return [[group[key] for key in SGD_OPTIONS] for group in self._groups]
-        return [[*group["betas"], *(group[key] for key in ADAM_OPTIONS[2:])] for group in self._groups]
+        return [self._rule.options(group) for group in self._groups]
 
     def _write(self, weights: Weights, grads: Sequence[Operand], arguments: Any, segments: Segments) -> None:
         for grad in grads:  # one for each type that gradients came in
-            self._store.kernels.update(self._action, segments, weights, grad, *arguments)
+            self._store.kernels.update(self._rule.action, segments, weights, grad, *arguments)
 
 
 def _is_on_device(option: Any) -> bool:

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from .._kernels.interface import Operand, Segment
-from .._kernels.packed import pack_moments, unpack_moments
-from .._plan.flat_buffer import BufferSpec, Encoding, FlatBuffer, Param, runs
-from .._plan.optimizers import adam_state_keys, sgd_state_keys
+from .._plan.flat_buffer import BufferSpec, FlatBuffer, Param, runs
+from .._plan.optimizers import FUSED
 from .._store.buffer import Buffer, Owned, fill, fp32_run
 from .._utils.pinned import pinned_zeros
 from .._utils.regions import Regions, ShardRegion
@@ -21,7 +20,6 @@ from .._utils.tensors import HALVES, copied, is_dense
 
 # In torch.optim these are one number for a parameter, even for a parameter that is itself one number.
 _SCALAR_KEYS = ("step", "mu_product", "eta", "mu")
-_PACKED_KEYS = ("exp_avg", "exp_avg_sq")
 
 
 class State(Protocol):
@@ -48,37 +46,36 @@ class FlatState:
     step_dtype: torch.dtype | None = torch.float32
 
     def __init__(self, flat: FlatBuffer, spec: BufferSpec, optimizer: torch.optim.Optimizer) -> None:
-        self._flat, self._spec = flat, spec
-        # Not the optimizer itself, which keeps this once the wrapper is dropped.
-        self._keys = sgd_state_keys if isinstance(optimizer, torch.optim.SGD) else adam_state_keys
+        # It must not refer to the optimizer, which keeps this once the wrapper is dropped.
+        self._flat, self._spec, self._rule = flat, spec, FUSED[type(optimizer)]
         self.groups = list({id(param.options): param.options for param in flat.params}.values())
         self.counts = torch.zeros(len(flat.params), dtype=torch.float64, device=flat.specs.weights.place)
-        self._is_packed = spec.code is Encoding.PACKED
-        self._buffers: dict[str, Buffer] = {}  # the first moment's key stands for packed ones
+        self._buffers: dict[str, Buffer] = {}  # packed words lie under the first of their keys
         self.operands()
 
     def operands(self) -> list[Operand]:
         """What the groups need now: their options may have changed."""
-        keys = max(map(self._keys, self.groups), key=len)
-        return [self._buffer(key).operand for key in (keys[:1] if self._is_packed else keys)]
+        keys = max(map(self._rule.keys, self.groups), key=len)
+        return [self._buffer(key).operand for key in (keys[:1] if self._flat.packs_moments else keys)]
 
     def read(self, param: Param) -> dict[str, Any]:
-        keys, step = self.expected(param.options), float(self.counts[param.slot])
+        keys, step = self._rule.keys(param.options), float(self.counts[param.slot])
         if not (keys and step):
             return {}
         state = {key: Owned(param, torch.float32, partial(self._read_run, param, key)) for key in keys}
-        return state if "momentum_buffer" in state else {"step": torch.tensor(step, dtype=torch.float64), **state}
+        return {"step": torch.tensor(step, dtype=torch.float64), **state} if self._rule.has_step else state
 
     def write(self, param: Param, state: Mapping[str, Any]) -> None:
         state = {key: value for key, value in _as_sources(param, state).items() if value is not None}
-        given = [key for key, value in state.items() if isinstance(value, Regions)]
+        rule, given = self._rule, [key for key, value in state.items() if isinstance(value, Regions)]
         for run in runs(param.segments):
-            if self._is_packed:
-                words = pack_moments(*(fp32_run(param, run, state.get(key)) for key in _PACKED_KEYS))
-                self._buffer(_PACKED_KEYS[0]).put(param, run, words)
-            for key in () if self._is_packed else {*self._buffers, *given}:
-                self._buffer(key).put(param, run, fp32_run(param, run, state.get(key)))
-        count = state.get("step", "momentum_buffer" in state)  # the stock SGD counts nothing
+            if not self._flat.packs_moments:
+                for key in {*self._buffers, *given}:
+                    self._buffer(key).put(param, run, fp32_run(param, run, state.get(key)))
+            elif self._buffers or given:
+                words = rule.pack([fp32_run(param, run, state.get(key)) for key in rule.packed_keys])
+                self._buffer(rule.packed_keys[0]).put(param, run, words)
+        count = state.get("step", not rule.has_step and bool(given))  # without one, only the first step differs
         self.counts[param.slot].copy_(torch.as_tensor(count).reshape(()))
 
     def move(self, place: torch.device) -> None:
@@ -86,12 +83,13 @@ class FlatState:
             buffer.move(place)
 
     def expected(self, options: dict[str, Any]) -> dict[str, torch.dtype]:
-        return dict.fromkeys(self._keys(options), torch.float32)
+        return dict.fromkeys(self._rule.keys(options), torch.float32)
 
     def _read_run(self, param: Param, key: str, run: Segment) -> Tensor:
-        if self._is_packed:
-            return unpack_moments(self._buffer(_PACKED_KEYS[0]).get(param, run))[_PACKED_KEYS.index(key)]
-        return self._buffer(key).get(param, run).float()
+        if not self._flat.packs_moments:
+            return self._buffer(key).get(param, run)
+        keys = self._rule.packed_keys
+        return self._rule.unpack(self._buffer(keys[0]).get(param, run))[keys.index(key)]
 
     def _buffer(self, key: str) -> Buffer:
         if key not in self._buffers:

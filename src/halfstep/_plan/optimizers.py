@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor, optim
 
+from .._kernels.rules import AdamRule, KernelRule, SgdRule
 from .._utils.private import flatten, is_dtensor
 from .settings import one_of
 
@@ -14,7 +15,7 @@ ELEMENTWISE = (
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
 )
-FUSED = (optim.AdamW, optim.Adam, optim.SGD)
+FUSED: dict[type, KernelRule] = {optim.AdamW: AdamRule(), optim.Adam: AdamRule(), optim.SGD: SgdRule()}
 SCOPES = ("element", "parameter", "model")
 _KNOWN: dict[type, str] = {
     **dict.fromkeys(ELEMENTWISE, "element"),
@@ -77,15 +78,7 @@ def is_torchs_own(optimizer: optim.Optimizer) -> bool:
 
 def fused_state_keys(optimizer: optim.Optimizer, options: dict[str, Any]) -> tuple[str, ...]:
     """The element-wise state of a group of one of the `FUSED` classes."""
-    return sgd_state_keys(options) if isinstance(optimizer, optim.SGD) else adam_state_keys(options)
-
-
-def adam_state_keys(options: dict[str, Any]) -> tuple[str, ...]:
-    return ("exp_avg", "exp_avg_sq", "max_exp_avg_sq") if options["amsgrad"] else ("exp_avg", "exp_avg_sq")
-
-
-def sgd_state_keys(options: dict[str, Any]) -> tuple[str, ...]:
-    return ("momentum_buffer",) if options["momentum"] != 0 else ()
+    return FUSED[type(optimizer)].keys(options)
 
 
 def _needs_closure(optimizer: optim.Optimizer) -> bool:
