@@ -5,18 +5,15 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from .._kernels.interface import Segment
-from .._optim.kept import Extra
-from .._plan.flat_buffer import Param
+from .._optim.kept import EMA
 from .._plan.model import clean_name
 from .._plan.plan import Plan
-from .._store.buffer import Owned
 from .._store.store import Store
 from .._utils.private import local_part
 from .._utils.regions import Regions, Shape, ShardRegion, slabs
 from .._utils.tensors import is_dense
 from .format.index import Key
-from .groups import Group
+from .pieces import WEIGHTS, first_holders, pieces_of
 
 EXTRA_STATE = "extra state"
 
@@ -54,6 +51,12 @@ def model_contents(plan: Plan) -> dict[str, Held]:
     return contents
 
 
+def held_parameter(plan: Plan, name: str) -> Held:
+    """As it was wrapped."""
+    named, role = plan.tensors[name], plan.topology.roles[name]
+    return Held(named.kind, named.tensor, named.names, role.shape, role.offset)
+
+
 def state_dict_items(plan: Plan, clean_names: bool = True) -> Iterator[tuple[str, Any]]:
     """Through `state_dict` itself, as its hooks may rename, add and drop entries."""
     for (prefix, root), given in zip(plan.model.roots, plan.model.listed):
@@ -80,7 +83,7 @@ def load_hooked_items(plan: Plan, items: dict[str, Any]) -> None:
 def given_model(
     store: Store, contents: dict[str, Held], names_by_rank: Sequence[Iterable[str]], averaged: bool = False
 ) -> dict[Key, Any]:
-    holders = _first_holders(names_by_rank)
+    holders = first_holders(names_by_rank)
     return {
         ("model", name): _given_part(store, held, averaged)
         for name, held in contents.items()
@@ -88,47 +91,13 @@ def given_model(
     }
 
 
-def given_optimizer(store: Store, groups_by_rank: Sequence[list[Group]]) -> dict[Key, Any]:
-    """Boxes of the element-wise state. The rest of a parameter's state goes with its first element."""
-    given: dict[Key, Any] = {}
-    for param in store.plan.trained.values():
-        if store.emas:
-            given["average", param.role.name] = given_ema(store, param)
-        if segments := _given_segments(param):
-            for key, value in store.state(param).read(param).items():
-                if isinstance(value, Owned):
-                    given["optimizer", "state", param.role.name, key] = value.in_regions(segments)
-                elif segments[0].first == 0 and not any(param.role.offset):
-                    given["optimizer", "state", param.role.name, key] = value
-    for name, kept in store.kept_by_name().items():
-        given |= {state_key(name, key): value for key, value in kept.given().items()}
-    held = [{(group["position"], *group["params"]): group for group in groups} for groups in groups_by_rank]
-    for number, (members, holder) in enumerate(_first_holders(held).items()):
-        if holder == store.plan.rank:
-            given["optimizer", "param_groups", number] = held[holder][members]
-    if store.plan.rank == 0:
-        given["run",] = store.describe_run() | {"loose_state": store.loose_state()}
-    return given
-
-
-def state_key(name: str, key: Any) -> Key:
-    return (key.section, name) if isinstance(key, Extra) else ("optimizer", "state", name, key)
-
-
-def given_master(store: Store, param: Param) -> Regions:
-    return store.master(param).in_regions(_given_segments(param))
-
-
-def given_ema(store: Store, param: Param) -> Regions:
-    return store.average(param).in_regions(_given_segments(param))
-
-
 def _given_part(store: Store, held: Held, averaged: bool) -> Any:
     """This rank's regions of a tensor, or the whole of an item that regions cannot describe."""
     if held.kind == EXTRA_STATE:
         return held.item.get_extra_state()
     if param := store.plan.trained.get(id(held.item)):
-        return given_ema(store, param) if averaged else given_master(store, param)
+        key = EMA if averaged else WEIGHTS
+        return next(piece for piece in pieces_of(store, param) if piece.key == key).given()
     local = local_part(held.item).detach()
     if type(local) is not Tensor:
         raise TypeError(
@@ -136,16 +105,3 @@ def _given_part(store: Store, held: Held, averaged: bool) -> Any:
             "If it is a frozen parameter, pass trainable_only=True."
         )
     return Regions(held.shape, local.dtype, slabs(ShardRegion(held.offset, local))) if is_dense(local) else local
-
-
-def _first_holders(names_by_rank: Sequence[Iterable[Any]]) -> dict[Any, int]:
-    first: dict[Any, int] = {}
-    for rank, names in enumerate(names_by_rank):
-        for name in names:
-            first.setdefault(name, rank)
-    return first
-
-
-def _given_segments(param: Param) -> list[Segment]:
-    """Over all ranks, these hold each logical element once."""
-    return param.reduced if param.role.sharing.counts else []

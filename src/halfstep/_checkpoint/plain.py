@@ -1,7 +1,7 @@
 """The ways out to plain PyTorch: `unwrap`, and `export`, which gives whole tensors on the CPU."""
 
 from collections import ChainMap
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -19,9 +19,9 @@ from .._utils.private import like_parameter, local_part, point_at
 from .._utils.regions import Regions
 from .._utils.tensors import HALVES, copied, overflowed
 from . import background
-from .contents import Held, given_master, given_model, given_optimizer, model_contents, state_dict_items
-from .format.index import Key
+from .contents import Held, given_model, model_contents, state_dict_items
 from .groups import describe_groups
+from .pieces import given_optimizer, state_of
 from .stateful import frame, put
 
 
@@ -32,7 +32,7 @@ class Plain:
     def __init__(self, store: Store, keep_state: bool | str, on_cpu: bool) -> None:
         self._place = torch.device("cpu") if on_cpu else store.plan.device
         self._store, params = store, store.plan.trained.values()
-        own = {param: store.state(param).read(param) if keep_state is True else {} for param in params}
+        own = {param: state_of(store, param) if keep_state is True else {} for param in params}
 
         def tell() -> dict[tuple[str, int], Any]:
             """The owner of a parameter's first element tells the others what state it has."""
@@ -45,11 +45,15 @@ class Plain:
 
         told = {key: state for reply in together(store.process_groups.host, tell) for key, state in reply.items()}
         self._weights = {param: store.local(store.master(param)).to(self._place) for param in params}
-        self._states = {param: self._state(param, own[param], told.get(_key(param), own[param])) for param in params}
-        self._keep_state, self._frozen_states = (
-            keep_state,
-            dict(self._whole_frozen_states() if keep_state is True else ()),
-        )
+        self._states = {
+            param: _stock_state(store, param, own[param], told.get(_key(param), own[param]), self._local, self._place)
+            for param in params
+        }
+        self._keep_state = keep_state
+        self._frozen_states = dict(self._whole_frozen_states()) if keep_state is True else {}
+
+    def _local(self, owned: Owned) -> Tensor:
+        return like_parameter(owned.param.tensor, self._store.local(owned).to(self._place))
 
     def _whole_frozen_states(self) -> Iterator[tuple[Tensor, dict[str, Any]]]:
         plan, roles = self._store.plan, self._store.plan.topology.roles
@@ -103,34 +107,32 @@ class Plain:
         unedited = now == home.to(now.device, now.dtype)
         return torch.where(unedited, masters.to(wide), wide), {key: follow(key, value) for key, value in state.items()}
 
-    def _state(self, param: Param, own: dict[str, Any], told: dict[str, Any]) -> dict[str, Any]:
-        store, state = self._store, {}
-        for key, value in told.items():
-            if isinstance(value, Owned | Regions):
-                owned = own.get(key) or Owned.of(param, torch.empty(0, dtype=value.dtype))
-                state[key] = like_parameter(param.tensor, store.local(owned).to(self._place))
-            elif key == "step" and isinstance(value, Tensor):
-                state[key] = value.to(
-                    step_device(param.options, store.plan.device), store.state(param).step_dtype or value.dtype
-                )
-            else:
-                state[key] = own[key] if key in own and self._place == store.plan.device else copied(value, self._place)
-        return state
-
 
 def whole_state(store: Store, param: Param) -> dict[str, Any]:
     """Collective among the ranks that hold some of the parameter in this pipeline stage."""
-    holder, state = store.state(param), {}
-    own = holder.read(param)
-    knows = param.segments or not param.size  # a load brings the count of steps to owners alone
-    told = store.process_groups[param.role.sharing.stage].gather_objects(_described(own) if knows else {})
-    for key, value in next(filter(None, told), {}).items():
-        if isinstance(value, Regions):
-            state[key] = store.whole(own.get(key) or Owned.of(param, torch.empty(0, dtype=value.dtype)))
+    own = state_of(store, param)
+    told = store.process_groups[param.role.sharing.stage].gather_objects(_described(own))
+    owned = {key: value for key, value in own.items() if isinstance(value, Owned)}  # the rest is to be a copy
+    return _stock_state(store, param, owned, next(filter(None, told), {}), store.whole, store.plan.device)
+
+
+def _stock_state(
+    store: Store,
+    param: Param,
+    own: dict[str, Any],
+    told: dict[str, Any],
+    assemble: Callable[[Owned], Tensor],
+    place: torch.device,
+) -> dict[str, Any]:
+    """The state that an owner has `told` of, from every rank's `own`, as a stock optimizer keeps it."""
+    state, device = {}, store.plan.device
+    for key, value in told.items():
+        if isinstance(value, Owned | Regions):
+            state[key] = assemble(own.get(key) or Owned.of(param, torch.empty(0, dtype=value.dtype)))
         elif key == "step" and isinstance(value, Tensor):
-            state[key] = value.to(step_device(param.options, store.plan.device), holder.step_dtype or value.dtype)
+            state[key] = value.to(step_device(param.options, device), store.state(param).step_dtype or value.dtype)
         else:
-            state[key] = copied(value, store.plan.device)
+            state[key] = own[key] if key in own and place == device else copied(value, place)
     return state
 
 
@@ -213,18 +215,12 @@ def export_state(store: Store, keeps: bool) -> dict[str, Any]:
     """What `save` would write of the trained parameters, in the form of `state_dict`."""
     plan, host = store.plan, store.process_groups.host
     groups_by_rank = together(host, lambda: copied(describe_groups(plan), "cpu"))
-
-    def give() -> dict[Key, Any]:
-        masters = {("model", param.role.name): given_master(store, param) for param in plan.trained.values()}
-        return given_optimizer(store, groups_by_rank) | masters
-
-    wholes = {key: (whole, assembled) for key, whole, assembled in put_together(host, give) if keeps}
+    given = put_together(host, lambda: given_optimizer(store, groups_by_rank))
+    wholes = {key: (whole, assembled) for key, whole, assembled in given if keeps}
     if not keeps:
         return {}
     groups = [group for key, (group, _) in wholes.items() if key[:2] == ("optimizer", "param_groups")]
-    run, _ = wholes["run",]
-    result = frame(run, run.pop("loose_state"), groups, plan.topology.trained)
-    result["state"] = {name: {"rest": ((), {})} for name in plan.topology.trained}
+    result = frame(wholes["run",][0], groups, plan.topology.trained, plan.topology.trained)
     for key, (whole, assembled) in wholes.items():
         if key[0] != "run" and key[:2] != ("optimizer", "param_groups"):
             put(result, key, whole, assembled)

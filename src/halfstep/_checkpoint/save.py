@@ -19,10 +19,11 @@ from .._store.store import Store
 from .._utils.regions import Regions
 from .._utils.tensors import copied
 from . import background
-from .contents import Held, given_model, given_optimizer, hooked_items, model_contents
+from .contents import Held, given_model, hooked_items, model_contents
 from .format import values, writer
 from .format.index import Key
 from .groups import describe_groups
+from .pieces import given_optimizer
 from .state_check import refuse_differing, state_prints
 
 
@@ -72,7 +73,9 @@ def save(store: Store, path: Any, extra: Any, trainable_only: bool, wait: bool) 
         given = given_model(store, contents, [reply["model"] for reply in replies])
         earlier = {key for reply in replies[:rank] for key in reply["hooked"]}
         given |= {("hooked", key): value for key, value in hooked.items() if key not in earlier}
-        for key, found in (given | given_optimizer(store, [reply["groups"] for reply in replies])).items():
+        optimizer = given_optimizer(store, [reply["groups"] for reply in replies])
+        given |= {key: value for key, value in optimizer.items() if key[0] != "model"}  # those go by today's names
+        for key, found in given.items():
             if not isinstance(found, Regions):
                 dump = values.dump_checked if key[0] in ("model", "hooked") else values.dump
                 entries[key] = dump(found, ".".join(map(str, key)))

@@ -28,13 +28,6 @@ class Sharded(Tensor):
         self.regions, self.gives, self.weights = list(held.regions), gives, weights
         return self
 
-    def in_regions(self) -> Regions:
-        if self.weights is None:
-            return Regions(tuple(self.shape), self.dtype, self.regions)
-        merged = ShardRegion(self.weights.offset, self.weights.values.to(self.dtype, copy=True))
-        Regions(tuple(self.shape), self.dtype, self.regions).read_into(merged)
-        return Regions(tuple(self.shape), self.dtype, [merged])
-
     def __create_write_items__(self, name: str, _: Any) -> list[Any]:
         from torch.distributed.checkpoint import metadata, planner
 
@@ -49,7 +42,10 @@ class Sharded(Tensor):
         ]
 
     def __create_chunk_list__(self) -> list[Any]:
-        self.regions, self.weights = list(self.in_regions().regions), None
+        if self.weights:
+            merged = ShardRegion(self.weights.offset, self.weights.values.to(self.dtype, copy=True))
+            Regions(tuple(self.shape), self.dtype, self.regions).read_into(merged)
+            self.regions, self.weights = [merged], None
         return _chunks(self.regions)
 
     def __get_tensor_shard__(self, index: Any) -> Tensor:

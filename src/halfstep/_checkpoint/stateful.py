@@ -11,53 +11,42 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._kernels.reference import weight_of
 from .._kernels.rules import MOMENTUM
-from .._optim.kept import EMA, MASTER, NOTHING, Extent, Kept, share_of
-from .._optim.own_format import check_own_state_dicts, has_own_format, load_own_state_dicts
+from .._optim.kept import EMA, MASTER, Extra
+from .._optim.own_format import has_own_format, load_own_state_dicts
 from .._optim.state import is_elementwise
 from .._plan.flat_buffer import Param
 from .._plan.model import clean_name
-from .._plan.plan import Plan
 from .._store.buffer import Owned
 from .._store.store import Store
 from .._utils.private import is_dtensor, local_part
-from .._utils.regions import Regions, Shape, ShardRegion
-from .._utils.tensors import HALVES, copied
-from .contents import state_key
+from .._utils.regions import Regions, ShardRegion
+from .._utils.tensors import copied
+from .contents import Held, held_parameter
 from .format.index import FORMAT, Key, newer_format
-from .groups import Group, describe_groups, match_groups, set_options
+from .groups import Group, describe_groups, match_groups
+from .incoming import Incoming, another_layout
+from .pieces import WEIGHTS, Piece, describe_run, pieces
 from .sharded import Sharded
 
 # Options that torch added to its optimizers over the years, so that an older state dict lacks them.
 _LATER_OPTIONS = {"maximize", "foreach", "capturable", "differentiable", "fused", "decoupled_weight_decay"}
-_SECTIONS = {"model": "masters", EMA.section: "average", MASTER.section: "frozen_masters"}
+_SECTIONS = {WEIGHTS.section: "masters", EMA.section: "average", MASTER.section: "frozen_masters"}
 
 
 @torch.no_grad()
 def state_dict(store: Store) -> dict[str, Any]:
     """Copies, on the host."""
-    run, loose = store.describe_run(), copied(store.loose_state(), "cpu")
-    params = {param.role.name: param for param in store.plan.trained.values()}
+    plan, run = store.plan, describe_run(store)
+    params = {param.role.name: param for param in plan.trained.values()}
+    updated = {name: param for name, param in params.items() if param.segments}
     kept = store.kept_by_name()
     run["with_state"] = [*(params if store.counters.steps else ()), *(name for name in kept if kept[name].state)]
-    result = frame(run, loose, copied(describe_groups(store.plan), "cpu"), params)
-    expected: dict[int, dict[str, torch.dtype]] = {}  # by id of a group
-    for name, param in params.items():
-        result["masters"][name] = _offered(store.master(param), store.view(param))
-        if store.emas:
-            result.setdefault("average", {})[name] = _offered(store.average(param))
-        if param.segments:
-            result["state"][name] = _state_of(store, param, expected)
-    for name, one in kept.items():
-        for key, value in one.values.items():
-            has_regions = isinstance(value, Regions)
-            put(
-                result,
-                state_key(name, key),
-                _offered_regions(value, one.gives) if has_regions else copied(value),
-                has_regions,
-            )
+    result = frame(run, copied(describe_groups(plan), "cpu"), params, updated)
+    for piece in pieces(store):
+        if not piece.param or isinstance(piece.key, Extra) or piece.name in updated:
+            put(result, piece.address, *_offered(store, piece))
+    _add_zeros(store, {param: result["state"][name] for name, param in updated.items()})
     return result
 
 
@@ -74,8 +63,9 @@ def put(state_dict: dict[str, Any], key: Key, value: Any, is_elementwise: bool) 
         rest[key[3]] = value
 
 
-def frame(run: dict[str, Any], loose: dict[str, Any], groups: list[Group], trained: Iterable[str]) -> dict[str, Any]:
+def frame(run: dict[str, Any], groups: list[Group], trained: Iterable[str], updated: Iterable[str]) -> dict[str, Any]:
     """A state dict that still lacks the parameters' masters and state."""
+    loose = copied(run.pop("loose_state"), "cpu")
     group_of = {name: (group | {"params": [name]},) for group in groups for name in group["params"]}
     return {
         "halfstep": (FORMAT, run, loose),
@@ -86,45 +76,45 @@ def frame(run: dict[str, Any], loose: dict[str, Any], groups: list[Group], train
         # A checkpoint keeps only one pipeline stage's "param_groups".
         "group_of": {name: group_of[name] for name in trained},
         "masters": {},
-        "state": {},
+        "state": {name: {"rest": ((), {})} for name in updated},
     }
 
 
-def _state_of(store: Store, param: Param, expected: dict[int, dict[str, torch.dtype]]) -> dict[str, Any]:
-    """Element-wise tensors, and under "rest" the keys of those that are in use and all other values."""
-    holder = store.state(param)
-    state = holder.read(param)
-    owned = {key: value for key, value in state.items() if isinstance(value, Owned)}
-    rest = copied({key: value for key, value in state.items() if key not in owned}, "cpu")
-    if not holder.by_element:
-        return {"rest": ((), rest | {key: _local_copy(value).values for key, value in owned.items()})}
-    offered: dict[str, Any] = {"rest": (tuple(owned), rest)}
-    if not state:
-        if id(param.options) not in expected:
-            expected[id(param.options)] = holder.expected(param.options)
-        for key, dtype in expected[id(param.options)].items():
-            owned[key] = Owned.of(param, torch.zeros(param.owned_size, dtype=dtype, device="cpu"))
-    return offered | {key: _offered(value) for key, value in owned.items()}
+def _offered(store: Store, piece: Piece) -> tuple[Any, bool]:
+    """A copy of its value, and whether that can be resharded."""
+    value = piece.value
+    if isinstance(value, Regions):
+        if not value.covers((0,) * len(value.shape), value.shape):
+            return Sharded(value.copied(), piece.gives), True
+        value.read_into(whole := value.whole("cpu"))
+        return whole.values, True
+    if not isinstance(value, Owned):
+        return copied(value, "cpu"), False
+    if not (isinstance(piece.key, Extra) or store.state(value.param).by_element):
+        return _local_copy(value).values, False
+    return _offered_owned(value, store.view(value.param) if piece.key == WEIGHTS else None), True
 
 
-def _offered(owned: Owned, weights: Tensor | None = None) -> Tensor:
+def _offered_owned(owned: Owned, weights: Tensor | None = None) -> Tensor:
     param = owned.param
     if param.flat.family.sharded:
         others = None if weights is None else ShardRegion(param.role.offset, weights.to("cpu", copy=True))
         return Sharded(owned.in_regions(param.segments).copied(), param.role.sharing.counts, others)
     local = _local_copy(owned)
-    return (
-        local.values
-        if param.shape == param.role.shape
-        else Sharded(Regions(param.role.shape, owned.dtype, [local]), True)
-    )
+    if param.shape == param.role.shape:
+        return local.values
+    return Sharded(Regions(param.role.shape, owned.dtype, [local]), True)
 
 
-def _offered_regions(in_regions: Regions, gives: bool) -> Tensor:
-    if not in_regions.covers((0,) * len(in_regions.shape), in_regions.shape):
-        return Sharded(in_regions.copied(), gives)
-    in_regions.read_into(whole := in_regions.whole("cpu"))
-    return whole.values
+def _add_zeros(store: Store, states: Mapping[Param, dict[str, Any]]) -> None:
+    """For the element-wise state that parameters without any will get."""
+    expected: dict[int, dict[str, torch.dtype]] = {}  # by id of a group
+    for param, state in states.items():
+        if store.state(param).by_element and not any(state["rest"]):
+            if id(param.options) not in expected:
+                expected[id(param.options)] = store.state(param).expected(param.options)
+            for key, dtype in expected[id(param.options)].items():
+                state[key] = _offered_owned(Owned.of(param, torch.zeros(param.owned_size, dtype=dtype, device="cpu")))
 
 
 def _local_copy(owned: Owned) -> ShardRegion:
@@ -145,7 +135,7 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
     known = {*given["masters"], *(name for group in given["param_groups"] for name in group["params"])}
     if differing := sorted(params.keys() - known or given["masters"].keys() - plan.topology.tensors):
         raise ValueError(f"The state dict is of another model: only one of the two trains {differing[0]!r}.")
-    check_own_state_dicts(plan, run.get("own_state", {}))
+    incoming = Incoming(store, "The state dict", run, alone=True)
     groups = [
         {
             "class": group["_origin"][0],
@@ -156,44 +146,27 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
         for group in given["param_groups"]
     ]
     options = match_groups(plan, groups + [group for (group,) in given["group_of"].values()], {})
-    masters = {param: given["masters"][name] for name, param in params.items() if name in given["masters"]}
-    states, kept = {}, {}
-    for name, param in params.items():
-        if param in masters:
-            _in_regions(name, param.role.shape, masters[param], _extents(param), (param.role.offset, param.shape))
-        if param.segments:
-            if param in masters and name not in given["state"]:
-                raise _another_layout(name)
-            states[param] = _saved_state(given, name, param.role.shape, _extents(param))
-    frozen = {name: _frozen_part(plan, name, given["masters"][name]) for name in given["masters"].keys() & plan.frozen}
-    for name, tensor in plan.frozen.items():
-        role, share = plan.topology.roles[name], [share_of(plan, name)]
-        if role.name in run.get("with_state", ()) and not (role.name in given["state"] or name in frozen):
-            raise ValueError(
-                f"{name!r} was saved with optimizer state, which torch.distributed.checkpoint does not read while it "
-                "is frozen. Wrap it unfrozen and freeze it after the load, or use opt.save and opt.load."
-            )
-        if (state := _saved_state(given, role.name, role.shape, share)) or name in frozen:
-            if name in frozen and tensor.dtype in HALVES:
-                state[MASTER] = Regions(role.shape, torch.float32, [ShardRegion(role.offset, frozen[name])])
-            kept[tensor] = Kept.of_frozen(plan, name, state)
-
-    set_options(plan, options)
-    for name, values in frozen.items():
-        weight = local_part(plan.frozen[name])
-        weight.copy_(weight_of(values.float(), weight.dtype) if weight.dtype in HALVES else values)
-    store.kept = kept
-    store.counters.restore(run)
-    store.set_loose_state(loose)
-    for param, master in masters.items():
-        local = ShardRegion(param.role.offset, torch.empty_like(store.view(param), dtype=torch.float32))
-        _in_regions(param.name, param.role.shape, master, []).read_into(local)
-        store.masters[param.flat].assign(param, local.values)
-    store.set_states(states)
-    store.load_own_state(run)
+    for name in [*(param.name for param in params.values()), *plan.frozen]:
+        held, saved_name = held_parameter(plan, name), plan.topology.roles[name].name
+        master, param = given["masters"].get(saved_name), params.get(saved_name)
+        if master is not None:
+            others = master.weights if isinstance(master, Sharded) else None
+            incoming.add_weights(held, _in_regions(master, torch.float32), others)
+        if param and not param.segments:
+            continue
+        if saved_name not in given["state"]:
+            if param and master is not None:
+                raise another_layout(saved_name)
+            if not param and master is None and saved_name in run.get("with_state", ()):
+                raise ValueError(
+                    f"{name!r} was saved with optimizer state, which torch.distributed.checkpoint does not read while "
+                    "it is frozen. Wrap it unfrozen and freeze it after the load, or use opt.save and opt.load."
+                )
+        incoming.add_state(held, _saved_state(given, saved_name), was_trained=master is not None)
+    incoming.write(options, loose)
 
 
-def _saved_state(given: Mapping[str, Any], name: str, shape: Shape, extents: list[Extent]) -> dict[Any, Any]:
+def _saved_state(given: Mapping[str, Any], name: str) -> dict[Any, Any]:
     """With the average, and a master that was kept beside a frozen weight."""
     state = given["state"].get(name, {"rest": ((), {})})
     keys, rest = state["rest"]
@@ -206,40 +179,12 @@ def _saved_state(given: Mapping[str, Any], name: str, shape: Shape, extents: lis
     for extra in (MASTER, EMA) if given["halfstep"][1].get("averaged") else (MASTER,):
         if name in (section := given.get(_SECTIONS[extra.section], ())):
             tensors[extra] = section[name]
-    return rest | {key: _in_regions(name, shape, value, extents) for key, value in tensors.items()}
+    return rest | {key: _in_regions(value, value.dtype) for key, value in tensors.items()}
 
 
-def _extents(param: Param) -> list[Extent]:
-    return [place[1:] for run in param.segments for place in param.places(run)]
-
-
-def _frozen_part(plan: Plan, name: str, master: Tensor) -> Tensor:
-    """Of a weight that was trained when the state dict was made."""
-    role, shape = plan.topology.roles[name], tuple(local_part(plan.frozen[name]).shape)
-    part = ShardRegion(role.offset, torch.empty(shape, dtype=master.dtype, device="cpu"))
-    _in_regions(name, role.shape, master, [], (role.offset, shape)).read_into(part)
-    return part.values
-
-
-def _in_regions(name: str, shape: Shape, value: Tensor, exact: list[Extent], *as_weights: Extent) -> Regions:
-    """Check that `value` holds what this rank needs. Of masters, the weights will do in some regions."""
-    if tuple(value.shape) != shape:
-        raise ValueError(
-            f"The state dict is of another model: it has shape {tuple(value.shape)} for {name!r}, not {shape}."
-        )
-    if not isinstance(value, Sharded):
-        return Regions(shape, value.dtype, [ShardRegion((0,) * value.ndim, value)])
-    own, in_regions = Regions(shape, value.dtype, value.regions), value.in_regions()
-    if not (all(own.covers(*extent) for extent in exact) and all(in_regions.covers(*extent) for extent in as_weights)):
-        raise _another_layout(name)
-    return in_regions
-
-
-def _another_layout(name: str) -> ValueError:
-    return ValueError(
-        f"The state dict lacks this rank's part of {name!r}: it comes from another rank or layout. Move state with "
-        "opt.save and opt.load, or through torch.distributed.checkpoint."
-    )
+def _in_regions(value: Tensor, dtype: torch.dtype) -> Regions:
+    regions = value.regions if isinstance(value, Sharded) else [ShardRegion((0,) * value.ndim, value)]
+    return Regions(tuple(value.shape), dtype, regions)
 
 
 @torch.inference_mode(False)
@@ -261,7 +206,8 @@ def load_stock_state_dict(store: Store, given: Any) -> None:
         )
     owners = [optimizer for optimizer in plan.optimizers.stock for _ in optimizer.param_groups]
     known = {name: id(named.tensor) for named in plan.tensors.values() for name in named.names}
-    states, frozen, names = {}, {}, {id(tensor): name for name, tensor in plan.frozen.items()}
+    frozen = {id(tensor): name for name, tensor in plan.frozen.items()}
+    incoming = Incoming(store, "The state dict", None, alone=True)
     for live, optimizer, (group, state) in zip(plan.optimizers.groups, owners, saved):
         foreign = sorted(optimizer.defaults.keys() - group.keys() - _LATER_OPTIONS)
         if isinstance(optimizer, torch.optim.AdamW) and not group.get("decoupled_weight_decay", True):
@@ -275,38 +221,30 @@ def load_stock_state_dict(store: Store, given: Any) -> None:
                     expected = store.state(param).expected(live | group)
                 wanted = expected if own and expected else {}
                 foreign += sorted(wanted.keys() - own.keys())
-                states[param] = {k: _stock_value(param, k, value, k in wanted, by_element) for k, value in own.items()}
+                own = {k: _stock_value(param, k, value, k in wanted, by_element) for k, value in own.items()}
+                incoming.add_state(held_parameter(plan, param.name), own)
             else:
-                frozen[tensor] = _frozen_stock_state(plan, names[id(tensor)], state.get(key, {}))
+                held = held_parameter(plan, frozen[id(tensor)])
+                incoming.add_state(held, {k: _boxed_if_whole(held, k, v) for k, v in state.get(key, {}).items()})
         if foreign:
             name = type(optimizer).__name__
             raise ValueError(f"The state dict is of another optimizer class than {name}: it lacks {foreign[0]!r}.")
 
-    set_options(plan, [group for group, _ in saved])
     loose = {}
     for optimizer, one in zip(plan.optimizers.stock, given):
         keys = {key for group in one["param_groups"] for key in group["params"]}
         loose[type(optimizer).__name__] = {key: value for key, value in one["state"].items() if key not in keys}
-    store.set_loose_state(loose)
-    for param, state in states.items():
-        store.state(param).write(param, state if param.segments else {})
-    for tensor, state in frozen.items():
-        beside = store.kept.pop(tensor, NOTHING).without_state().values
-        store.kept |= {tensor: Kept.of_frozen(plan, names[id(tensor)], state | beside)} if state or beside else {}
+    incoming.write([group for group, _ in saved], loose)
     for position, one in enumerate(given) if len(given) == len(plan.optimizers.stock) else ():
         if has_own_format(plan, position):
             load_own_state_dicts(plan, position, [one])
     store.counters.loaded_alone = True
 
 
-def _frozen_stock_state(plan: Plan, name: str, state: Mapping[str, Any]) -> dict[str, Any]:
-    """What comes for the whole of a split tensor is boxed."""
-    shape = plan.topology.roles[name].shape
-    is_whole = {key: is_elementwise(key, local_part(value), shape) for key, value in state.items()}
-    return {
-        key: _in_regions(name, shape, local_part(value).to_dense(), []) if is_whole[key] else value
-        for key, value in state.items()
-    }
+def _boxed_if_whole(held: Held, key: str, value: Any) -> Any:
+    """A frozen parameter's state may come for the whole of a split tensor."""
+    local = local_part(value)
+    return _in_regions(local.to_dense(), local.dtype) if is_elementwise(key, local, held.shape) else value
 
 
 def _in_order(known: Mapping[str, int], live: dict[str, Any], group: Mapping[str, Any]) -> list[Any]:

@@ -17,7 +17,7 @@ from .._utils.tensors import is_dense
 from . import background
 from .contents import EXTRA_STATE, Held, model_contents
 from .format.pretrained import Saved, read_headers
-from .load import set_tensor
+from .incoming import set_weights
 from .naming import Naming
 from .save import read_path
 
@@ -35,10 +35,7 @@ def load_weights(store: Store, path: Any, finish: Callable[[], None]) -> None:
 
     def apply() -> None:
         for held, saved in items:
-            if param := store.plan.trained.get(id(held.item)):
-                store.masters[param.flat].write(param, saved)
-            else:
-                set_tensor(held, saved)
+            set_weights(store, held, saved)
 
     if unused := sorted(set.intersection(*together(store.process_groups.host, look))):
         warnings.warn(f"The model has no place for {_some(unused)} in {path}, so it is loaded without.", stacklevel=5)

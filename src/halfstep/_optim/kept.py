@@ -76,12 +76,7 @@ class Kept:
 
     def given(self) -> dict[Any, Any]:
         """This rank's part in a checkpoint."""
-        in_regions = {
-            k: replace(v, regions=v.regions if self.gives else [])
-            for k, v in self.values.items()
-            if isinstance(v, Regions)
-        }
-        return self.values | in_regions if self.tells else in_regions
+        return {key: v for key, v in self.values.items() if (self.gives if isinstance(v, Regions) else self.tells)}
 
     @property
     def nbytes(self) -> int:
@@ -115,6 +110,11 @@ class Kept:
 
 
 NOTHING = Kept({}, False, False)
+
+
+def regions_of(param: Param) -> list[Extent]:
+    """What this rank updates."""
+    return [(offset, size) for run in param.segments for _, offset, size in param.places(run)]
 
 
 def share_of(plan: Plan, name: str) -> Extent:

@@ -13,9 +13,8 @@ from .._grads.storage.interface import GradStorage
 from .._grads.storage.local import LocalGradStorage
 from .._grads.storage.shared import SharedGradStorage
 from .._optim.ema import Ema
-from .._optim.kept import EMA, MASTER, NOTHING, Kept, completed, share_of
+from .._optim.kept import EMA, MASTER, NOTHING, Kept, completed, regions_of, share_of
 from .._optim.leftover import LEFTOVERS, Leftover, LeftState
-from .._optim.own_format import load_own_state_dicts, own_state_dicts
 from .._optim.state import FlatState, State, StockState
 from .._plan.flat_buffer import FlatBuffer, Param
 from .._plan.footprint import Estimate, out_of_room, pinning_less, with_advice
@@ -25,7 +24,7 @@ from .._plan.room import device_room
 from .._precision.masters import Masters
 from .._utils.private import leaves, local_part, point_at
 from .._utils.regions import Regions, ShardRegion
-from .._utils.tensors import bytes_in, copied
+from .._utils.tensors import bytes_in
 from .buffer import Owned
 from .counters import Counters
 from .pool import Pool
@@ -97,36 +96,9 @@ class Store:
                 in_shards = len(plan.hosts) > 1 and (plan.optimizers.stage > 0 or is_split)
                 optimizer.state = LeftState(optimizer, leftover, in_shards)  # type: ignore[assignment]
 
-    def describe_run(self) -> dict[str, Any]:
-        """What belongs to no parameter."""
-        own = own_state_dicts(self.plan)
-        return self.counters.describe() | ({"own_state": own} if own else {})
-
-    def load_own_state(self, run: Mapping[str, Any]) -> None:
-        """Last of all, as an optimizer's own `load_state_dict` replaces its `state`."""
-        for position, saved in run.get("own_state", {}).items():
-            if position < len(self.plan.optimizers.stock) and self.plan.optimizers.sees_own_parameters(position):
-                load_own_state_dicts(self.plan, position, saved["dicts"])
-
     def kept_by_name(self) -> dict[str, Kept]:
         roles, tensors = self.plan.topology.roles, self.plan.tensors
         return {role.name: self.kept[p] for name, role in roles.items() if (p := tensors[name].tensor) in self.kept}
-
-    def loose_state(self) -> dict[str, dict[Any, Any]]:
-        """By class, what optimizers keep in `state` under keys that are not parameters."""
-        return {
-            type(optimizer).__name__: loose
-            for optimizer in self.plan.optimizers.stock
-            if (loose := {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)})
-        }
-
-    def set_loose_state(self, saved: Mapping[str, Mapping[Any, Any]]) -> None:
-        for optimizer in self.plan.optimizers.stock:
-            state: dict[Any, Any] = optimizer.state
-            old = {key: state.pop(key) for key in list(state) if not isinstance(key, Tensor)}
-            for key, value in saved.get(type(optimizer).__name__, {}).items():
-                is_number = isinstance(value, Tensor) and not value.ndim  # on the host, it works with any device
-                state[key] = copied(value, getattr(old.get(key), "device", None if is_number else self.plan.device))
 
     def whole(self, owned: Owned) -> Tensor:
         """The whole tensor. Collective among the ranks that hold some of it in this pipeline stage."""
@@ -195,13 +167,13 @@ class Store:
         kept, self.kept = self.kept_by_name(), {}
         params = {param.role.name: param for flat in plan.flats[len(plan.earlier) :] for param in flat.params}
         frozen = {roles[name].name: name for name in plan.frozen}
-        wanted = {name: [at[1:] for run in p.segments for at in p.places(run)] for name, p in params.items()}
+        wanted = {name: regions_of(param) for name, param in params.items()}
         wanted |= {name: [share_of(plan, own)] for name, own in frozen.items()}
         for name, one in completed(self.process_groups.host, kept, wanted):
             if not one.fits(plan.topology.tensors[name][1]):  # it has been resized
                 continue
             if name in params:
-                self._set_state(params[name], one.values)
+                self.set_state(params[name], one.values, clears=False)
             else:
                 self.kept[plan.frozen[frozen[name]]] = Kept.of_frozen(plan, frozen[name], one.values)
         for name, tensor in plan.frozen.items():
@@ -210,18 +182,9 @@ class Store:
                 beside = self.kept.get(tensor, NOTHING).without_state().values
                 self.kept[tensor] = Kept.of_frozen(plan, name, state | beside)
 
-    def set_states(self, saved: Mapping[Param, Mapping[Any, Any]]) -> None:
-        """Of all trained parameters, once their masters are set. Without an average, one starts at the next step."""
-        for average in self.emas.values():
-            average.started = False
-        for param in self.plan.params:
-            if not any(key not in (MASTER, EMA) for key in saved.get(param, ())):
-                self.state(param).write(param, {})
-            self._set_state(param, saved.get(param, {}))
-
-    def _set_state(self, param: Param, values: Mapping[Any, Any]) -> None:
+    def set_state(self, param: Param, values: Mapping[Any, Any], clears: bool) -> None:
         """Those that are given, of its state, its average, and a master that was kept beside the weight."""
-        if state := {key: value for key, value in values.items() if key not in (MASTER, EMA)}:
+        if (state := {key: value for key, value in values.items() if key not in (MASTER, EMA)}) or clears:
             self.state(param).write(param, state)
         if MASTER in values:
             self.masters[param.flat].refine(param, values[MASTER])
