@@ -60,7 +60,7 @@ class Checks:
         with self.temporary_weights():
             with torch.no_grad():
                 for param in self._plan.trained.values():
-                    average = self._store.local(self._store.average(param))
+                    average = self._store.local(self._store.ema(param))
                     param.tensor.copy_(like_parameter(param.tensor, average))
             self._in_ema += 1
             try:

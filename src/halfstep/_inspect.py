@@ -59,7 +59,7 @@ def check_replicas(engine: Engine) -> None:
         if plan.tensors[name].is_parameter:
             mine[role.name, "", role.sharing.copies[0], 0] = checksum(local_part(plan.tensors[name].tensor))
     for param in filter(_copies_share_a_layout, plan.trained.values()):
-        average = {"average": store.average(param)} if store.emas else {}
+        average = {"average": store.ema(param)} if store.emas else {}
         owner = param.flat.position if param.flat.family.sharded else 0
         for key, value in (store.state(param).read(param) | {"master": store.master(param)} | average).items():
             pieces = map(value.read, runs(param.segments)) if isinstance(value, Owned) else [value]

@@ -55,7 +55,7 @@ def pieces_of(store: Store, param: Param) -> Iterator[Piece]:
     name = param.role.name
     yield Piece(name, param, WEIGHTS, store.master(param), True)
     if store.emas:
-        yield Piece(name, param, EMA, store.average(param), True)
+        yield Piece(name, param, EMA, store.ema(param), True)
     if param.segments or not param.size:  # a load brings the count of steps to owners alone
         gives = param.role.sharing.counts and bool(param.reduced)
         is_first = gives and param.reduced[0].first == 0 and not any(param.role.offset)

@@ -65,7 +65,7 @@ class Store:
     def master(self, param: Param) -> Owned:
         return self.masters[param.flat].read(param)
 
-    def average(self, param: Param) -> Owned:
+    def ema(self, param: Param) -> Owned:
         return self.emas[param.flat].read(param)
 
     def require_ema(self) -> None:
