@@ -18,7 +18,8 @@ whole world, so a draw must never depend on the rank, or on an answer that ranks
 | `oracle.py`   | What the manual promises, without halfstep            | what an option or a call changes   |
 | `actions.py`  | Each does one thing to the wrapper and to the oracle  | a call                             |
 | `edits.py`    | Actions that edit and cast weights, and undo that     | a route to the weights             |
-| `failures.py` | Actions in which some ranks raise or get a signal     | a place to fail                    |
+| `failures.py` | Actions in which ranks raise, skip or get a signal    | a place to fail                    |
+| `rounds.py`   | The oracle of what has been sent to other ranks       | a rule of the contract among ranks |
 | `weights.py`  | The oracle of one weight and its master               | what an edit does to a master      |
 | `formats.py`  | Bounds what packed moments and bf16 sums round away   | a narrow format                    |
 | `checks.py`   | Compares the two, and derives the tolerances          | the error that an option may cause |

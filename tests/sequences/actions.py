@@ -50,11 +50,19 @@ def draw_action(t):
 
 
 def between_steps(t):
-    return not t.oracle.window.batches
+    return not (t.oracle.window.batches or skipped(t))
+
+
+def skipped(t):
+    return bool(t.oracle.skippers)
 
 
 def has_gradients(t):
-    return any(gradients for _, _, gradients in t.oracle.window.batches) and t.oracle.divisor() > 0
+    return not skipped(t) and any(gradients for _, _, gradients in t.oracle.window.batches) and t.oracle.divisor() > 0
+
+
+def can_step(t):
+    return has_gradients(t) or skipped(t)
 
 
 def clipped(t):
@@ -73,8 +81,17 @@ def sums_stay_exact(t):
     return max(Counter(rank for rank, _, _ in t.oracle.window.batches).values(), default=0) < MAX_MICRO_BATCHES
 
 
-def nothing_shared(t):
-    return not t.oracle.window.shared
+def _holding_back(t):
+    return [] if t.rounds.unsure and t.world > 1 else [r for r in range(t.world) if r not in _senders(t)]
+
+
+def _senders(t):
+    return sorted(t.rounds.senders) if t.world > 1 else []
+
+
+def _senders_beside_others(t):
+    users = {rank for rank, _, gradients in t.oracle.window.batches if gradients}
+    return [rank for rank in _senders(t) if users - {rank}]
 
 
 def has_checkpoint(t):
@@ -85,7 +102,7 @@ def has_checkpoint(t):
 
 
 @action(24, not_clipped, sums_stay_exact)
-def backward(t):
+def backward(t, leaving_out=()):
     """At most one micro-batch on each rank. Ranks differ in what they use, in how they call and in whether they do."""
     window, stage = t.oracle.window, t.oracle.options["zero_stage"]
     weighted = window.weighted if window.batches else t.rng.random() < 0.4
@@ -93,21 +110,20 @@ def backward(t):
     if stage < 2 and t.rng.random() < 0.3:
         ranks = sorted(t.rng.sample(ranks, t.rng.randint(1, t.world)))
     sizes = (1.0, FINE) if t.oracle.options["grad_dtype"] else (1.0,)
-    usual, synced = t.rng.random() < 0.6, []
-    for rank in ranks:
+    usual, rounds = t.rng.random() < 0.6, t.rounds
+    for rank in (rank for rank in ranks if rank not in leaving_out):
         batch, sync = draw_micro_batch(t.rng, weighted, sizes), usual ^ (t.rng.random() < 0.1)
         t.oracle.backward(rank, batch)
         call = draw_call(t, plain=not weighted and bool(window.batches[-1][2]))
-        window.plain |= call is _plain
-        synced.append(sync or stage >= 2)
+        window.plain |= call is plain_call
+        rounds.backward(rank, sync)
         t.note(f"rank {rank}: {call.__name__}, sync={sync}, {batch}")
         if rank == t.rank:
             call(t.opt, t.model(batch), batch.weight, sync)
-    window.shared |= any(synced)
 
 
 def draw_call(t, plain):
-    return t.rng.choice([_with_argument, _with_context, *([_plain] if plain else [])])
+    return t.rng.choice([_with_argument, _with_context, *([plain_call] if plain else [])])
 
 
 def _with_argument(opt, loss, weight, sync):
@@ -119,13 +135,14 @@ def _with_context(opt, loss, weight, sync):
         opt.backward(loss, weight=None if weight is None else torch.tensor(weight, device=loss.device))
 
 
-def _plain(opt, loss, weight, sync):
+def plain_call(opt, loss, weight, sync):
     with contextlib.nullcontext() if sync else opt.no_sync():
         opt.scale(loss).backward()
 
 
 @action(4)
 def zero_grad(t):
+    rounds = t.rounds
     owners = {"wrapper": [t.opt], "model": [t.model], "stock": t.stocks}
     set_to_none, owners = t.choose("set_to_none", (True, False)), owners[t.choose("on", owners)]
     if not set_to_none:
@@ -135,14 +152,58 @@ def zero_grad(t):
         for owner in owners:
             owner.zero_grad()
         t.oracle.forget_gradients()
+    is_even = rounds.even
+    rounds.discard()
+    if not (is_even or skipped(t)):
+        _after_discarding_in_different_rounds(t)
 
 
-@action(3, has_gradients, nothing_shared, lambda t: not t.oracle.zeros)
-def zero_grad_on_one_rank(t):
-    rank = t.choose("rank", range(t.world))
-    if rank == t.rank:
+def _after_discarding_in_different_rounds(t):
+    """That is refused, unless the next collective call finds no gradient on any rank."""
+    if not t.rounds.unsure and t.choose("goes on", (True, False)):
+        backward(t)
+        if has_gradients(t):
+            return _refused_for_a_discard(t)
         t.opt.zero_grad()
+        t.oracle.forget_gradients()
+        t.rounds.discard()
+    t.opt.check_replicas()
+
+
+def _refused_for_a_discard(t):
+    calls = {
+        "step": t.opt.step,
+        "export": t.opt.export,
+        "grad_norms": t.opt.grad_norms,
+        "save, which is refused anyway": lambda: t.opt.save(t.directory),
+    }
+    with pytest.raises(RuntimeError, match=r"skip\(\)"):
+        calls[t.choose("refused", calls)]()
+    t.oracle.drop_step()
+    zero_grad(t)
+
+
+def _zero_grad_on(t, rank):
+    owner = t.choose("on", ("opt", "model"))
+    if rank == t.rank:
+        getattr(t, owner).zero_grad()
+
+
+@action(3, has_gradients, not_clipped, _holding_back, lambda t: not t.oracle.zeros)
+def zero_grad_on_one_rank(t):
+    _zero_grad_on(t, rank := t.choose("rank", _holding_back(t)))
     t.oracle.discard(rank)
+
+
+@action(1.5, has_gradients, _senders_beside_others)
+def discard_on_one_rank_what_it_has_sent(t):
+    rank = t.choose("rank", _senders_beside_others(t))
+    names = {name for owner, _, gradients in t.oracle.window.batches if owner == rank for name in gradients}
+    if not names or t.choose("all", (True, False)):
+        _zero_grad_on(t, rank)
+    elif (name := t.choose("of", sorted(names))) and rank == t.rank:
+        t.param(name).grad = None
+    _refused_for_a_discard(t)
 
 
 @action(3, has_gradients, lambda t: not clipped(t))
@@ -151,7 +212,8 @@ def clip(t):
     norm = t.opt.clip_grad_norm(max_norm)
     checks.take_rounded_gradients(t)
     checks.norm("clip_grad_norm", norm, t.oracle.shared_norm())
-    t.oracle.window.max_norm, t.oracle.window.shared = max_norm, True
+    t.oracle.window.max_norm = max_norm
+    t.rounds.reduce()
 
 
 @action(6, has_gradients, not_clipped, every_rank_has_gradients)
@@ -167,7 +229,7 @@ def clip_with_torch(t):
     if t.world > 1:
         dist.all_gather_object(lists, lists[0])
     assert set().union(*lists) == gradients.keys()
-    oracle.window.shared = True
+    t.rounds.unsure = True
     if any(names != lists[0] for names in lists):
         with pytest.raises(RuntimeError, match="max_grad_norm"):
             clip(params, limit)
@@ -178,7 +240,7 @@ def clip_with_torch(t):
         oracle.window.clamped = {name: gradient.clamp(-limit, limit) for name, gradient in gradients.items()}
 
 
-@action(1, lambda t: t.oracle.consumed)
+@action(1, lambda t: t.oracle.consumed and not skipped(t))
 def read_a_gradient_after_its_step(t):
     grad = t.param(t.choose("of", sorted(t.oracle.consumed))).grad
     with pytest.raises(RuntimeError, match="step"):
@@ -190,7 +252,7 @@ def full_grad(t):
     name = t.choose("of", t.oracle.trained)
     checks.take_rounded_gradients(t)
     checks.gradient(name, t.opt.full_grad(t.param(name)), t.oracle.gradients().get(name))
-    t.oracle.window.shared = True
+    t.rounds.reduce()
 
 
 @action(1, has_gradients)
@@ -199,10 +261,10 @@ def grad_norms(t):
     checks.take_rounded_gradients(t)
     for name, gradient in t.oracle.gradients().items():
         checks.norm(f"norm of {name}", norms[name], float(gradient.double().norm()))
-    t.oracle.window.shared = True
+    t.rounds.reduce()
 
 
-@action(24, has_gradients)
+@action(24, can_step)
 def step(t, context=None):
     checks.take_rounded_gradients(t)
     average = checks.average(t)
@@ -215,7 +277,7 @@ def step(t, context=None):
     checks.report(t.opt.last_step, expected)
 
 
-@action(2, lambda t: not has_gradients(t))
+@action(2, lambda t: not can_step(t))
 def idle_step(t):
     """No backward gave a gradient, or the weights add up to 0."""
     if t.oracle.zeros and t.oracle.divisor():
@@ -283,7 +345,7 @@ def parked(t):
         if refused := t.choose("refused", (*[None] * len(calls), *calls)):
             with pytest.raises(RuntimeError, match="parked"):
                 calls[refused]()
-            t.oracle.window.shared |= not between_steps(t)
+            t.rounds.unsure = True
         if t.choose("raises", (True, False)):
             raise Left
     assert all(_local(p).device.type == harness.device.type for p in t.model.parameters())
@@ -384,7 +446,7 @@ def unwrap(t, keep_state=True):
 # Calls that raise, after which the sequence goes on as if they had not been made
 
 
-@action(3, clipped)
+@action(3, clipped, lambda t: not skipped(t))
 def backward_after_clip(t):
     with pytest.raises(RuntimeError, match="clip_grad_norm"):
         t.opt.backward(t.model(draw_micro_batch(t.rng, weighted=False)), weight=1 if t.oracle.window.weighted else None)

@@ -75,7 +75,7 @@ def _within(what, actual, expected, bound):
 
 def take_rounded_gradients(t):
     """The wrapper is read only where `grad_dtype` cannot hold some partial sum."""
-    if t.oracle.options["grad_dtype"] is None:
+    if t.oracle.options["grad_dtype"] is None or t.oracle.skippers:
         return
     for name, expected in t.oracle.gradients().items():
         if name in t.oracle.window.rounded | t.oracle.window.clamped or not expected.isfinite().all():

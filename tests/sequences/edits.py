@@ -105,7 +105,7 @@ def edit_on_one_rank(t):
     saves = between_steps(t) and t.choose("save", (True, False))
     with pytest.raises(RuntimeError, match=f"{name!r} was edited differently"):
         t.opt.save(t.directory) if saves else t.opt.step()
-    t.oracle.window.shared |= not between_steps(t)
+    t.rounds.unsure = True
     route = t.choose("route", ROUTES[:3])
     if rank == t.rank:
         _write(t, {name: kept}, route)
@@ -145,7 +145,7 @@ def cast_that_stays_for_a_call(t):
     t.model.double()
     with pytest.raises(RuntimeError, match=r"'[\w.]+' changed after wrapping"):
         getattr(t.opt, t.choose("call", ("step", "export")))()
-    t.oracle.window.shared |= not between_steps(t)
+    t.rounds.unsure = True
     _cast_back(t, t.model)
 
 
@@ -166,7 +166,7 @@ def temporary_weights(t):
         if refused := t.choose("refused", (None, None, *calls)):
             with pytest.raises(RuntimeError, match="inside temporary_weights"):
                 calls[refused]()
-            t.oracle.window.shared |= not between_steps(t)
+            t.rounds.unsure = True
         keeps_gradients = t.world > 1 or between_steps(t)  # on one rank a cast rounds them, as in plain PyTorch
         if dtype := t.choose("cast", (None, None, torch.float64, torch.bfloat16 if keeps_gradients else None)):
             t.model.to(dtype)

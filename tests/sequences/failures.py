@@ -1,4 +1,4 @@
-"""Actions in which some ranks raise, or get a signal, at a random point of a forward, a backward or a step."""
+"""Actions in which some ranks raise, skip or get a signal, at a random point of a forward, a backward or a step."""
 
 import contextlib
 import itertools
@@ -8,9 +8,10 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 from sequences import actions
-from sequences.actions import action, has_checkpoint, has_gradients, not_clipped
+from sequences.actions import action, can_step, has_checkpoint, has_gradients, not_clipped, skipped, sums_stay_exact
 from sequences.model import Fault, draw_micro_batch
 
 # The function that a stock optimizer's own step() calls for each group.
@@ -44,21 +45,46 @@ def _strikes_halfway(t, batch, fault):
     return fault.place == "backward" and t.oracle.gradients_of(done).keys() - t.oracle.gradients_of(due).keys()
 
 
+def _run_batches(t, batches, faults, calls):
+    rounds = t.rounds
+    for rank, (batch, call) in enumerate(zip(batches, calls)):
+        sync, fault = t.choose(f"rank {rank}: {call.__name__}, sync", (True, False)), faults.get(rank)
+        if fault and fault.place == "backward" and call is actions.plain_call:
+            rounds.unsure = True  # it sends only if some gradient came first
+        elif not fault or fault.place == "backward":
+            rounds.backward(rank, sync)
+        if rank == t.rank:
+            with _raises_if(fault, fault and fault.error):
+                call(t.opt, t.model(batch, fault), batch.weight, sync)
+
+
+def _draw_calls(t, batches):
+    return [actions.draw_call(t, plain=each.weight is None and bool(t.oracle.gradients_of(each))) for each in batches]
+
+
+def _draw_error(t):
+    return t.choose("error", (torch.OutOfMemoryError, ValueError))
+
+
 @action(3, not_clipped)
 def fail_in_forward_or_backward(t):
-    error = t.choose("error", (torch.OutOfMemoryError, ValueError))
-    batches, faults = _draw_faults(t, ("forward", "backward", "backward"), error, alike=t.sharded)
-    for rank, batch in enumerate(batches):
-        call = actions.draw_call(t, plain=batch.weight is None and bool(t.oracle.gradients_of(batch)))
-        sync = t.choose(f"rank {rank}: {call.__name__}, sync", (True, False))
-        if rank == t.rank:
-            with _raises_if(rank in faults, error):
-                call(t.opt, t.model(batch, faults.get(rank)), batch.weight, sync)
-    halfway = all(_strikes_halfway(t, batches[rank], fault) for rank, fault in faults.items())
-    if halfway and not t.sharded and t.choose("steps", (True, False)):
+    """No rank skips, so at stage 2 every rank must get as far as to begin its round."""
+    while True:
+        batches, faults = _draw_faults(t, ("forward", "backward", "backward"), _draw_error(t), alike=t.sharded)
+        calls = _draw_calls(t, batches)
+        halfway = {rank for rank, fault in faults.items() if _strikes_halfway(t, batches[rank], fault)}
+        seen = {r for r, fault in faults.items() if fault.place == "backward" and calls[r] is not actions.plain_call}
+        if not t.sends_in_every_backward or faults.keys() == halfway | seen:
+            break
+    _run_batches(t, batches, faults, calls)
+    if t.sends_in_every_backward:
+        t.rounds.reduce()
+        t.rounds.failed |= faults.keys()
+    if faults.keys() == halfway and not (t.sharded or skipped(t)) and t.choose("steps", (True, False)):
         with pytest.raises(RuntimeError, match="failed halfway"):
             t.opt.step()
         t.oracle.discard()
+        t.oracle.end_step()
         t.oracle.consumed = set()
         if t.oracle.zeros:
             actions.zero_grad(t)
@@ -68,15 +94,85 @@ def fail_in_forward_or_backward(t):
 
 @action(1.5, not_clipped)
 def run_out_of_memory_on_the_way_into_a_step(t):
+    """At stage 3, only a closure lets some ranks fail alone."""
     by_closure = t.choose("closure", (True, False))
-    batches, faults = _draw_faults(t, ("forward", "backward") if by_closure else ("backward",), torch.OutOfMemoryError)
+    places = ("forward", "backward") if by_closure else ("backward",)
+    batches, faults = _draw_faults(t, places, torch.OutOfMemoryError, alike=t.sharded and not by_closure)
     batch, fault = batches[t.rank], faults.get(t.rank)
+    _skip_for_earlier_failures(t, [rank for rank in faults if faults[rank].place == "forward"])
     with pytest.raises(torch.OutOfMemoryError, match="pretend"):
         if by_closure:
             t.opt.step(lambda: t.opt.backward(t.model(batch, fault), weight=batch.weight))
         else:
             t.opt.minimize(t.model(batch, fault), weight=batch.weight)
+    if t.world > 1:  # the step is over
+        t.oracle.drop_step()
     actions.zero_grad(t)
+
+
+# skip()
+
+
+def _skip(t, ranks):
+    clears = t.choose("zero_grad", (None, None, None, "before", "after"))
+    t.oracle.skippers.update(ranks)
+    t.rounds.failed.difference_update(ranks)
+    if t.rank in ranks:
+        if clears == "before":
+            t.opt.zero_grad()
+        t.opt.skip()
+        if clears == "after":
+            t.model.zero_grad()
+
+
+def _skip_for_earlier_failures(t, ranks):
+    """At stage 2 a skip() stands for the last backward if that failed, so the next needs one of its own."""
+    if owing := t.rounds.failed.intersection(ranks):
+        _skip(t, owing)
+
+
+@action(3, not_clipped, sums_stay_exact)
+def skip_after_a_failure(t):
+    """At stage 3 all ranks fail alike, and some skip."""
+    batches, faults = _draw_faults(t, ("forward", "backward", "backward"), _draw_error(t), alike=t.sharded)
+    _skip_for_earlier_failures(t, faults)
+    _run_batches(t, batches, faults, _draw_calls(t, batches))
+    for rank, batch in enumerate(batches):
+        if rank not in faults or t.sharded:
+            t.oracle.backward(rank, batch)
+    _skip(t, _some_ranks(t) if t.sharded else faults)
+
+
+@action(2, not_clipped, sums_stay_exact, lambda t: not t.sharded)
+def skip_in_place_of_a_batch(t):
+    _skip_for_earlier_failures(t, ranks := _some_ranks(t))
+    actions.backward(t, leaving_out=ranks)
+    _skip(t, ranks)
+
+
+@action(1)
+def skip_beside_no_backward(t):
+    """At stage 2 it counts as one, so all ranks call it."""
+    if t.sends_in_every_backward:
+        _skip_for_earlier_failures(t, range(t.world))
+    _skip(t, range(t.world) if t.sends_in_every_backward else _some_ranks(t))
+
+
+@action(8, skipped)
+def ask_about_the_gradient_of_a_skipped_step(t):
+    """There is none. A rank that has skipped may leave the question out, and go on to the step."""
+    params = [p for p in map(t.param, t.names) if p.grad is not None]
+    calls = {
+        "clip_grad_norm": lambda: t.opt.clip_grad_norm(0.25).item(),
+        "full_grad": lambda: t.opt.full_grad(t.param(t.oracle.trained[0])),
+        "grad_norms": lambda: t.opt.grad_norms() and None,  # those of the last step
+        "clip_grad_norm_": lambda: nn.utils.clip_grad_norm_(params, 0.25).item(),
+        "clip_grad_value_": lambda: nn.utils.clip_grad_value_(params, 0.25) if params else None,  # torch needs some
+    }
+    call, by_all = calls[t.choose("call", calls)], t.choose("on every rank", (True, False))
+    if by_all or t.rank not in t.oracle.skippers:
+        assert not call()
+    actions.step(t)
 
 
 def _stock_steps(t):
@@ -134,7 +230,7 @@ def _interrupted(calls):
         signal.signal(signal.SIGINT, handler)
 
 
-@action(2, has_gradients)
+@action(2, can_step)
 def interrupt_a_step(t):
-    calls, hit = t.choose("calls", range(400)), t.rank in _some_ranks(t)
+    calls, hit = t.choose("calls", range(100 if skipped(t) else 400)), t.rank in _some_ranks(t)
     actions.step(t, _interrupted(calls) if hit else None)

@@ -10,6 +10,7 @@ from torch import nn
 
 from sequences.formats import bf16_sum_error
 from sequences.model import tied_terms
+from sequences.rounds import Rounds
 from sequences.weights import Weight, weight_of
 
 
@@ -21,7 +22,6 @@ class Window:
     max_norm: float | None = None  # from clip_grad_norm
     factor: float | None = None  # from torch's clip_grad_norm_
     plain: bool = False  # some loss went through Tensor.backward
-    shared: bool = False  # gradients may have left their ranks
     rounded: dict = field(default_factory=dict)  # averages that bf16 may have rounded, as the wrapper has them
     clamped: dict = field(default_factory=dict)  # what torch's clip_grad_value_ left
 
@@ -69,7 +69,6 @@ class Oracle:
         self.counts = [0] * world  # each rank's value of the model's buffer
         self.kept = {}  # masters of weights that no wrapper is training
         self.averages = {}  # as `checks.note_averages` left them
-        self.forget_gradients()
         self.steps, self.largest_gradient, self.largest_move = 0, 0.0, 0.0  # for the tolerances
 
     @property
@@ -87,6 +86,7 @@ class Oracle:
         for name, value in arriving.items():
             self._take(name, value)
         self.forget_gradients()
+        self.end_step()
 
     def thaw(self, name):
         """It was frozen at wrapping."""
@@ -145,6 +145,17 @@ class Oracle:
         self.window.batches.append((rank, batch, self.gradients_of(batch)))
         self.window.rounded.clear()
         self.unsure, self.consumed = self.unsure | self.consumed, set()
+
+    def end_step(self):
+        """What `zero_grad` leaves alone."""
+        self.rounds = Rounds(self.world, self.options["zero_stage"])
+        self.skippers = set()  # ranks that have called skip()
+
+    def drop_step(self):
+        """No rank takes it. Nothing says which `p.grad` are None afterwards."""
+        self.forget_gradients()
+        self.unsure = set(self.params)
+        self.end_step()
 
     def forget_gradients(self):
         self.zeros = set()  # gradients that were zeroed in place
@@ -214,7 +225,10 @@ class Oracle:
         gradients, report = self.gradients(), None
         if self.options["broadcast_buffers"]:
             self.counts = self.counts[:1] * self.world
-        if gradients:
+        if self.skippers:
+            report = Report(True, self.scale.value, set(), "requested")
+            self.drop_step()
+        elif gradients:
             self.read_masters()
             self.forget_loads()
             self.zeros, self.consumed = set(), set(gradients)
@@ -228,6 +242,7 @@ class Oracle:
                 report.loss = None if self.window.plain or not self.window.batches else self.loss()
                 self._update(gradients, self.window.max_norm or self.options["max_grad_norm"])
         self.discard()
+        self.end_step()
         return report
 
     def _update(self, gradients, max_norm):
@@ -277,6 +292,7 @@ class Oracle:
                 self.kept[name] = snapshot.masters[name].detach()
                 weight.value = weight_of(self.kept[name], weight.dtype)
         self.forget_gradients()
+        self.end_step()
 
 
 @dataclass

@@ -36,7 +36,7 @@ def play_trials(seeds, directory):
 def sequence(t):
     for _ in range(ACTIONS_PER_SEQUENCE):
         yield actions.draw_action(t)
-    yield actions.step if actions.has_gradients(t) else actions.idle_step
+    yield actions.step if actions.can_step(t) else actions.idle_step
     yield actions.unwrap
 
 

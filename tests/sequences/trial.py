@@ -56,12 +56,25 @@ class Trial(Draws):
         self.sharded = self.model.is_anchored = options["zero_stage"] == 3 and self.world > 1
         self.shards = dict(self.model.named_parameters()) if self.sharded else {}
         self.oracle.wrap(options, packed, arriving)
+        self._messages = 0
 
     def _wrapper(self, options, group_moments):
         for group, own in zip([group for stock in self.stocks for group in stock.param_groups], group_moments):
             group.pop("moments", None)
             group.update({"moments": own} if own else {})
         return halfstep.Optimizer(self.model, self.stocks if len(self.stocks) > 1 else self.stocks[0], **options)
+
+    @property
+    def rounds(self):
+        """The oracle's, told whether some collective call has been made, as many checks do."""
+        before, self._messages = self._messages, self.opt._engine.window.messenger.count
+        if self._messages != before:
+            self.oracle.rounds.meet()
+        return self.oracle.rounds
+
+    @property
+    def sends_in_every_backward(self):
+        return self.oracle.options["zero_stage"] == 2 and self.world > 1
 
     def param(self, name):
         """After a forward without a backward, a sharded model shows the weights that it has gathered."""
