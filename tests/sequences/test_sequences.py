@@ -154,3 +154,12 @@ def test_clip_grad_value_reaches_an_assigned_gradient():
     model.bias.grad = torch.ones(1)
     torch.nn.utils.clip_grad_value_(model.parameters(), 0.25)
     assert opt.full_grad(model.bias).item() == 0.25
+
+
+def test_a_step_stays_void_after_a_refused_call():
+    model = torch.nn.Linear(1, 1)
+    opt = sgd(model)
+    opt.skip()
+    with opt.temporary_weights(), pytest.raises(RuntimeError, match="inside temporary_weights"):
+        opt.step()
+    assert opt.minimize(model(torch.ones(1)).sum()).reason == "requested"

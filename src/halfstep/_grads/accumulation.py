@@ -247,7 +247,7 @@ class Accumulation:
         if not (is_skipped and message.flags[Flag.ASKING]) or message.flags[Flag.FAILED]:
             try:
                 messenger.check(message, call, error)
-            except Exception:
+            except torch.OutOfMemoryError:  # on the way into a step, which it ends
                 self.close() if is_skipped else None
                 raise
         elif Flag.ASKING not in flags:
