@@ -163,3 +163,20 @@ def test_a_step_stays_void_after_a_refused_call():
     with opt.temporary_weights(), pytest.raises(RuntimeError, match="inside temporary_weights"):
         opt.step()
     assert opt.minimize(model(torch.ones(1)).sum()).reason == "requested"
+
+
+def edited_and_skipped():
+    model = torch.nn.Linear(1, 1)
+    opt = sgd(model, precision="bf16")
+    model.load_state_dict({"bias": torch.ones(1)}, strict=False)
+    if dist.get_rank() == 0:
+        opt.skip()
+    else:
+        opt.backward(model(torch.ones(1)).sum())
+    opt.clip_grad_norm(1.0)
+    opt.step()
+    assert opt.last_step.reason == "requested"
+
+
+def test_clipping_in_a_skipped_step_after_an_edit(ranks):
+    ranks.run(2, edited_and_skipped, timeout=20)

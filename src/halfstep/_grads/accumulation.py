@@ -220,6 +220,7 @@ class Accumulation:
             self._drop_all()
             message.rows[Row.USED], message.flags[: Flag.RESIZED] = 0, 0
             message.flags[Flag.SKIPPED] = 1
+            message.rows[Row.EDITED] *= call == "step"  # a rank that has skipped compares them only there
             return message
         with self._dropping_if_corrupted():
             used = self._reducer.finish(message)
