@@ -180,3 +180,18 @@ def edited_and_skipped():
 
 def test_clipping_in_a_skipped_step_after_an_edit(ranks):
     ranks.run(2, edited_and_skipped, timeout=20)
+
+
+def discarded_alone_before_a_refused_call(directory):
+    model = torch.nn.Linear(1, 1)
+    opt = sgd(model, zero_stage=1)
+    opt.backward(model(torch.ones(1)).sum())
+    if dist.get_rank() == 0:
+        opt.zero_grad()
+    with pytest.raises(RuntimeError, match=r"skip\(\)"):
+        opt.save(directory)
+    assert opt.full_grad(model.bias) is None
+
+
+def test_another_error_does_not_hide_a_discard_on_one_rank(ranks, tmp_path):
+    ranks.run(2, discarded_alone_before_a_refused_call, tmp_path)

@@ -244,7 +244,11 @@ class Accumulation:
         message = wait()
         if (is_skipped := message.flags[Flag.SKIPPED]) and not buffer.is_void:
             reducer.void()
-        counts_agree = reducer.catch_up(message)
+        if not (reducer.catch_up(message) or is_skipped):  # first, for a script may go on after another error
+            with self._dropping_if_corrupted():
+                if message.used.any():
+                    raise Corrupted(_COUNTS_DIFFER)
+            reducer.reset()  # all ranks have given the batch up
         if not (is_skipped and message.flags[Flag.ASKING]) or message.flags[Flag.FAILED]:
             try:
                 messenger.check(message, call, error)
@@ -256,10 +260,6 @@ class Accumulation:
         with self._dropping_if_corrupted():
             if message.differs_in(Column.UNITS):
                 raise Corrupted(_UNITS_DIFFER)
-            if not (counts_agree or is_skipped):
-                if message.used.any():
-                    raise Corrupted(_COUNTS_DIFFER)
-                reducer.reset()  # all ranks have given the batch up
         return message
 
     @contextmanager
