@@ -195,3 +195,20 @@ def discarded_alone_before_a_refused_call(directory):
 
 def test_another_error_does_not_hide_a_discard_on_one_rank(ranks, tmp_path):
     ranks.run(2, discarded_alone_before_a_refused_call, tmp_path)
+
+
+def discarded_twice():
+    model = torch.nn.Linear(1, 1)
+    opt = sgd(model, zero_stage=1)
+    opt.backward(model(torch.ones(1)).sum())
+    model.zero_grad()
+    opt.export()
+    if dist.get_rank() == 0:
+        opt.backward(model(torch.ones(1)).sum())
+    model.zero_grad()
+    opt.backward(model(torch.ones(1)).sum())
+    assert opt.full_grad(model.bias).item() == 1
+
+
+def test_a_second_discard_with_nothing_sent_since_the_first_needs_no_peer(ranks):
+    ranks.run(2, discarded_twice)

@@ -47,6 +47,7 @@ class Reducer:
         self._in_backward = self._has_failed = False  # of a backward that has begun a round
         self._discards: dict[int | None, int] = {}  # by index in the job, or None for all: the last round discarded
         self._to_erase: set[Param] = set()
+        self._emptied_after = 0  # the round after which everything was last discarded
         self._completed_after = 0  # the round after which `_complete` last ran
         self._copies_summed = self._edited = False
 
@@ -174,8 +175,8 @@ class Reducer:
     def discard(self, params: Sequence[Param], everything: bool) -> None:
         """What has left is erased by its owners, which is right only if every rank discards it."""
         self._buffer.discard(params)
-        if self.rounds:
-            self.running = False
+        if self.rounds > self._emptied_after:
+            self.running, self._emptied_after = False, self.rounds if everything else self._emptied_after
             for state in (state for state in self._queue if state.open):
                 self._buffer.seal(state)
             self._to_erase.update(params)
