@@ -212,3 +212,19 @@ def discarded_twice():
 
 def test_a_second_discard_with_nothing_sent_since_the_first_needs_no_peer(ranks):
     ranks.run(2, discarded_twice)
+
+
+def failed_at_once_and_discarded(stage):
+    model = torch.nn.Linear(1, 1)
+    opt = sgd(model, zero_stage=stage)
+    with contextlib.suppress(ValueError):
+        loss = model(torch.ones(1)).sum()
+        opt.backward(loss + Fault("backward", 0, ValueError).term("cpu") if dist.get_rank() else loss)
+    model.zero_grad()
+    opt.backward(model(torch.ones(1)).sum())
+    assert opt.full_grad(model.bias).item() == 1
+
+
+@pytest.mark.parametrize("stage", [1, 2])
+def test_the_models_zero_grad_counts_after_a_backward_that_failed_before_any_gradient(ranks, stage):
+    ranks.run(2, failed_at_once_and_discarded, stage)

@@ -138,6 +138,8 @@ class Accumulation:
             param_grads.empty_batchers()
             if param_grads.writes != writes or param_grads.placeholders.changes()[1]:
                 self.losses.flags.add(Flag.SPOILED)
+            if self._reducer.rounds:
+                param_grads.mark()
             with suppress(RuntimeError):  # the first error says more
                 self._reducer.end_failed_backward(interrupted=not isinstance(error, Exception))
             raise
