@@ -228,3 +228,17 @@ def failed_at_once_and_discarded(stage):
 @pytest.mark.parametrize("stage", [1, 2])
 def test_the_models_zero_grad_counts_after_a_backward_that_failed_before_any_gradient(ranks, stage):
     ranks.run(2, failed_at_once_and_discarded, stage)
+
+
+def discarded_before_joining_a_round():
+    model = torch.nn.Linear(1, 1)
+    opt = sgd(model, zero_stage=1)
+    opt.backward(model(torch.ones(1)).sum(), sync=dist.get_rank() == 0)
+    if dist.get_rank() == 1:
+        model.zero_grad()
+    opt.export()
+    assert opt.full_grad(model.bias).item() == 0.5
+
+
+def test_a_rank_does_not_send_what_the_models_zero_grad_has_discarded(ranks):
+    ranks.run(2, discarded_before_joining_a_round)

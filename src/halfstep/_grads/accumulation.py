@@ -189,7 +189,8 @@ class Accumulation:
 
         def describe() -> Local:
             mine = check()
-            if self._reducer.rounds and running_backward() < 0:
+            may_send = self._process_groups.host.size > 1 and HELD in self.param_grads.placeholders.states
+            if (self._reducer.rounds or may_send) and running_backward() < 0:
                 self.param_grads.review()
             return mine
 
