@@ -242,3 +242,11 @@ def discarded_before_joining_a_round():
 
 def test_a_rank_does_not_send_what_the_models_zero_grad_has_discarded(ranks):
     ranks.run(2, discarded_before_joining_a_round)
+
+
+def test_torchs_clip_after_skipping_in_a_loop_without_zero_grad():
+    model = torch.nn.Linear(1, 1)
+    opt = sgd(model)
+    opt.minimize(model(torch.ones(1)).sum())
+    opt.skip()
+    assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0) == 0

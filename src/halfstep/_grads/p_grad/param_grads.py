@@ -181,7 +181,7 @@ class ParamGrads:
     def forget(self) -> None:
         """As `discard`, for a step that no rank will take. This allocates nothing."""
         self._unmark()
-        self.placeholders.hide(self.placeholders.having(HELD))
+        self.placeholders.hide([*self.placeholders.having(HELD), *self.placeholders.having(CONSUMED)])
         self._losses.forget()
         self._open()
 
