@@ -250,3 +250,12 @@ def test_torchs_clip_after_skipping_in_a_loop_without_zero_grad():
     opt.minimize(model(torch.ones(1)).sum())
     opt.skip()
     assert torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0) == 0
+
+
+@pytest.mark.parametrize("used", ["weight", "bias"])
+def test_a_loss_without_gradients_leaves_no_grad_on_an_unused_parameter(used):
+    model = torch.nn.Linear(1, 1)
+    opt = sgd(model)
+    opt.backward(torch.ones(()))
+    model.get_parameter(used).sum().backward()
+    assert [name for name, p in model.named_parameters() if p.grad is not None] == [used]

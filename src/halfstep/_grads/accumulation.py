@@ -230,6 +230,7 @@ class Accumulation:
             refuse_mixtures(message)
         if used is not None:  # here or not, so that every rank sees them being cleared
             self.param_grads.placeholders.show(compress(self._params, used.tolist()))
+            self.param_grads.drop_needless_mark()
         self.param_grads.settled = True
         return message
 

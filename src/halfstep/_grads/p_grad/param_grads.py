@@ -63,12 +63,17 @@ class ParamGrads:
     def end_backward(self) -> None:
         self.deliver_all()
         self.placeholders.hide(self.placeholders.having(CONSUMED))
+        self.drop_needless_mark()
 
     def mark(self) -> None:
         """Show some placeholder, or `model.zero_grad()` could not be seen to discard a loss's weight, or a round."""
         if HELD not in self.placeholders.states and self._params and self.placeholders.states[0] != ZEROS:
             self.placeholders.show(self._params[:1])
             self._is_marked = True
+
+    def drop_needless_mark(self) -> None:
+        if self._is_marked and self.placeholders.states.count(HELD) > 1:
+            self._unmark()
 
     def _unmark(self) -> None:
         if self._is_marked and not self._buffer.used[0]:
