@@ -85,6 +85,16 @@ def _holding_back(t):
     return [] if t.rounds.unsure and t.world > 1 else [r for r in range(t.world) if r not in _senders(t)]
 
 
+def _used_by(t, rank):
+    return {name for owner, _, gradients in t.oracle.window.batches if owner == rank for name in gradients}
+
+
+def _clearable(t):
+    """A rank sees `p.grad = None` only if it had one, and clearing its last discards its losses too."""
+    used = [_used_by(t, rank) for rank in range(t.world)]
+    return sorted(set.intersection(*used)) if min(map(len, used)) > 1 and t.rounds.even else []
+
+
 def _senders(t):
     return sorted(t.rounds.senders) if t.world > 1 else []
 
@@ -107,12 +117,14 @@ def backward(t, leaving_out=()):
     window, stage = t.oracle.window, t.oracle.options["zero_stage"]
     weighted = window.weighted if window.batches else t.rng.random() < 0.4
     ranks = range(t.world)
-    if stage < 2 and t.rng.random() < 0.3:
+    alike = stage < 2 and t.sends_together
+    if stage < 2 and not alike and t.rng.random() < 0.3:
         ranks = sorted(t.rng.sample(ranks, t.rng.randint(1, t.world)))
     sizes = (1.0, FINE) if t.oracle.options["grad_dtype"] else (1.0,)
     usual, rounds = t.rng.random() < 0.6, t.rounds
     for rank in (rank for rank in ranks if rank not in leaving_out):
         batch, sync = draw_micro_batch(t.rng, weighted, sizes), usual ^ (t.rng.random() < 0.1)
+        sync = usual or bool(leaving_out) if alike else sync
         t.oracle.backward(rank, batch)
         call = draw_call(t, plain=not weighted and bool(window.batches[-1][2]))
         window.plain |= call is plain_call
@@ -195,10 +207,17 @@ def zero_grad_on_one_rank(t):
     t.oracle.discard(rank)
 
 
+@action(3, has_gradients, not_clipped, _clearable)
+def clear_one_gradient(t):
+    t.param(name := t.choose("of", _clearable(t))).grad = None
+    t.rounds.cleared.add(name)
+    t.oracle.clear(name)
+
+
 @action(1.5, has_gradients, _senders_beside_others)
 def discard_on_one_rank_what_it_has_sent(t):
     rank = t.choose("rank", _senders_beside_others(t))
-    names = {name for owner, _, gradients in t.oracle.window.batches if owner == rank for name in gradients}
+    names = _used_by(t, rank) - t.rounds.cleared
     if not names or t.choose("all", (True, False)):
         _zero_grad_on(t, rank)
     elif (name := t.choose("of", sorted(names))) and rank == t.rank:
@@ -265,11 +284,11 @@ def grad_norms(t):
 
 
 @action(24, can_step)
-def step(t, context=None):
+def step(t, context=None, closure=None):
     checks.take_rounded_gradients(t)
     average = checks.average(t)
     with context or contextlib.nullcontext():
-        t.opt.step()
+        t.opt.step(closure)
     expected = t.oracle.step()
     checks.weights(t, expected.moved)
     checks.take_packed(t, expected.moved)

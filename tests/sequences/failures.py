@@ -49,6 +49,7 @@ def _run_batches(t, batches, faults, calls):
     rounds = t.rounds
     for rank, (batch, call) in enumerate(zip(batches, calls)):
         sync, fault = t.choose(f"rank {rank}: {call.__name__}, sync", (True, False)), faults.get(rank)
+        sync |= t.sends_together and not t.sends_in_every_backward
         if fault and fault.place == "backward" and call is actions.plain_call:
             rounds.unsure = True  # it sends only if some gradient came first
         elif not fault or fault.place == "backward":
@@ -74,7 +75,7 @@ def fail_in_forward_or_backward(t):
         calls = _draw_calls(t, batches)
         halfway = {rank for rank, fault in faults.items() if _strikes_halfway(t, batches[rank], fault)}
         seen = {r for r, fault in faults.items() if fault.place == "backward" and calls[r] is not actions.plain_call}
-        if not t.sends_in_every_backward or faults.keys() == halfway | seen:
+        if not t.sends_together or faults.keys() == halfway | seen:
             break
     _run_batches(t, batches, faults, calls)
     if t.sends_in_every_backward:
@@ -150,12 +151,16 @@ def skip_in_place_of_a_batch(t):
     _skip(t, ranks)
 
 
+@action(1, not_clipped, sums_stay_exact)
+def skip_within_a_closure(t):
+    actions.step(t, closure=lambda: (skip_after_a_failure if t.sharded else skip_in_place_of_a_batch)(t))
+
+
 @action(1)
 def skip_beside_no_backward(t):
     """At stage 2 it counts as one, so all ranks call it."""
-    if t.sends_in_every_backward:
-        _skip_for_earlier_failures(t, range(t.world))
-    _skip(t, range(t.world) if t.sends_in_every_backward else _some_ranks(t))
+    _skip_for_earlier_failures(t, range(t.world))
+    _skip(t, range(t.world) if t.sends_together else _some_ranks(t))
 
 
 @action(8, skipped)

@@ -174,6 +174,11 @@ class Oracle:
         kept = [] if rank is None else [entry for entry in self.window.batches if entry[0] != rank]
         self.window = Window(kept, plain=self.window.plain) if kept else Window()
 
+    def clear(self, name):
+        self.zeros.discard(name)
+        for gradients in (self.window.rounded, *(gradients for _, _, gradients in self.window.batches)):
+            gradients.pop(name, None)
+
     def divisor(self):
         return sum(batch.weight for _, batch, _ in self.window.batches) if self.window.weighted else self.world
 

@@ -7,6 +7,7 @@ class Rounds:
         self.senders = set()  # have sent something that is not discarded
         self.spent = False  # every rank has sent its one round, so what comes now waits
         self.unsure = False  # others may have sent too
+        self.cleared = set()  # names whose p.grad all ranks have set to None
         self.failed = set()  # their last backward began a round and failed, and their next skip() stands for it
 
     @property

@@ -259,3 +259,20 @@ def test_a_loss_without_gradients_leaves_no_grad_on_an_unused_parameter(used):
     opt.backward(torch.ones(()))
     model.get_parameter(used).sum().backward()
     assert [name for name, p in model.named_parameters() if p.grad is not None] == [used]
+
+
+def one_backward_more_on_one_rank():
+    model = torch.nn.Linear(1, 1)
+    opt, before = sgd(model, zero_stage=2), model.bias.item()
+    for _ in range(1 + dist.get_rank()):
+        opt.backward(model(torch.ones(1)).sum())
+    with pytest.raises(RuntimeError, match=r"skip\(\)"):
+        opt.step()
+    assert model.bias.item() == before
+    opt.backward(model(torch.ones(1)).sum())
+    assert opt.full_grad(model.bias).item() == 1
+
+
+def test_unequal_numbers_of_backward_calls_are_refused_at_stage_2(ranks):
+    """With more buckets than may be in flight, ranks time out instead, so no sequence draws this."""
+    ranks.run(2, one_backward_more_on_one_rank)

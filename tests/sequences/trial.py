@@ -76,6 +76,12 @@ class Trial(Draws):
     def sends_in_every_backward(self):
         return self.oracle.options["zero_stage"] == 2 and self.world > 1
 
+    @property
+    def sends_together(self):
+        """Unlike NCCL's, the harness's wait() blocks the host. So on its GPU no rank can send before the others do."""
+        is_on_gpu = harness.device.type == "cuda" and self.world > 1 and not self.sharded
+        return self.sends_in_every_backward or is_on_gpu
+
     def param(self, name):
         """After a forward without a backward, a sharded model shows the weights that it has gathered."""
         return self.shards[name] if name in self.shards else self.model.get_parameter(name)
