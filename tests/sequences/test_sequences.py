@@ -11,7 +11,7 @@ from small import sgd
 
 import halfstep
 from sequences import actions, edits, failures  # noqa: F401  (importing registers their actions)
-from sequences.model import Fault
+from sequences.model import Fault, MicroBatch, Model
 from sequences.running import jobs, play, showing_the_journal
 from sequences.trial import Trial
 
@@ -276,3 +276,17 @@ def one_backward_more_on_one_rank():
 def test_unequal_numbers_of_backward_calls_are_refused_at_stage_2(ranks):
     """With more buckets than may be in flight, ranks time out instead, so no sequence draws this."""
     ranks.run(2, one_backward_more_on_one_rank)
+
+
+def heard_of_a_peers_lack_of_memory_within_backward():
+    model = Model(0)
+    opt, batch = sgd(model, zero_stage=3), MicroBatch(0, ("matrix", "scalar"), 1.0, None, None)
+    fault = None if dist.get_rank() else Fault("backward", 0, torch.OutOfMemoryError)
+    with pytest.raises(torch.OutOfMemoryError):
+        opt.step(lambda: opt.backward(model(batch, fault)))
+    model.zero_grad()
+    assert not opt.minimize(model(batch)).skipped
+
+
+def test_a_closure_that_ran_out_of_memory_at_stage_3_does_not_spoil_the_next_step(ranks):
+    ranks.run(2, heard_of_a_peers_lack_of_memory_within_backward)

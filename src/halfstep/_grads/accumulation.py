@@ -136,7 +136,10 @@ class Accumulation:
                 self._reducer.end_backward()
         except BaseException as error:
             param_grads.empty_batchers()
-            if param_grads.writes != writes or param_grads.placeholders.changes()[1]:
+            # A peer's lack of memory may have ended the step already, and with it what this backward gave.
+            if (
+                param_grads.writes != writes and HELD in param_grads.placeholders.states
+            ) or param_grads.placeholders.changes()[1]:
                 self.losses.flags.add(Flag.SPOILED)
             if self._reducer.rounds:
                 param_grads.mark()
