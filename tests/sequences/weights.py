@@ -46,7 +46,8 @@ class Weight:
         self.reset(values)
         rows = (torch.atleast_1d(each).chunk(shards) for each in (self.value, value, self.stored, stored))
         for now, before, master, master_before in zip(*rows):
-            if values.dtype == self.dtype and torch.equal(now, before):
+            has_same_bits = torch.equal(now, before) and torch.equal(now.signbit(), before.signbit())
+            if values.dtype == self.dtype and has_same_bits:
                 master.copy_(master_before)
 
     def refine(self, kept):
