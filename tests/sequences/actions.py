@@ -245,6 +245,8 @@ def clip_with_torch(t):
     limit = t.choose("limit", (0.25, 2.0, 100.0) if by_norm else (0.125, 0.25))
     clip = nn.utils.clip_grad_norm_ if by_norm else nn.utils.clip_grad_value_
     lists = [{name for name, p in zip(t.names, params) if p.grad is not None}] * t.world
+    if t.sends_together and not t.sends_in_every_backward:
+        t.opt.check_replicas()  # sends the buckets that wait for an unused parameter
     if t.world > 1:
         dist.all_gather_object(lists, lists[0])
     assert set().union(*lists) == gradients.keys()
