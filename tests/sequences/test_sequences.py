@@ -290,3 +290,15 @@ def heard_of_a_peers_lack_of_memory_within_backward():
 
 def test_a_closure_that_ran_out_of_memory_at_stage_3_does_not_spoil_the_next_step(ranks):
     ranks.run(2, heard_of_a_peers_lack_of_memory_within_backward)
+
+
+@pytest.mark.parametrize("by_state_dict", [False, True])
+def test_an_average_that_a_skipped_step_started_survives_a_checkpoint(tmp_path, by_state_dict):
+    model = torch.nn.Linear(1, 1)
+    opt = sgd(model, ema_decay=0.5)
+    assert opt.minimize(model(torch.ones(1)).sum() * float("inf")).skipped
+    model.bias.data.add_(1)
+    before = opt.export(ema=True)["bias"].clone()
+    opt.save(tmp_path)
+    opt.load_state_dict(opt.state_dict()) if by_state_dict else opt.load(tmp_path)
+    assert torch.equal(opt.export(ema=True)["bias"], before)

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._distributed.collectives import together
-from .._optim.kept import EMA, MASTER, Extra
+from .._optim.kept import EMA, MASTER, Extra, holds_ema
 from .._store.store import Store
 from .._utils.signals import holding_signals
 from .._utils.tensors import copied
@@ -85,7 +85,7 @@ class _Loading:
         return used
 
     def _state_keys(self) -> dict[str, list[Any]]:
-        keys, extras = defaultdict(list), (MASTER, EMA) if self._run.get("averaged") else (MASTER,)
+        keys, extras = defaultdict(list), (MASTER, EMA) if holds_ema(self._run) else (MASTER,)
         for key in self._checkpoint.entries:
             if key[:2] == ("optimizer", "state"):
                 keys[key[2]].append(key[3])

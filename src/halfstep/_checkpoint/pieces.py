@@ -74,7 +74,10 @@ def describe_run(store: Store) -> dict[str, Any]:
     for optimizer in store.plan.optimizers.stock:
         if state := {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}:
             loose[type(optimizer).__name__] = state
-    return store.counters.describe() | ({"own_state": own} if own else {}) | {"loose_state": loose}
+    run = store.counters.describe() | ({"own_state": own} if own else {}) | {"loose_state": loose}
+    if not run.get("averaged") and any(ema.started for ema in store.emas.values()):
+        run["average_started"] = True  # by a step that the device then skipped
+    return run
 
 
 def given_optimizer(store: Store, groups_by_rank: Sequence[list[Group]]) -> dict[Key, Any]:

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._kernels.rules import MOMENTUM
-from .._optim.kept import EMA, MASTER, Extra
+from .._optim.kept import EMA, MASTER, Extra, holds_ema
 from .._optim.own_format import has_own_format, load_own_state_dicts
 from .._optim.state import is_elementwise
 from .._plan.flat_buffer import Param
@@ -176,7 +176,7 @@ def _saved_state(given: Mapping[str, Any], name: str) -> dict[Any, Any]:
             "for. Build it with the same options, or use opt.save and opt.load."
         )
     tensors = {key: state[key] for key in keys}
-    for extra in (MASTER, EMA) if given["halfstep"][1].get("averaged") else (MASTER,):
+    for extra in (MASTER, EMA) if holds_ema(given["halfstep"][1]) else (MASTER,):
         if name in (section := given.get(_SECTIONS[extra.section], ())):
             tensors[extra] = section[name]
     return rest | {key: _in_regions(value, value.dtype) for key, value in tensors.items()}

@@ -155,3 +155,8 @@ def completed(
         if name in wanted:
             yield name, Kept(wholes, False, False)
     yield from ((name, kept[name]) for name in wanted if name in kept and name not in scattered)
+
+
+def holds_ema(run: Mapping[str, Any]) -> bool:
+    """Whether a saved average is more than the masters that it has yet to start from."""
+    return bool(run.get("averaged") or run.get("average_started"))
