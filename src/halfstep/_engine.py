@@ -174,7 +174,7 @@ class Engine:
 
 def _is_watched(checks: Checks, step: Step) -> bool:
     """A model that differs between ranks mostly does so from the start, and a closure's error must reach them all."""
-    return step.count < 2 or checks.in_closure
+    return step.begun < 2 or checks.in_closure
 
 
 def _call_each(*functions: Callable[[], None]) -> None:

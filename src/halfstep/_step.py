@@ -39,6 +39,7 @@ class Step:
         reduce = partial(self.reduce, groups=store.plan.optimizers.groups)
         accumulation.param_grads.placeholders.access = Access(store, accumulation.param_grads, self._norms, reduce)
         self.count = 0  # of steps, taken or skipped
+        self.begun = 0  # ... and of those that all ranks have begun, which one of them may fail to finish
         self.reports = Reports(store.plan.device)
         self.reduced: Reduced | None = None  # the last one
 
@@ -82,6 +83,7 @@ class Step:
         with phase("halfstep.reduce"):
             message, commits = self._checks.settle(call, groups), call == "step"
             if commits:
+                self.begun += 1
                 self._checks.buffers.broadcast(message.flags[Flag.RESIZED])
             options = {rule: rule.options for rule in self._updater.rules if commits}
             self.reduced = self._norms.total(self._accumulation.losses, message, commits, options)

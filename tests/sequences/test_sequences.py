@@ -302,3 +302,19 @@ def test_an_average_that_a_skipped_step_started_survives_a_checkpoint(tmp_path, 
     opt.save(tmp_path)
     opt.load_state_dict(opt.state_dict()) if by_state_dict else opt.load(tmp_path)
     assert torch.equal(opt.export(ema=True)["bias"], before)
+
+
+def resumed_after_a_failed_update(directory):
+    model = torch.nn.Linear(2, 2)
+    opt = halfstep.Optimizer(model, torch.optim.RMSprop(model.parameters()), precision="fp32", zero_stage=3)
+    opt.save(directory)
+    fail = mock.patch.object(sys.modules["torch.optim.rmsprop"], "rmsprop", side_effect=torch.OutOfMemoryError)
+    with fail if dist.get_rank() else contextlib.nullcontext(), contextlib.suppress(torch.OutOfMemoryError):
+        opt.minimize(model(torch.ones(2)).sum())
+    opt.load(directory)
+    for _ in range(3):
+        assert not opt.minimize(model(torch.ones(2)).sum()).skipped
+
+
+def test_stage_3_goes_on_after_its_first_update_failed_on_one_rank(ranks, tmp_path):
+    ranks.run(2, resumed_after_a_failed_update, tmp_path, timeout=30)
