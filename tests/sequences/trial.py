@@ -67,7 +67,7 @@ class Trial(Draws):
     @property
     def rounds(self):
         """The oracle's, told whether some collective call has been made, as many checks do."""
-        before, self._messages = self._messages, self.opt._engine.window.messenger.count
+        before, self._messages = self._messages, self.opt._engine.accumulation.messenger.count
         if self._messages != before:
             self.oracle.rounds.meet()
         return self.oracle.rounds
