@@ -64,8 +64,7 @@ def load_state_dict(engine: Engine, wrapper: Optimizer, state: dict[str, Any]) -
         stateful.load_stock_state_dict(engine.store, given)
     elif engine.store.counters.scales and engine.accumulation.has_gradients():
         raise RuntimeError("load_state_dict would change the loss scale under gradients. Call zero_grad() first.")
-    else:
-        stateful.load_state_dict(engine.store, given)
+    elif stateful.load_state_dict(engine.store, given):
         engine.edits.mark_written()
     engine.after_own_code()
     run_state_dict_hooks(wrapper, "load_state_dict_post")

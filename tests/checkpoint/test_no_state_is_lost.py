@@ -11,7 +11,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from reference import assert_close, assert_equal, weights
+from reference import assert_close, assert_equal, batch, weights
 from small import NARROW, TINY_BUCKETS
 from torch import nn
 from twins import Run, adamw_of, assert_same_result, net, through_a_file
@@ -300,3 +300,35 @@ def test_ctrl_c_while_a_tensor_is_written_is_a_keyboard_interrupt(tmp_path, requ
 
         with mock.patch("halfstep._checkpoint.format.writer.crc32", crc32), pytest.raises(KeyboardInterrupt):
             run.opt.save(tmp_path)
+
+
+def resetting(**options):
+    def script(run):
+        fresh = copy.deepcopy(run.train(1).opt.state_dict())
+        run.train(2, first=1).opt.load_state_dict(fresh)
+        return run.train(2, first=3)
+
+    assert_same_result(script, **options)
+
+
+@pytest.mark.parametrize(("world", "stage"), [(0, 1), (2, 1), (2, 3)])
+def test_the_optimizers_state_dict_brings_no_weights(ranks, world, stage):
+    ranks.run(world, resetting, zero_stage=stage)
+
+
+def resuming_in_either_order(precision):
+    saving = Run(True, precision=precision, storage="master", loss_scale=8)
+    saving.opt.minimize(saving.model(batch(0)[0]).sum())
+    for model_first in (True, False):
+        run = Run(True, precision=precision, storage="master", loss_scale=8)
+        pairs, before = [(run.model, saving.model), (run.opt, saving.opt)], run.weights()
+        for target, source in pairs if model_first else pairs[::-1]:
+            target.load_state_dict(source.state_dict())
+            if target is run.opt and not model_first:
+                assert_equal(run.weights(), before)
+        assert_equal(run.weights(), saving.weights())
+
+
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_masters_come_back_whichever_state_dict_is_loaded_first(ranks, precision):
+    ranks.run(2, resuming_in_either_order, precision)

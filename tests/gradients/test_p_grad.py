@@ -177,7 +177,45 @@ def cast_and_back(run):
     run.model.double().float()
 
 
+def top_two(p):
+    flat = p.grad.view(-1)
+    kept = flat[indices := flat.abs().topk(2).indices]
+    p.grad.zero_()
+    flat[indices] = kept
+
+
+def stash(run):
+    old = [p.grad for p in run.model.parameters()]
+    for p in run.model.parameters():
+        p.grad = torch.zeros_like(p)
+    run.backward(7)
+    for p, grad in zip(run.model.parameters(), old):
+        p.grad += 0.1 * grad
+
+
+def views_across_reads(run):
+    CLIPS["norm"](run)
+    views = [p.grad.view(-1) for p in run.model.parameters()]
+    run.model[0].bias.grad.zero_().sum()
+    for p, view in zip(run.model.parameters(), views):
+        view.div_(torch.linalg.vector_norm(p.grad) + 1)
+
+
+def one_factor_for_all(run):
+    factor = torch.empty(())
+    for p in run.model.parameters():
+        norm = torch.linalg.vector_norm(p.grad)
+        norm += 1
+        p.grad.mul_(torch.reciprocal(norm, out=factor))
+    CLIPS["norm"](run)
+
+
 USES = {
+    "zeroed beneath a view": each(top_two),
+    "stashed": stash,
+    "views across reads": views_across_reads,
+    "one factor for all": one_factor_for_all,
+    "clipped to nothing": lambda run: (clip_grad_norm_(run.model.parameters(), 0.0), USES["through data"](run)),
     "mask": each(lambda p: p.grad.mul_(torch.arange(p.shape[-1]) % 2)),
     "through data": each(lambda p: p.grad.data.add_(p.data, alpha=0.1)),
     "assigned data": each(lambda p: setattr(p.grad, "data", p.grad.data.sign())),
@@ -371,3 +409,15 @@ def test_a_gradient_that_lacks_the_loss_scale_cannot_be_read():
     run.loss(0).backward()
     with pytest.raises(RuntimeError, match=r"opt.backward\(loss\)"):
         run.model[0].bias.grad.sum()
+
+
+@pytest.mark.parametrize("plain", [False, True])
+def test_gradients_that_point_into_one_tensor_are_refused(plain):
+    opt, flat = sgd(model := Probe(a=(2,), b=(2,))), torch.zeros(4)
+    model.a.grad, model.b.grad = flat[:2], flat[2:]
+    backward = torch.Tensor.backward if plain else opt.backward
+    with pytest.raises(RuntimeError, match=r"'a' was pointed at a larger tensor.*zero_grad"):
+        backward(model(a=1.0, b=2.0))
+    opt.zero_grad()
+    backward(model(a=1.0, b=2.0))
+    assert torch.cat([opt.full_grad(p) for p in model.parameters()]).tolist() == [1, 1, 2, 2]

@@ -19,6 +19,8 @@ from .contents import Held
 from .format.reader import Stored
 from .groups import set_options
 
+KEEPS_WEIGHTS = "keeps_weights"  # in the run of a `state_dict()`: as in plain PyTorch, the model loads its own weights
+
 
 class Incoming:
     """Adding checks, and changes nothing. Only `write` does."""
@@ -74,7 +76,10 @@ class Incoming:
             for average in store.emas.values():
                 average.started = False  # unless one comes, it starts at the next step
         for held, saved in self._weights.values():
-            set_weights(store, held, saved, self._alone, MASTER in self._kept.get(held.item, NOTHING).values)
+            if not self._run.get(KEEPS_WEIGHTS):
+                set_weights(store, held, saved, self._alone, MASTER in self._kept.get(held.item, NOTHING).values)
+            elif param := store.plan.trained.get(id(held.item)):
+                store.masters[param.flat].offer(param, _local_masters(store, held, param, saved))
         for param, state in self._states.items():  # after the masters, which an average may start from
             store.set_state(param, state, clears=True)
         for position, own in self._run.get("own_state", {}).items():  # last, as it replaces the optimizer's `state`
@@ -98,13 +103,17 @@ def set_weights(store: Store, held: Held, saved: Any, alone: bool = False, had_m
     """Of a trained parameter, unless `alone`, only those that this rank updates. It must then send them."""
     param, local = store.plan.trained.get(id(held.item)), local_part(held.item)
     if param and alone:
-        saved.read_into(part := ShardRegion(held.offset, torch.empty_like(store.view(param), dtype=torch.float32)))
-        store.masters[param.flat].assign(param, part.values)
+        store.masters[param.flat].assign(param, _local_masters(store, held, param, saved))
     elif param:
         store.masters[param.flat].write(param, saved)
     else:
         with torch.inference_mode(local.is_inference()), torch.no_grad():
             _set_tensor(local, held.offset, saved, had_masters and _are_masters(saved, local))
+
+
+def _local_masters(store: Store, held: Held, param: Param, saved: Regions) -> Tensor:
+    saved.read_into(part := ShardRegion(held.offset, torch.empty_like(store.view(param), dtype=torch.float32)))
+    return part.values
 
 
 def _set_tensor(local: Tensor, offset: Shape, saved: Regions | Tensor, from_masters: bool) -> None:

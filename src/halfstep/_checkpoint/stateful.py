@@ -25,7 +25,7 @@ from .._utils.tensors import copied
 from .contents import Held, held_parameter
 from .format.index import FORMAT, Key, newer_format
 from .groups import Group, describe_groups, match_groups
-from .incoming import Incoming, another_layout
+from .incoming import KEEPS_WEIGHTS, Incoming, another_layout
 from .pieces import WEIGHTS, Piece, describe_run, pieces
 from .sharded import Sharded
 
@@ -37,7 +37,7 @@ _SECTIONS = {WEIGHTS.section: "masters", EMA.section: "average", MASTER.section:
 @torch.no_grad()
 def state_dict(store: Store) -> dict[str, Any]:
     """Copies, on the host."""
-    plan, run = store.plan, describe_run(store)
+    plan, run = store.plan, describe_run(store) | {KEEPS_WEIGHTS: True}
     params = {param.role.name: param for param in plan.trained.values()}
     updated = {name: param for name, param in params.items() if param.segments}
     kept = store.kept_by_name()
@@ -126,7 +126,8 @@ def _local_copy(owned: Owned) -> ShardRegion:
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
+def load_state_dict(store: Store, given: Mapping[str, Any]) -> bool:
+    """Returns whether it set the weights."""
     plan = store.plan
     if given["halfstep"][0] > FORMAT:
         raise newer_format("The state dict", given["halfstep"][0])
@@ -164,6 +165,7 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> None:
                 )
         incoming.add_state(held, _saved_state(given, saved_name), was_trained=master is not None)
     incoming.write(options, loose)
+    return not run.get(KEEPS_WEIGHTS)
 
 
 def _saved_state(given: Mapping[str, Any], name: str) -> dict[Any, Any]:

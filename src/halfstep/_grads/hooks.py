@@ -150,7 +150,7 @@ class GradHooks:
     def _admit(self, param: Param) -> None:
         param_grads = self._param_grads
         if self._placeholders.has_changed(param):
-            param_grads.review()
+            param_grads.review(before_backward=True)
         if param_grads.inside:
             return
         # A plain backward is first seen here, and must not begin its round before what was cleared is dropped.

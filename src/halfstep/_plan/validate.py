@@ -229,8 +229,9 @@ def _refuse_claimed(optimizers: Sequence[torch.optim.Optimizer], tensors: dict[s
         raise ValueError("The optimizer is already wrapped by halfstep. Keep using that wrapper, or call its unwrap().")
     if taken := [name for name, named in tensors.items() if id(named.tensor) in CLAIMED]:
         raise ValueError(
-            f"{taken[0]!r} is already wrapped by another halfstep.Optimizer. Call its unwrap() first. For "
-            "several optimizers, pass them to one wrapper as a list, or wrap separate modules."
+            f"{taken[0]!r} is already wrapped by another halfstep.Optimizer. Call its unwrap() first, which makes the "
+            "weights fp32: storage='master' narrows them again. For several optimizers, "
+            "pass them to one wrapper as a list, or wrap separate modules."
         )
 
 

@@ -101,16 +101,22 @@ class Masters:
         if self._extra is None:
             return self.assign(param, values)
         if param not in self.replaced:
-            extra = self._extra.part(param)
-            # By way of the device, whose kernels may still be writing to pinned memory.
-            runs_of_extra = [self._extra.get(param, run).to("cpu", copy=True) for run in runs(param.segments)]
-            weights = self.weights.part(param).to("cpu", copy=True)
-            self.replaced[param] = _Replaced(weights, torch.cat([extra.new_empty(0, device="cpu"), *runs_of_extra]))
+            self.replaced[param] = self._copy_aside(param)
         self.assign(param, values)
-        if values.dtype == self.weights.spec.dtype and same_bits(
-            self.weights.part(param).cpu(), self.replaced[param].weights
-        ):
-            self._bring_back(param)
+        if values.dtype == self.weights.spec.dtype and self._has_weights_of(param, self.replaced[param]):
+            self._bring_back(param, self.replaced[param])
+
+    def offer(self, param: Param, values: Tensor) -> None:
+        """Masters for the present weights, if they round to those, or else for weights that `load` may yet bring."""
+        if self._extra:
+            before = self._copy_aside(param)
+            self.assign(param, values)
+            if not self._has_weights_of(param, before):
+                self.replaced[param] = self._copy_aside(param)
+                self.weights.part(param).copy_(before.weights)
+                self._bring_back(param, before)
+            else:
+                self.replaced.pop(param, None)
 
     @contextmanager
     def undoing_loads(self) -> Iterator[None]:
@@ -119,8 +125,8 @@ class Masters:
         try:
             yield
         finally:
-            for param in self.replaced:
-                self._bring_back(param)
+            for param, replaced in self.replaced.items():
+                self._bring_back(param, replaced)
             self.replaced = outer
 
     def lend(self, buckets: Sequence[Bucket]) -> Buffer:
@@ -139,10 +145,20 @@ class Masters:
         if lent is not self.weights:
             self._kernels.update(Action.WRITE, segments, self.operands(draw), lent.operand)
 
-    def _bring_back(self, param: Param) -> None:
+    def _copy_aside(self, param: Param) -> _Replaced:
+        assert self._extra is not None
+        # By way of the device, whose kernels may still be writing to pinned memory.
+        extra = [self._extra.get(param, run).to("cpu", copy=True) for run in runs(param.segments)]
+        weights = self.weights.part(param).to("cpu", copy=True)
+        return _Replaced(weights, torch.cat([self._extra.part(param).new_empty(0, device="cpu"), *extra]))
+
+    def _has_weights_of(self, param: Param, aside: _Replaced) -> bool:
+        return same_bits(self.weights.part(param).cpu(), aside.weights)
+
+    def _bring_back(self, param: Param, aside: _Replaced) -> None:
         assert self._extra is not None
         for run in runs(param.segments):
-            self._extra.put(param, run, self.replaced[param].extra.narrow(0, run.owned, run.length))
+            self._extra.put(param, run, aside.extra.narrow(0, run.owned, run.length))
 
     def _flattened(self, param: Param, values: Tensor) -> Tensor:
         dtype = values.dtype if values.dtype == self.weights.spec.dtype else torch.float32

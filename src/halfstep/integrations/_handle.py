@@ -96,7 +96,10 @@ class Handle(torch.optim.Optimizer):
             self._unwrapped(lambda: self._stock.add_param_group(group))
 
     def state_dict(self) -> dict[str, Any]:
-        return self._whole_state("The optimizer's state_dict", everywhere=True)
+        state = self._whole_state("The optimizer's state_dict", everywhere=True)
+        if exported := state.get(STATE_KEY):  # as `Optimizer.state_dict` marks its own
+            exported["halfstep"][1]["keeps_weights"] = True
+        return state
 
     def _whole_state(self, member: str, everywhere: bool) -> dict[str, Any]:
         """Of optimizers that share a wrapper, the first carries the state of all."""

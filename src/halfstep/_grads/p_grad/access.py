@@ -11,7 +11,7 @@ from torch import Tensor
 from ..._distributed.message import TORCHS_CLIP
 from ..._plan.flat_buffer import Param
 from ..._store.store import Store
-from ..._utils.private import running_backward
+from ..._utils.private import edit_count, running_backward
 from ..norms import Norms, Reduced
 from .param_grads import ParamGrads
 from .placeholders import CONSUMED, GONE, NONE, VIEWED, ZEROED
@@ -56,8 +56,11 @@ class Access:
         self._store.require_unparked()
         self._values.require_scale()
         if placeholders.touched[param.index] == ZEROED:
-            self._param_grads.review()
+            with self._keeping_views():
+                self._param_grads.review()
         self._param_grads.batchers[param.flat].deliver()
+        if writes or outlives:
+            self._values.apply_clip(param)
         self._param_grads.has_shown_values = True
         self._param_grads.writes += writes or outlives
         values = (
@@ -70,9 +73,21 @@ class Access:
         elif writes and param not in self._values.views:
             self._param_grads.write(param, values)
 
-    def norm(self, param: Param, order: float) -> Tensor:
+    def zero(self, param: Param) -> None:
+        """Before the gradient is marked as zeroed. The user's views show the zeros, and may be written to again."""
+        values = self._values
+        if param in values.aliased and param not in values.views and values.is_stored(param):
+            values.views[param] = values.read(param, editable=True)
+        if param in values.views:
+            values.views[param].zero_()
+
+    # These three leave a gradient of which the user has a view to `values`, which keeps that view right.
+
+    def norm(self, param: Param, order: float) -> Tensor | None:
+        if self._is_viewed(param):
+            return None
         clip = self._agree(param, f"clip_grad_norm_ of order {order}", needs_norms=True)
-        if order not in clip.norms:
+        if not (norms := clip.norms.get(order)) or norms[0].is_inference() or edit_count(norms[0]):  # by the user
             clip.norms[order] = (self._norms.by_parameter(clip.reduced, order) * clip.reduced.unscale).float().unbind()
         norm, factor = clip.norms[order][param.index], self._values.clip_of(param)
         return norm if factor is None else (norm * factor).float()
@@ -87,6 +102,8 @@ class Access:
         return True
 
     def clamp(self, param: Param, low: float | None, high: float | None) -> bool:
+        if self._is_viewed(param):
+            return False
         assigned = [] if self._is_current(param) else self._placeholders.changes()[1]
         if assigned and not self._is_alone:
             raise RuntimeError(
@@ -104,19 +121,34 @@ class Access:
             self._clip.stale.add(param)
         return True
 
+    def _is_viewed(self, param: Param) -> bool:
+        return self._is_alone and param in self._values.views
+
+    @contextmanager
+    def _keeping_views(self) -> Iterator[None]:
+        """Around a review, which takes what was written to the views and lets go of them."""
+        shown = self._placeholders.shown
+        views = {
+            p: view for p, view in self._values.views.items() if self._is_alone and p.tensor.grad is shown[p.index]
+        }
+        yield
+        for param, view in views.items():
+            self._values.views[param], self._placeholders.touched[param.index] = view, VIEWED
+
     def _is_current(self, param: Param) -> bool:
         param_grads = self._param_grads
         is_same = self._clip is not None and self._clip.writes == param_grads.writes and param_grads.settled
         return is_same and not self._placeholders.has_changed(param)
 
     def _agree(self, param: Param, call: str, needs_norms: bool) -> "_Clip":
-        """Torch goes through the gradients one by one. The first meets the other ranks, and compares their lists."""
+        """Torch goes through the gradients one by one. The first reaches the other ranks, and compares their lists."""
         if not self._store.plan.topology.same_names:
             raise RuntimeError(_IN_PARTS)
         if not (self._clip and self._is_current(param)) or (needs_norms and param in self._clip.stale):
-            self._param_grads.review()
-            listed = np.sort(self._job_indices[np.frombuffer(self._placeholders.states, np.uint8) != NONE])
-            reduced = self._reduce(f"{TORCHS_CLIP}{call}, on {len(listed)} gradients ({zlib.crc32(listed.data):x})")
+            with self._keeping_views():
+                self._param_grads.review()
+                listed = np.sort(self._job_indices[np.frombuffer(self._placeholders.states, np.uint8) != NONE])
+                reduced = self._reduce(f"{TORCHS_CLIP}{call}, on {len(listed)} gradients ({zlib.crc32(listed.data):x})")
             self._clip = _Clip(reduced, self._param_grads.writes)
         if self._placeholders.states[param.index] == CONSUMED:
             raise RuntimeError(GONE)

@@ -5,12 +5,13 @@ from torch import Tensor
 from ..._fsdp.reduction import USED_AS_A_SHARD
 from ..._plan.flat_buffer import Param
 from ..._store.store import Store
+from ..._utils.private import is_view
 from ..accumulators import plain_gradient
 from ..batcher import Batcher
 from ..buffer import GradBuffer
 from ..losses import Losses
 from ..reducer import Reducer
-from .placeholders import CONSUMED, HELD, VIEWED, ZEROS, Placeholders
+from .placeholders import CONSUMED, HELD, VIEWED, ZEROED, ZEROS, Placeholders
 from .values import Values
 
 
@@ -49,7 +50,7 @@ class ParamGrads:
     def expect_more(self) -> None:
         """Before a backward's first gradient."""
         self._require_unparked()
-        self.review()
+        self.review(before_backward=True)
         if self.values.shared_clip is not None or (self.clipped and self.is_local and not self._is_alone):
             raise RuntimeError(
                 "backward was called after clip_grad_norm in the same step. Clip after the last backward, "
@@ -127,17 +128,21 @@ class ParamGrads:
         elif values.any():
             self.put(param, self.values.scaled(param, values), synced=False, may_keep=False)
 
-    def review(self) -> None:
+    def review(self, before_backward: bool = False) -> None:
         """Follow what the user did to `p.grad`: clearing discards, and an assigned tensor replaces."""
         self.deliver_all()
-        placeholders = self.placeholders
+        placeholders, zeroed = self.placeholders, {}
         while self.values.views:
             param, values = self.values.views.popitem()
             if placeholders.touched[param.index] == VIEWED:
                 placeholders.touched[param.index] = 0
                 self.write(param, values)
+            elif placeholders.touched[param.index] == ZEROED and param.tensor.grad is placeholders.shown[param.index]:
+                zeroed[param] = values
         cleared, assigned = placeholders.changes()
         if assigned:
+            for param, grad in assigned if before_backward else ():
+                _refuse_part_of_a_buffer(param, grad)
             cleared, assigned = self._take_unscaled(cleared, assigned)
         if any(placeholders.states[param.index] == HELD for param, _ in assigned):
             self._losses.note_replaced_gradient()
@@ -149,6 +154,8 @@ class ParamGrads:
             if not self.inside:
                 self._losses.note_plain_backward(scaled=self.scale_called)
             self.add(param, grad, synced=False)
+        for param, values in zeroed.items():  # and perhaps written to since
+            self.write(param, values)
 
     def _take_unscaled(
         self, cleared: list[Param], assigned: list[tuple[Param, Tensor]]
@@ -159,6 +166,8 @@ class ParamGrads:
         is_unscaled = {p: self.has_shown_values or self.values.is_stored(p) for p, _ in assigned}
         taken = {param: plain_gradient(grad.clone(), param) for param, grad in assigned if is_unscaled[param]}
         for param, grad in taken.items():
+            self.values.apply_clip(param)
+            self.placeholders.let_go([param], lambda kept: self.values.read(kept, editable=False).clone())
             self.placeholders.hide([param])
             if self.values.is_stored(param):
                 self.write(param, grad)
@@ -204,3 +213,12 @@ class ParamGrads:
         if not self._is_alone:
             return None
         return self.values.views[param] if param in self.values.views else self.values.read(param, editable=True)
+
+
+def _refuse_part_of_a_buffer(param: Param, grad: Tensor) -> None:
+    if is_view(grad) and grad.untyped_storage().nbytes() > grad.nbytes and not grad.any():
+        raise RuntimeError(
+            f"The gradient of {param.name!r} was pointed at a larger tensor, which backward will not fill: halfstep "
+            "keeps gradients in flat buffers of its own. Call zero_grad(), and leave that assignment out. To get them "
+            "all in one tensor, concatenate opt.full_grad(p) after backward."
+        )

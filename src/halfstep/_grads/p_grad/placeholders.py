@@ -52,6 +52,7 @@ class _Live(Source):
         return self._call("values", writes, outlives) or self.refuse()
 
     def zero(self) -> None:
+        self._call("zero")
         self._touched[self._index] = ZEROED
 
     def accumulate(self, gradient: Tensor) -> bool:
@@ -113,7 +114,7 @@ class Placeholders:
         for param in self.params:
             if param.tensor.grad is not None:
                 param.tensor.grad = self.shown[param.index] = self.own[param.index]
-                self.touched[param.index] = ZEROED
+                self.own[param.index].source.zero()
 
     def let_go(self, params: Iterable[Param], copy_of: Callable[[Param], Tensor | None]) -> None:
         """Their gradients are to be discarded. One that the user has kept gets its values, if it can."""

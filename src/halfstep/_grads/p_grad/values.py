@@ -6,6 +6,7 @@ from torch import Tensor
 from ..._distributed.message import Flag
 from ..._plan.flat_buffer import Param
 from ..._store.store import Store
+from ..._utils.private import edit_count
 from ..buffer import GradBuffer
 from ..losses import SCALE_IT, Losses
 from ..reducer import Reducer
@@ -21,6 +22,7 @@ class Values:
         self.clips: dict[Param, Tensor] = {}  # those that torch's `clip_grad_norm_` chose
         self.views: dict[Param, Tensor] = {}  # what the user may still be writing to
         self.aliased: set[Param] = set()  # whose stored gradient the user has been given a view of
+        self._last_factor: tuple[Tensor, int, Tensor] | None = None  # the user's, its version, and our copy
 
     # Clips
 
@@ -30,7 +32,7 @@ class Values:
 
     def clip(self, param: Param, factor: Tensor) -> bool:
         """Returns whether that can wait for the update. It cannot if the user may have a view of what is stored."""
-        factor = factor.detach().to(self._store.plan.device, torch.float32)
+        factor = self._own_copy(factor)
         if param in self.aliased and self.is_stored(param):
             self._reducer.editable(param).mul_(factor)
             return False
@@ -45,10 +47,21 @@ class Values:
 
     def apply_clips(self) -> None:
         """Before more is added to what has been clipped."""
-        while self.clips:
-            param, factor = self.clips.popitem()
-            if self.is_stored(param):
-                self._reducer.editable(param).mul_(factor)
+        for param in list(self.clips):
+            self.apply_clip(param)
+
+    def apply_clip(self, param: Param) -> None:
+        """Before a write too: the factor may be zero, and could not be divided out."""
+        if (factor := self.clips.pop(param, None)) is not None and self.is_stored(param):
+            self._reducer.editable(param).mul_(factor)
+
+    def _own_copy(self, factor: Tensor) -> Tensor:
+        """The user may change theirs before the update. A clip gives one for all gradients, which is copied once."""
+        version, last = -1 if factor.is_inference() else edit_count(factor), self._last_factor
+        if not (last and last[0] is factor and last[1] == version >= 0):
+            last = factor, version, factor.detach().to(self._store.plan.device, torch.float32, copy=True)
+        self._last_factor = last
+        return last[2]
 
     def clamp(self, param: Param, unscale: Tensor, low: float, high: float) -> None:
         stored, factor = self._reducer.editable(param), _product(unscale, self.clip_of(param))
