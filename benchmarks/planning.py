@@ -78,18 +78,18 @@ def describe_job(layers: int) -> list[tuple[Held, ...]]:
 
 def plan(job: list[tuple[Held, ...]], rank: int) -> Plan:
     topology = plan_topology([MESH], job, (), rank, sharded=True)
-    arenas = defaultdict(list)
+    flats = defaultdict(list)
     for held in job[rank]:
         sharing = topology.roles[held.name].sharing
-        arenas[sharing.exchange, sharing.summed].append(math.prod(held.shape))
+        flats[sharing.exchange, sharing.summed].append(math.prod(held.shape))
     laid_out = owned = count = 0
-    for (exchange, _), sizes in arenas.items():
+    for (exchange, _), sizes in flats.items():
         buckets, at = plan_buckets(sizes, len(exchange), BUCKET), exchange.index(rank)
         laid_out += buckets[-1].stop
-        owned += sum(bounds[at + 1] - bounds[at] for bucket in buckets for bounds in bucket.parcels)
+        owned += sum(bounds[at + 1] - bounds[at] for bucket in buckets for bounds in bucket.chunks)
         count += len(buckets)
     parameters = sum(math.prod(shape) for _, shape in topology.tensors.values())
-    return Plan(len(topology.tensors), parameters, sum(map(sum, arenas.values())), laid_out, owned, count)
+    return Plan(len(topology.tensors), parameters, sum(map(sum, flats.values())), laid_out, owned, count)
 
 
 def seconds(job: list[tuple[Held, ...]], rank: int) -> float:

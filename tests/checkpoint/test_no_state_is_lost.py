@@ -234,12 +234,15 @@ def test_an_unknown_optimizer_sees_its_own_parameters_and_resumes(ranks, tmp_pat
 
 @pytest.mark.parametrize("stock", [adamw_of, rmsprop_of])
 @pytest.mark.parametrize("was_dropped", [False, True])
-def test_a_construction_that_fails_anywhere_changes_nothing(stock, was_dropped):
+def test_a_construction_that_fails_anywhere_changes_nothing(request, stock, was_dropped):
     def build():
         run = Run(was_dropped, lambda: net(norm=True), stock).train(1)
         drop(run)
         return run
 
+    gc.collect()
+    gc.freeze()  # or each of the many collections below walks all that earlier tests have imported
+    request.addfinalizer(gc.unfreeze)
     expected = build()
     for name, failing in itertools.product(("empty", "zeros"), range(100)):
         run, real, count = build(), getattr(torch, name), itertools.count()

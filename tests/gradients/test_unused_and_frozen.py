@@ -52,12 +52,12 @@ def idle_rank():
         model = Probe(w=(40,))
         start, opt = weights(model), sgd(model, zero_stage=stage)
         opt.minimize(model(w=2.0).detach() if rank else model(w=2.0))
-        if rank == 0:
-            opt.backward(model(w=4.0))
-        opt.step()
-        if rank == 0:
-            opt.backward(model(w=8.0), weight=3)
-        opt.step()
+        for gradient, weight in ((4.0, None), (8.0, 3)):
+            if rank == 0:
+                opt.backward(model(w=gradient), weight=weight)
+            elif stage == 2:
+                opt.backward(torch.zeros(()), weight=weight and 0)
+            opt.step()
         assert_close(weights(model), {"w": start["w"] - (1 + 2 + 8)})
 
 

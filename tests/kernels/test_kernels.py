@@ -116,7 +116,7 @@ def test_the_average_moves_in_the_update_or_alone(check, storage, rest):
     segments, size = random_layout(2, FEW_LENGTHS)
     average, rest = operand(awkward(size)), torch.tensor(rest, dtype=torch.float64)
     weights = random_weights(storage, size)._replace(average=average, rest=rest)
-    check("update", Action.AVERAGE, segments, weights, average)
+    check("update", Action.EMA, segments, weights, average)
     table = random_coefficients(Sgd, (Sgd.MOMENTUM, Sgd.FIRST, Sgd.NESTEROV), segments)
     check("update", Action.SGD, segments, weights._replace(rest=rest + 0.25), operand(awkward(size)), table, [])
 

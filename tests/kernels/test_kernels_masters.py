@@ -76,7 +76,7 @@ def test_a_master_is_read_from_the_weight_as_it_is(back_end, storage, in_place):
 def test_the_average_follows_the_weight_as_it_is(back_end, storage):
     weights, masters = edited(back_end, storage)
     average, rest = put(back_end, torch.zeros_like(masters)), torch.ones((), device=back_end.device).double()
-    run(back_end, Action.AVERAGE, weights._replace(rest=rest), average)
+    run(back_end, Action.EMA, weights._replace(rest=rest), average)
     assert_same(got(average), masters + 0)
 
 
@@ -166,14 +166,14 @@ def test_without_l2_a_zero_gradient_keeps_the_sign_that_the_formula_gives(back_e
 
 
 @pytest.mark.parametrize("storage", ["fp32", "bf16-split", "fp16-backed"])
-@pytest.mark.parametrize("action", [Action.AVERAGE, Action.SGD], ids=lambda action: action.name)
+@pytest.mark.parametrize("action", [Action.EMA, Action.SGD], ids=lambda action: action.name)
 def test_the_average_of_an_infinite_weight_is_that_infinity(back_end, storage, action):
     (dtype, extra_type, _), start = STORAGES[storage], torch.tensor([-INF, INF, -INF, 3.0] * 20)
     extra = extra_type and put(back_end, start if extra_type == torch.float32 else torch.zeros(80).short())
     average, values = put(back_end, torch.tensor([-INF, INF, 1.0, 1.0] * 20)), put(back_end, start.to(dtype))
     for rest, expected in ((0, [-INF, INF, 1, 1]), (0.5, [-INF, INF, -INF, 2]), (0.5, [-INF, INF, -INF, 2.5])):
         weights = Weights(values, extra, None, average, torch.tensor(rest, device=back_end.device).double())
-        if action == Action.AVERAGE:
+        if action == Action.EMA:
             run(back_end, action, weights, average)
         else:
             run(back_end, action, weights, put(back_end, torch.zeros(80)), one_row(Sgd, FACTOR=1, LR=1))

@@ -52,7 +52,7 @@ def call_everything(kernels, seed, lengths, ranks, draw, share):
         (kernels.update, Action.ADAM, segments, Weights(half, draw=draw), half, adam, words, draw),
         (kernels.update, Action.SGD, segments, split, operand(flat.half(), slots), sgd, [half], draw),
         (kernels.update, Action.ADAM, segments, averaged, half, adam, words, draw),
-        (kernels.update, Action.AVERAGE, segments, averaged, x),
+        (kernels.update, Action.EMA, segments, averaged, x),
         (kernels.reduce, segments, half, torch.zeros(ranks, size + seed).bfloat16(), squares, bool(seed), draw),
         (kernels.measure, segments, half, squares),
         (kernels.measure, segments, operand(flat.half(), slots), squares),

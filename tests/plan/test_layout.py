@@ -20,7 +20,7 @@ def random_plans(whole):
 
 def owned_runs(sizes, buckets):
     for bucket in buckets:
-        for bounds in bucket.parcels:
+        for bounds in bucket.chunks:
             for rank, (start, stop) in enumerate(pairwise(bounds)):
                 for position, first, count in overlaps(bucket, sizes, start, stop):
                     yield bucket.members[position], rank, first, count
@@ -37,7 +37,7 @@ def test_each_element_has_one_owner(whole):
 
 
 @pytest.mark.parametrize("whole", [False, True])
-def test_parameters_and_parcels_lie_apart_and_within_their_bucket(whole):
+def test_parameters_and_chunks_lie_apart_and_within_their_bucket(whole):
     for sizes, ranks, capacity, buckets in random_plans(whole):
         assert sorted(member for bucket in buckets for member in bucket.members) == list(range(len(sizes)))
         assert all(one.stop <= other.start for one, other in pairwise(buckets))
@@ -45,15 +45,15 @@ def test_parameters_and_parcels_lie_apart_and_within_their_bucket(whole):
             spans = [edge for m, offset in zip(bucket.members, bucket.offsets) for edge in (offset, offset + sizes[m])]
             edges = [bucket.start, *spans, bucket.stop]
             assert edges == sorted(edges)
-            assert all(len(bounds) == ranks + 1 and list(bounds) == sorted(bounds) for bounds in bucket.parcels)
-            assert all(one[-1] == other[0] for one, other in pairwise(bucket.parcels))
+            assert all(len(bounds) == ranks + 1 and list(bounds) == sorted(bounds) for bounds in bucket.chunks)
+            assert all(one[-1] == other[0] for one, other in pairwise(bucket.chunks))
             assert len(bucket.members) == 1 or sum(sizes[member] for member in bucket.members) <= capacity
 
 
 def test_ranks_own_equal_shares_and_large_parameters_are_cut_to_the_capacity():
     for _, ranks, capacity, buckets in random_plans(whole=False):
         for bucket in buckets:
-            for bounds in bucket.parcels:
+            for bounds in bucket.chunks:
                 assert len(set(np.diff(bounds))) == 1
                 # Each parameter and each rank's share may be padded to 64 elements.
                 assert bounds[-1] - bounds[0] <= capacity + 64 * (ranks + len(bucket.members))

@@ -10,7 +10,6 @@ from unittest import mock
 import harness
 import pytest
 import torch
-from halfstep._torch import pinned
 from internals import as_on_nccl
 from probes import says
 from reference import Probe, assert_close, assert_equal, masters, stock_step, twin, weights
@@ -19,6 +18,7 @@ from small import NARROW
 import halfstep
 from halfstep._optim.state import FlatState
 from halfstep._store.buffer import Buffer
+from halfstep._utils import pinned
 
 pytestmark = pytest.mark.cuda
 

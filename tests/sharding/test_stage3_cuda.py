@@ -59,12 +59,12 @@ def without_waiting():
     (log := collective_log()).clear()
     with no_device_waits():
         opt.minimize(model(ids))
-    assert sum(call.host for call in log) == 3 * (len(model.blocks) + 1) + 1  # for each unit, and for the step
+    assert sum(call.host for call in log) == 1
     sent = sum(call.bytes for call in log if call.op == "all_gather")
     assert sent <= summary_rows(opt)[1]["weights"] <= sent + 64  # the scalars' padded bucket
 
 
-def test_a_step_waits_for_nothing_and_calls_the_roll_three_times_a_unit(ranks):
+def test_a_step_waits_for_nothing_and_has_one_message(ranks):
     ranks.run(2, as_on_a_card, without_waiting, device="cuda")
 
 

@@ -158,21 +158,6 @@ def test_nccl_runs_its_own_collectives_and_host_facts_go_by_the_cpu(ranks, preci
     assert ranks.run(2, collectives, precision, device="cuda") == [(on_device, {torch.int32})] * 2
 
 
-def host_messages():
-    model, log = Dictated().to(harness.device), harness.collective_log()
-    opt = wrap(model, sgd(model, 0.1), "bf16")
-    for _ in range(2):
-        log.clear()
-        opt.backward(model(**inputs(harness.device, 0)))
-        in_backward = sum(call.host for call in log)
-        opt.step()
-    return in_backward, sum(call.host for call in log) - in_backward
-
-
-def test_hosts_exchange_two_messages_in_backward_and_one_in_step(ranks):
-    assert ranks.run(2, host_messages, device="cuda") == [(2, 1)] * 2
-
-
 def connections(precision):
     model, log = Dictated().to(harness.device), harness.collective_log()
     new_group = mock.Mock(side_effect=lambda *args, pg_options, make=dist.new_group, **rest: make(*args, **rest))

@@ -254,6 +254,8 @@ def one_rank_has_data(stage):
         model, opt = wrapped(zero_stage=stage, bucket_mb=TINY_BUCKETS)
         if torch.distributed.get_rank() == 0:
             opt.backward(loss(model, 0))
+        else:
+            opt.backward(torch.zeros((), device=harness.device))
         with opt.parked() if parks else contextlib.nullcontext():
             pass
         opt.step()
@@ -262,7 +264,7 @@ def one_rank_has_data(stage):
 
 
 @pytest.mark.cuda
-def test_a_rank_that_ran_no_backward_parks_its_peers_sums(ranks):
+def test_a_rank_that_had_no_batch_parks_its_peers_sums(ranks):
     ranks.run(2, as_on_nccl, one_rank_has_data, 2, device="cuda", timeout=180)
 
 

@@ -1,6 +1,7 @@
 """What halfstep assumes of FSDP2's private API. After an upgrade of torch, read these failures first."""
 
 import copy
+from contextlib import nullcontext
 
 import pytest
 import torch
@@ -64,7 +65,9 @@ def watched():
         for weight in unit.weights:
             weight.gathered.grad = None
 
-    unit.watch(Undo().patch, lambda: events.append(unit.is_gathered), lambda: events.append(unit.is_idle), leave)
+    unit.watch(
+        Undo().patch, nullcontext, lambda: events.append(unit.is_gathered), lambda: events.append(unit.is_idle), leave
+    )
     model(X).sum().backward()
     assert events == [False, True, (True, [2.0, 2.0, 2.0])]
     assert (model[1].bias.grad, model[0].bias.grad is not None) == (None, True)

@@ -15,6 +15,7 @@ from ..._utils.private import (
     is_mutating,
     leaves,
     map_leaves,
+    outside_compiler,
     running_backward,
     without_torch_function,
 )
@@ -109,6 +110,7 @@ class Placeholder(Tensor):
         return self.source.is_held()
 
     @classmethod
+    @outside_compiler
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """Only here can `p.grad.norm()`, which one rank may call alone, be told from the norm that a clip takes."""
         with without_torch_function():
