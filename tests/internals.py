@@ -10,6 +10,7 @@ from harness import pretend_cuda, stands_for_nccl
 IS_NCCL = "halfstep._distributed.collectives.is_nccl"
 FSDP_GATHER = "torch.distributed.fsdp._fully_shard._fsdp_param_group.foreach_all_gather"
 SEND_SHARDS = "halfstep._fsdp.reduction.ShardReduction._send"
+RECEIVE_CHUNK = "halfstep._grads.storage.shared.SharedGradStorage.receive"
 SELECT_KERNELS = "halfstep._kernels.select"
 LINEAR = "halfstep._grads.linear"
 TORCH_KERNELS = "halfstep._kernels.reference.TorchKernels"

@@ -22,6 +22,7 @@ def test_a_state_dict_loaded_under_inference_mode_resumes(rule, source):
     if source == "wrapper":
         opt.minimize(model(w=1.0))
         state = copy.deepcopy(opt.state_dict())
+        other.load_state_dict(model.state_dict())
     else:
         plain = Probe(w=(8,))
         plain(w=1.0).backward()

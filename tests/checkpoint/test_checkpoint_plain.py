@@ -116,12 +116,13 @@ def round_trips():
     for rule, precision in (("adamw", "fp16"), ("adafactor", "bf16")):
         model, opt = wrapped(rule, steps=range(2), precision=precision, loss_scale=halfstep.LossScale(8))
         calls = len(collective_log())
-        snapshot = copy.deepcopy(opt.state_dict())
+        snapshot, kept = copy.deepcopy((opt.state_dict(), model.state_dict()))
         if dist.get_rank() == 0:
             opt.load_state_dict(opt.state_dict())
         assert len(collective_log()) == calls
         expected = masters(train(model, opt, range(2, 4)), model)
         opt.load_state_dict(snapshot)
+        model.load_state_dict(kept)
         opt.check_replicas()
         assert_equal(masters(train(model, opt, range(2, 4)), model), expected)
         with pytest.raises(RuntimeError, match=r"opt\.save"):

@@ -3,13 +3,15 @@
 import contextlib
 import time
 from datetime import timedelta
+from functools import partial
+from unittest import mock
 
 import harness
 import pytest
 import torch
 import torch.distributed as dist
 from harness import collective_log, delay_completion, no_device_waits, pretend_memory
-from internals import as_on_nccl, nccl_branches
+from internals import RECEIVE_CHUNK, as_on_nccl, nccl_branches
 from reference import Probe, assert_close, assert_equal, batch, masters, mlp, stock_step, weights
 from sampling import cases
 from small import STAGES, TINY_BUCKETS, sgd
@@ -165,6 +167,46 @@ def skipping_then_clipping(stage):
 @pytest.mark.parametrize("stage", STAGES)
 def test_a_skipped_step_moves_no_loss_scale_and_needs_no_clip(ranks, stage):
     ranks.run(2, skipping_then_clipping, stage, timeout=20)
+
+
+def clipping_then_communicating(stage):
+    model, opt = wrapped(stage)
+    for clip in (opt.clip_grad_norm, partial(nn.utils.clip_grad_norm_, list(model.parameters()))):
+        for _ in range(2):
+            opt.skip() if dist.get_rank() else opt.backward(loss(model, 0))
+            assert clip(1.0) == 0
+            dist.all_reduce(torch.ones(1))
+        opt.step()
+        assert opt.last_step.reason == "requested"
+    for micro in range(2):
+        opt.backward(loss(model, 0, micro))
+    opt.step()
+    assert_close(masters(opt, model), plain_weights([0]))
+
+
+@pytest.mark.parametrize("stage", STAGES)
+def test_a_rank_that_has_skipped_clips_with_the_others(ranks, stage):
+    ranks.run(2, clipping_then_communicating, stage, timeout=20)
+
+
+def no_room_for_a_sum():
+    model, opt = wrapped(2)
+    failure = mock.patch(RECEIVE_CHUNK, out_of_memory) if dist.get_rank() else contextlib.nullcontext()
+    try:
+        with failure:
+            opt.backward(loss(model, 0))
+    except torch.OutOfMemoryError:
+        opt.skip()
+    opt.step()
+    for micro in range(2):
+        opt.backward(loss(model, 1, micro))
+    opt.step()
+    assert_close(on_cpu(masters(opt, model)), plain_weights([1]))
+
+
+@pytest.mark.cuda
+def test_a_chunk_that_could_not_be_summed_is_not_sent_again(ranks):
+    ranks.run(2, as_on_nccl, no_room_for_a_sum, device="cuda", timeout=20)
 
 
 def old_recipe(sample):

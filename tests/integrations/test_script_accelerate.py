@@ -326,9 +326,14 @@ def other_members():
     step()
     optimizer.check_replicas()
     assert gain != 1 and optimizer.last_step.grad_norm > 0
-    state = copy.deepcopy(optimizer.state_dict())
+    holders = [optimizer, first, second]
+    states, old_gain = copy.deepcopy(([holder.state_dict() for holder in holders], gain.data))
     expected = step()
-    optimizer.load_state_dict(state)
+    optimizer.load_state_dict(states[0])
+    assert torch.equal(optimizer.full_param(first[0].weight), expected)  # the model loads its own weights
+    for holder, state in zip(holders[1:], states[1:]):
+        holder.load_state_dict(state)
+    gain.data.copy_(old_gain)
     assert torch.equal(step(), expected)
 
     reference = optimizer.cast_like(copy.deepcopy(second))

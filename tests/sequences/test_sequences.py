@@ -140,6 +140,7 @@ def test_a_frozen_parameter_without_state_keeps_the_master_that_it_loads(tmp_pat
     second.bias.requires_grad_(False)
     saving, loading = sgd(first, precision="bf16"), sgd(second, precision="bf16")
     saving.save(tmp_path)
+    second.load_state_dict(first.state_dict())
     loading.load_state_dict(saving.state_dict()) if by_state_dict else loading.load(tmp_path)
     loading.load_state_dict(loading.state_dict())
     second.bias.requires_grad_(True)

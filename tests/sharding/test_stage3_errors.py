@@ -142,6 +142,12 @@ def swapping(debugs):
         opt.minimize(loss_of(model, 0))
     with pytest.raises(RuntimeError, match=message), torch.no_grad():
         loss_of(model, 0)
+    if not debugs:  # another error in the same message does not make the ranks forget
+        opt.backward(loss_of(model, 0))
+        with pytest.raises(RuntimeError, match="between a backward and its step"):
+            opt.unwrap()
+        with pytest.raises(RuntimeError, match=message):
+            opt.step()
     model.blocks = blocks
     twins.check()
     twins.step()
@@ -171,6 +177,28 @@ def one_rank_runs_out():
 @pytest.mark.cuda
 def test_all_go_on_after_one_rank_ran_out_of_memory_in_a_closure(ranks):
     ranks.run(2, one_rank_runs_out, device="cuda", timeout=40)
+
+
+def running_out_in_a_later_micro_batch():
+    twins = Twins(bucket_mb=4e-4).step()
+
+    def fail(_):
+        if dist.get_rank() == 1:
+            raise torch.OutOfMemoryError("pretend")
+
+    def closure():
+        twins.opt.backward(loss_of(twins.model, 0))
+        with twins.model.blocks[0].down.register_forward_hook(lambda *args: args[2].register_hook(fail) and None):
+            twins.opt.backward(loss_of(twins.model, 1))
+
+    with pytest.raises(torch.OutOfMemoryError, match="pretend"):
+        twins.opt.step(closure)
+    twins.opt.zero_grad()
+    twins.step()
+
+
+def test_chunks_in_flight_do_not_spoil_a_closures_recovery(ranks):
+    ranks.run(2, running_out_in_a_later_micro_batch, timeout=20)
 
 
 def within_a_collective(target, everywhere):

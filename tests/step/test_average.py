@@ -121,10 +121,13 @@ def state_dicts(folder):
         take_step(model, opt, step)
     dcp.save({"opt": opt}, checkpoint_id=folder)
     whole, own = opt.export(optimizer_state=True, rank0_only=False), opt.state_dict()
+    kept = {name: value.clone() for name, value in model.state_dict().items()}
     take_step(model, opt, 4)
     for load in (whole, own, None):
         other_model, other = wrap(seed=1, ema_decay=warming_up)
         other.load_state_dict(load) if load else dcp.load({"opt": other}, checkpoint_id=folder)
+        if load is own:
+            other_model.load_state_dict(kept)
         take_step(other_model, other, 4)
         assert_equal(other.export(ema=True), opt.export(ema=True))
 
@@ -189,5 +192,6 @@ def test_an_average_is_saved_after_its_block():
         pair.opt.state_dict()
     state = copy.deepcopy(pair.opt.state_dict())
     pair.restart(ema_decay=0.5).load_state_dict(state)
+    pair.model.load_state_dict(pair.plain.state_dict())
     assert_close(dict(pair.opt.export(ema=True)), average)
     pair.train()

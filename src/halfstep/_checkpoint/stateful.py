@@ -5,6 +5,7 @@ whole. So whatever may differ between a fresh and a trained optimizer is inside 
 that has to be resharded is there from the start, as zeros.
 """
 
+from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -42,7 +43,8 @@ def state_dict(store: Store) -> dict[str, Any]:
     updated = {name: param for name, param in params.items() if param.segments}
     kept = store.kept_by_name()
     run["with_state"] = [*(params if store.counters.steps else ()), *(name for name in kept if kept[name].state)]
-    result = frame(run, copied(describe_groups(plan), "cpu"), params, updated)
+    result: Any = OrderedDict(frame(run, copied(describe_groups(plan), "cpu"), params, updated))
+    result.handed_out = result["halfstep"]
     for piece in pieces(store):
         if not piece.param or isinstance(piece.key, Extra) or piece.name in updated:
             put(result, piece.address, *_offered(store, piece))
@@ -136,6 +138,8 @@ def load_state_dict(store: Store, given: Mapping[str, Any]) -> bool:
     known = {*given["masters"], *(name for group in given["param_groups"] for name in group["params"])}
     if differing := sorted(params.keys() - known or given["masters"].keys() - plan.topology.tensors):
         raise ValueError(f"The state dict is of another model: only one of the two trains {differing[0]!r}.")
+    if getattr(given, "handed_out", given["halfstep"]) is not given["halfstep"]:
+        run = run | {KEEPS_WEIGHTS: False}  # torch.distributed.checkpoint has filled it, perhaps with no model beside
     incoming = Incoming(store, "The state dict", run, alone=True)
     groups = [
         {

@@ -69,7 +69,8 @@ class UnitHooks:
         self._is_debugged = os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"
         self._checksum, self._in_root = 0, False
         if self._units:
-            undo.set(accumulation, "units_run", self._take_checksum)
+            undo.set(accumulation, "units_run", self._units_run)
+            undo.set(accumulation, "on_units_compared", partial(setattr, self, "_checksum", 0))
             self._install(undo)
 
     def _install(self, undo: Undo) -> None:
@@ -175,10 +176,9 @@ class UnitHooks:
             setattr(error, HEARD_BY_ALL, True)
             raise
 
-    def _take_checksum(self) -> int:
+    def _units_run(self) -> int:
         """Under NCCL, ranks run past a collective that one of them failed to begin. So it covers their counts too."""
-        checksum, self._checksum = self._checksum, 0
-        return hash((checksum, sum(map(_gathers, self._units)), self._accumulation.shards.progress))
+        return hash((self._checksum, sum(map(_gathers, self._units)), self._accumulation.shards.progress))
 
     # What the model's hooks call
 

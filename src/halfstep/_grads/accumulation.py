@@ -46,7 +46,9 @@ class Accumulation:
         self.losses = Losses(self._counters)
         self.param_grads = ParamGrads(store, buffer, reducer, self.losses)
         self.hooks = GradHooks(store, self.param_grads, buffer, reducer, self.losses)
-        self.units_run: Callable[[], int] = lambda: 0  # at stage 3, a checksum of those since the last message
+        self._all_know_of_skip = False
+        self.units_run: Callable[[], int] = lambda: 0  # at stage 3, a checksum of those since they were last compared
+        self.on_units_compared: Callable[[], None] = lambda: None
 
     def has_gradients(self) -> bool:
         self.param_grads.review()
@@ -174,9 +176,13 @@ class Accumulation:
         self.shards.send(ranks, terms, self._reducer.synced)
 
     def skip(self, for_all_backwards: bool = False) -> None:
+        self._all_know_of_skip &= self._buffer.is_void
         self.param_grads.empty_batchers()
         self._reducer.skip(for_all_backwards)
         self._drop_all()
+        if self._process_groups.host.size > 1 and not self._all_know_of_skip:
+            # The others may wait in torch's clip, which this rank enters only if it shows gradients.
+            self.param_grads.placeholders.show(param for param in self._params if param.tensor.requires_grad)
 
     def _drop_all(self) -> None:
         self.param_grads.forget()
@@ -218,7 +224,7 @@ class Accumulation:
                 self.losses.flags.add(Flag.SPOILED)
             return mine._replace(flags={*mine.flags, *self.losses.flags, *[Flag.ASKING] * (call != "step")})
 
-        if self._buffer.is_void and call != "step":
+        if self._buffer.is_void and self._all_know_of_skip and call != "step":
             message = self.messenger.blank()[1]
         else:
             message = self._exchange(call, *_outcome(describe))
@@ -238,7 +244,7 @@ class Accumulation:
         return message
 
     def _exchange(self, call: str, error: Exception | None, mine: Local) -> Message:
-        """The one message. A rank that has skipped asks no more about the gradient, so it repeats what met that."""
+        """The one message. A rank that has skipped may leave out a clip, and then repeats the call that met it."""
         buffer, reducer, messenger = self._buffer, self._reducer, self.messenger
         if error and messenger.script is not None:
             raise error
@@ -249,7 +255,9 @@ class Accumulation:
         )
         reducer.send_rest()  # peers that have not begun this round learn of it from the message
         message = wait()
-        if (is_skipped := message.flags[Flag.SKIPPED]) and not buffer.is_void:
+        self._all_know_of_skip = is_skipped = bool(message.flags[Flag.SKIPPED])
+        if is_skipped and not buffer.is_void:
+            self.shards.drain()  # or its chunks would land on gradients that are gone
             reducer.void()
         if not (reducer.catch_up(message) or is_skipped):  # first, for a script may go on after another error
             with self._dropping_if_corrupted():
@@ -264,6 +272,7 @@ class Accumulation:
                 raise
         elif Flag.ASKING not in flags:
             return self._exchange(call, error, mine)
+        self.on_units_compared()
         with self._dropping_if_corrupted():
             if message.differs_in(Column.UNITS):
                 raise Corrupted(_UNITS_DIFFER)

@@ -99,7 +99,7 @@ def refuse_mixtures(message: Message) -> None:
     if message.flags[Flag.SPOILED]:
         raise Corrupted(
             "A backward failed halfway, and only some parameters got its gradient, so this step's gradients are "
-            "dropped. After catching an error from backward, call zero_grad() on every rank."
+            "dropped. After catching an error from backward, call skip() or, on every rank, zero_grad()."
         )
     if message.flags[Flag.REPLACED]:
         raise Corrupted(

@@ -246,9 +246,13 @@ class Reducer:
             if not self._chunks:
                 self._unpack(self._queue[0])
                 self._queue.popleft()
-            with phase("halfstep.send"):
-                self._wire.send(self._chunks[0])
-            self._chunks.popleft()
+            flying = len(self._wire.flying)
+            try:
+                with phase("halfstep.send"):
+                    self._wire.send(self._chunks[0])
+            finally:
+                if len(self._wire.flying) > flying:
+                    self._chunks.popleft()
 
     def _unpack(self, state: BucketState) -> None:
         bucket, flat = state.bucket, state.bucket.flat

@@ -87,11 +87,13 @@ class StreamWire:
             # Allocated on this stream, so the allocator reuses it only in this stream's order.
             terms = transfer.data.new_empty(transfer.terms_shape) if room is None else room
             transfer.start(terms).wait()
-            transfer.add_up(terms)
-        summed = torch.cuda.Event()
-        summed.record(self._stream)
-        # These belong to the main stream, so they must live until it has waited for the sum.
-        self.flying.append((summed, (transfer.data, *transfer.sums), transfer.sent))
+            try:
+                transfer.add_up(terms)
+            finally:  # it has been sent, even if there was no memory to sum it
+                summed = torch.cuda.Event()
+                summed.record(self._stream)
+                # These belong to the main stream, so they must live until it has waited for the sum.
+                self.flying.append((summed, (transfer.data, *transfer.sums), transfer.sent))
 
     def poll(self) -> None:
         """A graph cannot ask what has arrived. There, backward waits for old chunks, to have their buffers back."""

@@ -22,7 +22,7 @@ _SEES = {"element": "flat slices", "parameter": "whole parameters", "model": "th
 
 
 class StockRule:
-    """Stand-ins are flat slices for an element-wise rule, and otherwise whole tensors, or the `own` parameters."""
+    """Main parameters are flat slices for an element-wise rule, and otherwise whole tensors, or the `own` ones."""
 
     def __init__(
         self, store: Store, optimizer: torch.optim.Optimizer, flats: Sequence[FlatBuffer], scope: str, own: bool
