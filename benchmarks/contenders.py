@@ -155,7 +155,10 @@ def halfstep_step(
     model: nn.Module, case: Case, device: torch.device, package: str = "halfstep", **settings: Any
 ) -> Step:
     halfstep = importlib.import_module(package)
-    stock = torch.optim.AdamW(model.parameters(), **ADAMW)
+    if settings.pop("optimizer", None) == "muon":
+        stock = halfstep.muon_with_adamw(model, ADAMW["lr"])
+    else:
+        stock = torch.optim.AdamW(model.parameters(), **ADAMW)
     if next(model.parameters()).is_meta:
         settings |= {"init_weights": reset_parameters}
     if settings.get("zero_stage") == 3:
@@ -215,6 +218,7 @@ def ours(
 MASTER: dict[str, Any] = {"storage": "master"}
 PACKED: dict[str, Any] = {"moments": "packed"}
 UNFUSED: dict[str, Any] = {"fuse_wgrad": False}
+MUON: dict[str, Any] = {"optimizer": "muon"}  # `estimate`'s keyword
 CONTENDERS = {
     "floor": Contender("floor", floor, peer=False, on_one_rank=True),
     "plain": Contender("plain loop", plain, on_one_rank=True, on_many_ranks=False),
@@ -234,6 +238,16 @@ CONTENDERS = {
     ),
     "halfstep-bf16-packed": ours(
         "bf16 model, fuse_wgrad=False, packed", UNFUSED | PACKED, loaded=torch.bfloat16, on_many_ranks=False, lean=True
+    ),
+    "halfstep-muon": ours(
+        "bf16 model, fuse_wgrad=False, Muon", UNFUSED | MUON, loaded=torch.bfloat16, on_many_ranks=False, lean=True
+    ),
+    "halfstep-muon-packed": ours(
+        "bf16 model, fuse_wgrad=False, Muon, packed",
+        UNFUSED | MUON | PACKED,
+        loaded=torch.bfloat16,
+        on_many_ranks=False,
+        lean=True,
     ),
     "halfstep-stage2": ours(
         "stage 2, packed, bf16 gradients",

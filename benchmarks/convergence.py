@@ -94,9 +94,13 @@ def held_out_loss(task: Task, weights: dict[str, torch.Tensor] | None = None) ->
 
 
 def train(task: Task, variant: str) -> dict[str, torch.Tensor]:
+    return train_with(task, VARIANTS[variant])
+
+
+def train_with(task: Task, wrap: Callable[[nn.Module, Task], Trainer]) -> dict[str, torch.Tensor]:
     """The rate warms up, and then falls in a line to zero, which damps the noise in the final loss."""
     model, steps = starting_model(task).train(), len(task.batches)
-    optimizer, step, weights = VARIANTS[variant](model, task)
+    optimizer, step, weights = wrap(model, task)
     for number, batch in enumerate(task.batches):
         for group in optimizer.param_groups:
             group["lr"] = task.lr * min((number + 1) / math.ceil(WARM_UP * steps), 1 - number / steps)

@@ -199,6 +199,7 @@ class Run:
         frozen=(),
         groups=two_groups,
         loss_fn=mean_loss,
+        rule=None,
         **options,
     ):
         self.mesh, self.sizes, self.weighted, self.precision = make_mesh(**sizes), sizes, weighted, precision
@@ -208,7 +209,8 @@ class Run:
             if name.startswith(frozen):  # it will be cast, and have no master
                 p.requires_grad_(False).copy_(p.to(DTYPES[precision]))
         self.start = {name: p.detach().clone() for name, p in self.plain.named_parameters(remove_duplicate=False)}
-        self.stock = torch.optim.SGD(groups(self.plain), lr=0.5, momentum=0.5)
+        rule = rule or (lambda model: torch.optim.SGD(groups(model), lr=0.5, momentum=0.5))
+        self.stock = rule(self.plain)
 
         depth, at = sizes.get("pp", 1), self.position("pp")
         indices = [at]
@@ -224,18 +226,18 @@ class Run:
             self.parts[-1].head.weight = self.parts[0].embed.weight
         elif tied and schedule != "v-shaped":
             options["tied"] = [("embed.weight", "head.weight")]
-        self.params = {name: p for part in self.parts for name, p in part.named_parameters()}
         options = {"max_grad_norm": 0.1, "bucket_mb": 5e-4} | options
         if precision == "fp16":
             options.setdefault("loss_scale", halfstep.LossScale(init_scale=256, growth_interval=1))
         self.limit = options["max_grad_norm"]
         self.opt = halfstep.Optimizer(
             list(self.parts) if "pp" in sizes else self.parts[0],
-            torch.optim.SGD(groups(self.parts), lr=0.5, momentum=0.5),
+            rule(self.parts),
             precision=precision,
             mesh=self.mesh,
             **NARROW | options,
         )
+        self.params = {name: p for part in self.parts for name, p in part.named_parameters()}
         self.schedule = None
         if "pp" in sizes:
             group = self.mesh.get_group("pp")

@@ -57,15 +57,17 @@ def twin(model):
 
 def stock_step(optimizer, max_norm=None):
     """Clip as the manual says, step and clear. Returns the norm of the whole gradient before clipping."""
-    groups = optimizer.param_groups
+    optimizers = optimizer if isinstance(optimizer, list) else [optimizer]
+    groups = [group for one in optimizers for group in one.param_groups]
     norm = nn.utils.get_total_norm([p.grad for group in groups for p in group["params"] if p.grad is not None])
     for group in groups:
         if "clip_grad_norm" in group:
             nn.utils.clip_grad_norm_(group["params"], group["clip_grad_norm"])
     if max_norm is not None:
         nn.utils.clip_grad_norm_([p for g in groups if "clip_grad_norm" not in g for p in g["params"]], max_norm)
-    optimizer.step()
-    optimizer.zero_grad()
+    for one in optimizers:
+        one.step()
+        one.zero_grad()
     return float(norm)
 
 

@@ -305,3 +305,11 @@ def test_inspect_prints_what_a_checkpoint_holds(tied, capsys):
         "verified",
     ):
         assert fact in printed
+
+
+def test_muon_trains_and_resumes_only_as_muon(capsys):
+    assert "--optimizer adamw, not --optimizer muon" in refusal(capsys, *TRAIN, "--resume", "--optimizer", "muon")
+    with_adamw = outcome()
+    assert main([*TRAIN, *AS_SAVED, "--overwrite", "--optimizer", "muon"]) == 0
+    assert "Muon, fused" in capsys.readouterr().out and outcome() != with_adamw
+    resumes_to_the_same_end("--optimizer", "muon")

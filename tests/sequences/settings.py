@@ -49,6 +49,10 @@ RULES = {
     "RMSprop": {"weight_decay": (0.0, 0.1), "momentum": (0.0, 0.5), "alpha": (0.9,), "eps": (1e-2,)},
     "Adafactor": {"weight_decay": (0.0, 0.1)},
 }
+# Two mild steps, where the usual five would magnify the rounding of a small singular value 500 times.
+MUON = {"weight_decay": (0.0, 0.1), "nesterov": (False, True), "momentum": (0.5, 0.9), "ns_steps": (2,)}
+MUON |= {"ns_coefficients": ((1.5, -0.5, 0.125),), "adjust_lr_fn": (None, "match_rms_adamw")}
+MATRICES = ("matrix", "filters", "linear.weight")
 LEARNING_RATES = (0.05, 0.01, 0.001)
 GROUP_OPTIONS = ({}, {}, {"lr": 0.02}, {"clip_grad_norm": 0.25}, {"clip_grad_norm": float("inf")})
 
@@ -63,11 +67,11 @@ class Rule:
 
     @property
     def can_pack(self):
-        return self.name in ("AdamW", "Adam", "SGD")
+        return self.name in ("AdamW", "Adam", "SGD", "Muon")
 
     def build(self, model):
         groups = [{**group, "params": list(map(model.get_parameter, group["params"]))} for group in self.groups]
-        return getattr(torch.optim, self.name)(groups, **self.options)
+        return getattr(halfstep if self.name == "Muon" else torch.optim, self.name)(groups, **self.options)
 
 
 def draw_options(rng, **fixed):
@@ -103,13 +107,20 @@ def packed_names(rules, default, group_moments):
 
 
 def draw_rules(rng, names):
-    """One or two optimizers, of one or two groups each, that share out `names`."""
-    rules = []
-    for share in _deal(rng, names, rng.choice((1, 1, 2))):
-        name = rng.choice(list(RULES))
-        groups = [{"params": part, **rng.choice(GROUP_OPTIONS)} for part in _deal(rng, share, rng.choice((1, 2)))]
-        rules.append(Rule(name, {"lr": rng.choice(LEARNING_RATES), **_draw(rng, RULES[name])}, groups))
-    return rules
+    """One or two optimizers, of one or two groups each, that share out `names`. Or Muon, and one for the rest."""
+    if rng.random() < 0.2:
+        rest = [name for name in names if name not in MATRICES]
+        return [
+            _draw_rule(rng, "Muon", MUON, MATRICES),
+            _draw_rule(rng, name := rng.choice(list(RULES)), RULES[name], rest),
+        ]
+    shares = _deal(rng, names, rng.choice((1, 1, 2)))
+    return [_draw_rule(rng, name := rng.choice(list(RULES)), RULES[name], share) for share in shares]
+
+
+def _draw_rule(rng, name, options, names):
+    groups = [{"params": part, **rng.choice(GROUP_OPTIONS)} for part in _deal(rng, names, rng.choice((1, 2)))]
+    return Rule(name, {"lr": rng.choice(LEARNING_RATES), **_draw(rng, options)}, groups)
 
 
 def draw_plain_rule(rng, names):

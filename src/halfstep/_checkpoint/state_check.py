@@ -65,7 +65,7 @@ def refuse_differing(store: Store, prints_by_rank: list[Prints]) -> None:
 def _with_unknown_state(store: Store) -> list[Param]:
     """Torch's classes that are not element-wise are never given part of a parameter."""
     known = [type(optimizer).__module__.startswith("torch.optim.") for optimizer in store.plan.optimizers.stock]
-    return [param for param in store.plan.params if not known[param.flat.family.optimizer]]
+    return [p for p in store.plan.params if p.flat in store.stock_states and not known[p.flat.family.optimizer]]
 
 
 def _kept(store: Store, param: Param) -> tuple[Any, dict[str, Any]]:

@@ -18,7 +18,7 @@ _KEPT = 3
 _NAME = re.compile(r"step-([0-9]{6,})")
 # Present while a checkpoint is written or removed. It tells what a kill left from what was damaged later.
 _UNFINISHED = ".unfinished"
-_FIXED_FLAGS = ("layers", "width", "seed")
+_FIXED_FLAGS = ("layers", "width", "seed", "optimizer")
 
 
 class Start(NamedTuple):
@@ -54,6 +54,8 @@ def find_start(settings: Settings, text_digest: str) -> Start:
     except (OSError, ValueError) as error:
         then = f"resume from {found[-2].name}" if len(found) > 1 else "start afresh"
         raise UserError(f"{error} To {then}, move {path} away.") from None
+    if isinstance(saved, dict):
+        saved.setdefault("optimizer", "adamw")  # Checkpoints from before the flag.
     if not isinstance(saved, dict) or not saved.keys() >= {"step", *describe_run(settings, "", "")}:
         raise UserError(f"{path} is not a checkpoint of halfstep train: choose another --out")
 

@@ -56,6 +56,11 @@ class Settings:
     tp: int = _count(1, _integer(1), "tensor parallelism: ranks that split each block")
     pp: int = _count(1, _integer(1), "pipeline parallelism: stages that the blocks are divided among")
     steps: int = _count(300, _integer(1), f"optimizer steps, of {BATCH} sequences each")
+    optimizer: str = _flag(
+        "adamw",
+        "muon gives the hidden matrices to Muon, and the rest to AdamW (default: %(default)s)",
+        choices=["adamw", "muon"],
+    )
     precision: str | None = _flag(None, "default: the fastest that the hardware has instructions for", choices=DTYPES)
     zero_stage: int | None = _flag(
         None,
@@ -69,7 +74,7 @@ class Settings:
         choices=["master", "fp32", "stochastic"],
     )
     moments: Literal["fp32", "packed"] = _flag(
-        "fp32", "Adam's moments: 8 bytes a parameter, or 2 (default: %(default)s)", choices=MOMENTS
+        "fp32", "the optimizer's state: fp32, or 2 bytes a parameter (default: %(default)s)", choices=MOMENTS
     )
     grad_dtype: str | None = _flag(None, "keep sums of gradients in bf16 (default: in fp32)", choices=["bf16"])
     offload: bool = _flag(False, "keep masters and moments in the host's memory, not the GPU's", action="store_true")

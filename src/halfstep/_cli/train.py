@@ -35,7 +35,7 @@ def train(settings: Settings, corpus: Path, device: torch.device, ranks: Ranks, 
         model = parallel.own_part(GPT(settings.layers, settings.width, CONTEXT), settings, mesh, device)
         optimizer = halfstep.Optimizer(
             model,
-            _adamw(model),
+            _muon(model) if settings.optimizer == "muon" else _adamw(model),
             precision=precision,
             storage=settings.storage,
             moments=settings.moments,
@@ -180,6 +180,13 @@ def _adamw(model: GPT) -> torch.optim.AdamW:
         {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0.0},
     ]
     return torch.optim.AdamW(groups, betas=(0.9, 0.95))
+
+
+def _muon(model: GPT) -> list[torch.optim.Optimizer]:
+    muon, adamw = halfstep.muon_with_adamw(model, lr=0.0)  # The loop sets the rate.
+    for group in adamw.param_groups:
+        group["betas"] = (0.9, 0.95)
+    return [muon, adamw]
 
 
 def learning_rate(step: int, steps: int, width: int) -> float:

@@ -22,7 +22,7 @@ from .._checks import Checks
 from .._distributed.message import Script
 from .._grads.accumulation import Accumulation
 from .._optim.updater import Gather
-from .._plan.optimizers import fused_state_keys
+from .._plan.optimizers import fused_state_keys, host_options
 from .._precision.edits import Edits
 from .._step import Step
 from .._store.store import Store
@@ -140,6 +140,7 @@ class Graphs:
             "the optimizer's hooks": repr([step_hook_keys(one) for one in (wrapper, *optimizers.stock)]),
             "options that are tensors": repr([v.data_ptr() for v in values if isinstance(v, Tensor) and v.is_cuda]),
             "the optimizer's state": repr([fused_state_keys(*pair) for pair in options if self._is_fused()]),
+            "the optimizer's options": repr([host_options(*pair) for pair in options if self._is_fused()]),
         }
         self._watcher = self._watcher or Watcher(self._plan.model.given)
         return self._watcher.look(fn, call.describe() | settings, (wrapper, *optimizers.stock))
@@ -275,7 +276,7 @@ class Graphs:
 
     def _obstacle(self) -> str | None:
         if not self._is_fused():
-            return "only torch's AdamW, Adam and SGD take a step without waiting for the GPU"
+            return "only AdamW, Adam, SGD and Muon take a step without waiting for the GPU"
         if len(self._plan.hosts) > 1 and not self._plan.nccl:
             return "only NCCL's collectives can be captured"
         return None

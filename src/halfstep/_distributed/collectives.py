@@ -102,6 +102,12 @@ class ProcessGroup:
             terms.view(-1), chunk, [terms.shape[1]] * self.size, sizes, group=self.group, async_op=True
         )
 
+    def exchange(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
+        """Send each rank so many elements, in order, and return what they send this one."""
+        received = sent.new_empty(sum(received_sizes))
+        dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self.group)
+        return received
+
     def start_gather(self, flat: Tensor, bounds: Sequence[int], may_outlive: bool = False) -> list[Any]:
         """Fill `flat[bounds[0]:bounds[-1]]` in place with each owner's part.
 

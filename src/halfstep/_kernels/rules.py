@@ -5,13 +5,15 @@ from enum import IntEnum
 from functools import lru_cache
 from typing import Any, Protocol
 
+import torch
 from torch import Tensor
 
+from .._muon.matrices import ITERATING, SHAPING
 from .decision import ADAM_OPTIONS, SGD_OPTIONS
 from .interface import Action, Adam, Sgd
 from .packed import holds_ratio, pack_moments, unpack_moments
 
-MOMENTUM = "momentum_buffer"  # in torch's Muon and RMSprop too
+MOMENTUM = "momentum_buffer"  # in torch's RMSprop too
 
 _holds_ratio = lru_cache(holds_ratio)  # every step asks
 
@@ -21,6 +23,8 @@ class KernelRule(Protocol):
     columns: type[IntEnum]  # of its coefficients
     has_step: bool  # whether the stock optimizer keeps a count of steps
     packed_keys: tuple[str, ...]  # what moments="packed" keeps in one 16-bit word
+    packed_dtype: torch.dtype
+    host_options: tuple[str, ...]  # those that the host reads, and so a CUDA graph would bake in
 
     def options(self, group: dict[str, Any]) -> list[Any]:
         """In the order that the kernel takes them."""
@@ -41,6 +45,8 @@ class AdamRule:
     action, has_step = Action.ADAM, True
     columns: type[IntEnum] = Adam
     packed_keys: tuple[str, ...] = ("exp_avg", "exp_avg_sq")
+    packed_dtype = torch.int16
+    host_options: tuple[str, ...] = ()
 
     def options(self, group: dict[str, Any]) -> list[Any]:
         return [*group["betas"], *(group[key] for key in ADAM_OPTIONS[2:])]
@@ -77,6 +83,8 @@ class SgdRule:
     action, has_step = Action.SGD, False
     columns: type[IntEnum] = Sgd
     packed_keys: tuple[str, ...] = (MOMENTUM,)
+    packed_dtype = torch.bfloat16
+    host_options: tuple[str, ...] = ()
 
     def options(self, group: dict[str, Any]) -> list[Any]:
         return [group[key] for key in SGD_OPTIONS]
@@ -92,3 +100,17 @@ class SgdRule:
 
     def check_packed(self, group: dict[str, Any]) -> None:
         """bf16 has the range of fp32."""
+
+
+class MuonMomentum(SgdRule):
+    """Muon's element-wise part is SGD's, with a dampening equal to the momentum."""
+
+    host_options = (*SHAPING, *ITERATING)
+
+    def options(self, group: dict[str, Any]) -> list[Any]:
+        momentum = group["momentum"]
+        kept = momentum if isinstance(momentum, Tensor) else max(momentum, 1e-30)  # at 0, SGD leaves its buffer
+        return [group["lr"], kept, momentum, group["weight_decay"], group["nesterov"], False]
+
+    def keys(self, group: dict[str, Any]) -> tuple[str, ...]:
+        return self.packed_keys

@@ -2,19 +2,29 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from .._kernels.decision import Outcome, Slots
-from .._kernels.interface import Adam, Operand, Segments, Weights
+from .._kernels.interface import Adam, Draw, Operand, Segments, Weights
 from .._plan.flat_buffer import FlatBuffer
 from .._plan.optimizers import FUSED
 from .._store.store import Store
 from .._utils.uploads import upload
 from .rule import Order, Writers
+
+
+class Launch(NamedTuple):
+    """The update kernel's arguments for a flat buffer."""
+
+    weights: Weights
+    grads: Sequence[Operand]  # one for each type that gradients came in
+    table: Tensor
+    state: Sequence[Operand]
+    draw: Draw | None
 
 
 class FusedRule:
@@ -32,7 +42,10 @@ class FusedRule:
         return np.array([[0.0 if _is_on_device(value) else float(value) for value in row] for row in self._options()])
 
     def prepare(self, order: Order, options: Tensor) -> Writers:
-        store, writers, draw = self._store, Writers(), self._store.counters.draw()
+        return {flat: partial(self._write, launch) for flat, launch in self._launches(order, options).items()}
+
+    def _launches(self, order: Order, options: Tensor) -> dict[FlatBuffer, Launch]:
+        store, launches, draw = self._store, {}, self._store.counters.draw()
         for row, values in enumerate(self._options()):
             for column, value in enumerate(values):
                 if _is_on_device(value):
@@ -41,21 +54,22 @@ class FusedRule:
             state, weights = store.flat_states[flat], store.masters[flat].operands(draw)
             if average := store.emas.get(flat):
                 weights = average.beside(weights, order.totals.outcome[Outcome.EMA_REST])
-            arguments = table, state.operands(), draw if flat.packs_moments else None
+            grads = store.grad_storage[flat].operands()
+            launches[flat] = Launch(weights, grads, table, state.operands(), draw if flat.packs_moments else None)
             clips = order.device_clips[flat.indices]
             slots = Slots(table, state.counts, clips, self._rows[flat], options)
             store.kernels.coefficients(order.totals, slots)
             if order.own_factors is not None:
                 table[:, Adam.FACTOR].mul_(order.own_factors[flat.indices])  # SGD's is in the same column
-            writers[flat] = partial(self._write, weights, store.grad_storage[flat].operands(), arguments)
-        return writers
+        return launches
 
     def _options(self) -> list[list[Any]]:
         return [self._rule.options(group) for group in self._groups]
 
-    def _write(self, weights: Weights, grads: Sequence[Operand], arguments: Any, segments: Segments) -> None:
-        for grad in grads:  # one for each type that gradients came in
-            self._store.kernels.update(self._rule.action, segments, weights, grad, *arguments)
+    def _write(self, launch: Launch, segments: Segments) -> None:
+        weights, grads, table, state, draw = launch
+        for grad in grads:
+            self._store.kernels.update(self._rule.action, segments, weights, grad, table, state, draw)
 
 
 def _is_on_device(option: Any) -> bool:

@@ -15,6 +15,8 @@ from .._store.store import Store
 from .._utils.private import phase
 from .fused import FusedRule
 from .generic import StockRule
+from .muon import MuonRule
+from .regrouping import Holding
 from .rule import Evaluate, Order, Rule, Writers
 
 
@@ -58,8 +60,15 @@ class Updater:
         self._emas = store.emas
         self.rules: list[Rule] = []
         self.search: Callable[[Evaluate], None] | None = None  # in place of `update`
+        matrices = [param for param in store.plan.params if optimizers.is_muon(param.flat.family.optimizer)]
+        holdings = store.process_groups.host.gather_objects(
+            {param.role.name: Holding.of(param, store.plan.rank) for param in matrices}
+        )
         for position, optimizer in enumerate(optimizers.stock):
             flats = [flat for flat in self._flats if flat.family.optimizer == position]
+            if optimizers.is_muon(position):
+                self.rules.append(MuonRule(store, optimizer, flats, holdings))
+                continue
             if optimizers.is_fused(position):
                 self.rules.append(FusedRule(store, optimizer, flats))
                 continue
@@ -76,8 +85,10 @@ class Updater:
         buckets = [bucket for bucket in buckets if any(used[bucket.indices])]
         with phase("halfstep.update"):
             self.start_emas()
+            # Those that communicate go first: a failure of another must not leave ranks waiting in one.
+            rules = sorted(self.rules, key=lambda rule: not isinstance(rule, MuonRule))
             try:
-                writers = {a: write for rule in self.rules for a, write in rule.prepare(order, options[rule]).items()}
+                writers = {a: write for rule in rules for a, write in rule.prepare(order, options[rule]).items()}
             except torch.OutOfMemoryError:  # the other ranks may have had room, and now wait for this one's weights
                 self.publish(self._as_they_are(), buckets)
                 raise

@@ -12,7 +12,7 @@ def check_moments(optimizers: Optimizers, default: str) -> None:
             asked = one_of('A group\'s "moments"', group.get("moments", "fp32"), MOMENTS)
             if not can and (asked == "packed" or (default == "packed" and not any(fused))):
                 raise ValueError(
-                    f"moments='packed' works with torch's AdamW, Adam and SGD, not with {type(optimizer).__name__}. "
+                    f"moments='packed' works with AdamW, Adam, SGD and Muon, not with {type(optimizer).__name__}. "
                     "Use one of those, or leave moments out."
                 )
             if can and group.get("moments", default) == "packed":

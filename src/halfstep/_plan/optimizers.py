@@ -5,22 +5,27 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, optim
 
-from .._kernels.rules import AdamRule, KernelRule, SgdRule
+from .._kernels.rules import AdamRule, KernelRule, MuonMomentum, SgdRule
+from .._muon import matrices
+from .._muon.optimizer import Muon, batch_elements
 from .._utils.private import flatten, is_dtensor
-from .settings import one_of
+from .settings import Settings, one_of
 
 ELEMENTWISE = (
     *(optim.Adadelta, optim.Adagrad, optim.Adam, optim.Adamax, optim.AdamW, optim.ASGD),
     *(optim.NAdam, optim.RAdam, optim.RMSprop, optim.Rprop, optim.SGD),
 )
 FUSED: dict[type, KernelRule] = {optim.AdamW: AdamRule(), optim.Adam: AdamRule(), optim.SGD: SgdRule()}
+MUONS = (optim.Muon, Muon)
+FUSED |= dict.fromkeys(MUONS, MuonMomentum())
 SCOPES = ("element", "parameter", "model")
 _KNOWN: dict[type, str] = {
     **dict.fromkeys(ELEMENTWISE, "element"),
     optim.Adafactor: "parameter",
-    optim.Muon: "parameter",
+    **dict.fromkeys(MUONS, "parameter"),
     optim.LBFGS: "model",
 }
 
@@ -55,6 +60,9 @@ class Optimizers:
     def is_fused(self, position: int) -> bool:
         return type(self.stock[position]) in FUSED
 
+    def is_muon(self, position: int) -> bool:
+        return type(self.stock[position]) in MUONS
+
     def sees_own_parameters(self, position: int) -> bool:
         """Otherwise its `step` is given main parameters. An unknown class may tell the difference."""
         optimizer = self.stock[position]
@@ -79,6 +87,15 @@ def is_torchs_own(optimizer: optim.Optimizer) -> bool:
 def fused_state_keys(optimizer: optim.Optimizer, options: dict[str, Any]) -> tuple[str, ...]:
     """The element-wise state of a group of one of the `FUSED` classes."""
     return FUSED[type(optimizer)].keys(options)
+
+
+def host_options(optimizer: optim.Optimizer, options: dict[str, Any]) -> list[Any]:
+    return [options.get(key) for key in FUSED[type(optimizer)].host_options]
+
+
+def muon_budget(settings: Settings, device: torch.device) -> int:
+    """The elements in a rank's batch of matrices."""
+    return max(1, int(settings.bucket_mb * 2**20 / 4)) if settings.bucket_mb else batch_elements(device)
 
 
 def _needs_closure(optimizer: optim.Optimizer) -> bool:
@@ -109,6 +126,8 @@ def _read_optimizers(given: Any) -> list[optim.Optimizer]:
             )
         if any(group.get("differentiable") for group in optimizer.param_groups):
             raise ValueError(f"halfstep's step is not differentiable. Build {name} without differentiable=True.")
+        for group in optimizer.param_groups if type(optimizer) in MUONS else ():
+            matrices.check(group, like_torch=isinstance(optimizer, optim.Muon))
         for inner in held_by(optimizer):
             if not {id(group) for group in inner.param_groups} <= {id(group) for group in optimizer.param_groups}:
                 raise ValueError(
@@ -147,7 +166,7 @@ def _read_scopes(asked: Sequence[Any], optimizers: Sequence[optim.Optimizer]) ->
 def _choose_stage(asked: int | None, optimizers: Sequence[optim.Optimizer], scopes: Sequence[str]) -> int:
     whole = [type(one).__name__ for one, scope in zip(optimizers, scopes) if scope == "model"]
     for optimizer, scope in zip(optimizers, scopes) if asked == 3 else ():
-        if scope != "element":
+        if scope != "element" and type(optimizer) not in FUSED:
             known = type(optimizer) in _KNOWN or _needs_closure(optimizer)
             raise ValueError(
                 f"At zero_stage=3 no rank holds a whole tensor, and {type(optimizer).__name__} "

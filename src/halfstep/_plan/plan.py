@@ -15,7 +15,7 @@ from .._utils.private import is_dtensor
 from .flat_buffer import BufferSpec, BufferSpecs, Encoding, Family, FlatBuffer, Member, Param
 from .mesh import tensor_parallel_dim
 from .model import Model, Named, Precision, dense_strides
-from .optimizers import Optimizers
+from .optimizers import FUSED, Optimizers
 from .settings import Settings
 from .topology import Topology
 
@@ -164,11 +164,7 @@ class Plan:
         if self.optimizers.is_fused(place[0]):
             state = BufferSpec(torch.float32, aside)
             if self.optimizers.group_at(place).get("moments", settings.moments) == "packed":
-                is_sgd = isinstance(self.optimizers.stock[place[0]], torch.optim.SGD)
-                state = (
-                    BufferSpec(torch.bfloat16, aside, Encoding.STOCHASTIC)
-                    if is_sgd
-                    else BufferSpec(torch.int16, aside, Encoding.PACKED)
-                )
+                words = FUSED[type(self.optimizers.stock[place[0]])].packed_dtype
+                state = BufferSpec(words, aside, Encoding.STOCHASTIC if words.is_floating_point else Encoding.PACKED)
         average = None if settings.ema_decay is None else BufferSpec(torch.float32, aside)
         return BufferSpecs(weights, masters, gradients, state, average)

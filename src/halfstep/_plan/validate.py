@@ -13,6 +13,7 @@ from torch import Tensor
 from .._distributed.collectives import ProcessGroups, together
 from .._fsdp.units import find_shards, implied_arguments, sharded_units
 from .._kernels.interface import INDEX_DIMS
+from .._muon.matrices import check_split
 from .._utils.private import local_part
 from .._utils.tensors import checksum
 from .flat_buffer import logical_runs
@@ -255,7 +256,9 @@ def _check_roles(plan: Plan) -> None:
         local, position = named.local, plan.optimizers.places[id(named.tensor)][0]
         scope, optimizer = plan.optimizers.scopes[position], type(plan.optimizers.stock[position]).__name__
         is_split = tuple(local.shape) != role.shape
-        if (scope == "parameter" and is_split) or (scope == "model" and (is_split or not plan.topology.same_names)):
+        if plan.optimizers.is_muon(position):
+            check_split(role.shape, plan.optimizers.group_at(plan.optimizers.places[id(named.tensor)]))
+        elif (scope == "parameter" and is_split) or (scope == "model" and (is_split or not plan.topology.same_names)):
             raise ValueError(
                 f"{optimizer} has update_scope={scope!r}, but on this mesh no rank holds all of "
                 f"{repr(name) if is_split else 'the model'}. Use an element-wise optimizer for what is split "

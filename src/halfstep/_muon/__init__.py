@@ -1,0 +1,1 @@
+"""Muon in plain PyTorch. `_optim/muon.py` runs it on shards."""
