@@ -421,3 +421,14 @@ def test_gradients_that_point_into_one_tensor_are_refused(plain):
     opt.zero_grad()
     backward(model(a=1.0, b=2.0))
     assert torch.cat([opt.full_grad(p) for p in model.parameters()]).tolist() == [1, 1, 2, 2]
+
+
+@pytest.mark.parametrize("set_to_none", [True, False])
+def test_the_model_discards_a_loss_that_reached_no_parameter_beside_zeroed_gradients(set_to_none):
+    model = torch.nn.Linear(1, 1, bias=False)
+    opt = halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="fp32")
+    opt.minimize(model.weight.sum())
+    opt.zero_grad(set_to_none=False)
+    opt.backward(torch.ones(()), weight=3)
+    model.zero_grad(set_to_none)
+    assert opt.minimize(model.weight.sum(), weight=1).grad_norm == 1

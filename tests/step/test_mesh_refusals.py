@@ -33,7 +33,7 @@ def refusals():
         ("matches nothing", plain(), mesh, {"placements": {"v": {"tp": Shard(0)}}}),
         ("in its shape", Probe(w=(4, 2 + rank % 2)), mesh, {}),
         ("not on all ranks", Probe(**{f"w{rank % 2}": (2,)}), mesh, {}),
-        ("no rank holds all of 'w'", on(mesh["tp"], Shard(0)), mesh, {"rule": torch.optim.Muon}),
+        ("no rank holds all of 'w'", on(mesh["tp"], Shard(0)), mesh, {"rule": torch.optim.Adafactor}),
         ("no rank holds all of the model", Probe(**{f"w{rank % 2}": (2,)}), stages, {"rule": torch.optim.LBFGS}),
     ]
     for message, model, given, options in cases:

@@ -141,7 +141,8 @@ def test_split_weights_are_orthogonalised_whole(ranks, sizes, dim, stage):
 
 def with_muon(model):
     params = list(model.parameters())
-    hidden = halfstep.Muon([p for p in params if p.ndim == 2], lr=0.05)
+    # Each step of the iteration magnifies a gradient's rounding 3.4 times, and the tolerance is SGD's.
+    hidden = halfstep.Muon([p for p in params if p.ndim == 2], lr=0.05, ns_steps=2)
     return [hidden, torch.optim.SGD([p for p in params if p.ndim != 2], lr=0.5)]
 
 

@@ -22,7 +22,7 @@ from reference import (
     twin,
     weights,
 )
-from small import summary_entry, summary_rows, summary_stage
+from small import summary_entry, summary_stage
 from torch import nn, optim
 from torch.nn.functional import mse_loss
 
@@ -164,9 +164,10 @@ def whole_matrices():
         Pair(muon_with_adamw, zero_stage=stage).train(4).check()
     Pair(from_torch("Adafactor"), overlap_gather=True).train(4).check()
     model = Probe(**{f"p{i}": (rows, 8) for i, rows in enumerate([40, 3, 21, 19, 8, 8, 16, 2, 30, 13])})
-    opt = halfstep.Optimizer(model, optim.Muon(model.parameters()), precision="bf16", storage="master", bucket_mb=5e-4)
+    stock = optim.Adafactor(model.parameters())
+    opt = halfstep.Optimizer(model, stock, precision="bf16", storage="master", bucket_mb=5e-4)
     opt.minimize(model(**{name: torch.ones(p.shape) for name, p in model.named_parameters()}))
-    return summary_rows(opt)[0]["optimizer state"] // (4 * 8)
+    return sum(len(state["row_var"]) for state in stock.state.values())
 
 
 @pytest.mark.parametrize("world", [2, 3])

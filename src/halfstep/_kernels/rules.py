@@ -105,7 +105,7 @@ class SgdRule:
 class MuonMomentum(SgdRule):
     """Muon's element-wise part is SGD's, with a dampening equal to the momentum."""
 
-    host_options = (*SHAPING, *ITERATING)
+    host_options: tuple[str, ...] = (*SHAPING, *ITERATING)
 
     def options(self, group: dict[str, Any]) -> list[Any]:
         momentum = group["momentum"]

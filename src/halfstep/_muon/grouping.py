@@ -36,7 +36,7 @@ def muon_with_adamw(
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"muon_with_adamw takes the model itself, not a {type(model).__name__}, to see its layers.")
-    owners: dict[Tensor, dict[nn.Module, tuple[str, Path]]] = defaultdict(dict)
+    owners: dict[nn.Parameter, dict[nn.Module, tuple[str, Path]]] = defaultdict(dict)
     for path in _paths(model, []):
         module = path[-1][1] if path else model
         for name, param in module.named_parameters(recurse=False):

@@ -68,9 +68,12 @@ class ParamGrads:
 
     def mark(self) -> None:
         """Show some placeholder, or `model.zero_grad()` could not be seen to discard a loss's weight, or a round."""
-        if HELD not in self.placeholders.states and self._params and self.placeholders.states[0] != ZEROS:
+        if HELD not in self.placeholders.states and self._params:
+            if self.placeholders.states[0] == ZEROS:  # a gradient already, which the step would count
+                self._buffer.add_zeros(self._params[:1])
+            else:
+                self._is_marked = True
             self.placeholders.show(self._params[:1])
-            self._is_marked = True
 
     def drop_needless_mark(self) -> None:
         if self._is_marked and self.placeholders.states.count(HELD) > 1:
