@@ -253,7 +253,7 @@ def test_a_run_goes_on_after_an_error_within_a_unit(ranks, place):
 def past_the_unit():
     twins = Twins()
     with pytest.raises(RuntimeError, match="reached the shard of 'row'"):
-        twins.opt.backward(twins.model.row.square().sum())
+        twins.opt.backward(twins.model.row.full_tensor().square().sum())
     twins.opt.zero_grad()
     loss_of(twins.model, 0)
     twins.opt.backward(twins.model.row.square().sum())

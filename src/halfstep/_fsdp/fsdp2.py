@@ -15,7 +15,9 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._utils.private import FSDP_RECORDS
+from .._utils.private import FSDP_RECORDS, local_part, without_torch_function
+
+next_node = torch.autograd._get_sequence_nr  # the number of the next one that autograd records on this thread
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -66,7 +68,26 @@ class Weight:
         if not record.is_dtensor:
             return local
         spec = getattr(record, "_unsharded_dtensor_spec", None) or record._tp_spec
-        return type(self.shard)(local, spec, requires_grad=False)
+        return sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)
+
+    def own_part(self) -> Tensor:
+        """Of the gathered weight, what this rank's shard holds."""
+        whole, info = local_part(self.gathered).detach(), self._record.mesh_info
+        start = min(info.shard_mesh_rank * self._record.padded_sharded_param_size[self.axis], whole.shape[self.axis])
+        return whole.narrow(self.axis, start, local_part(self.shard).shape[self.axis])
+
+    @property
+    def memory(self) -> int:
+        """The address that it is gathered to."""
+        return self._record.all_gather_outputs[0].data_ptr()
+
+    def renew_memory(self) -> None:
+        """Move the gathered weight to new memory, for FSDP2 to free and fill. Its aliases keep the old."""
+        outputs, gathered = self._record.all_gather_outputs, self.gathered
+        with making_normal_tensors():
+            outputs[0] = torch.empty_like(outputs[0])
+            home = outputs[0][: gathered.numel()].view(gathered.shape).copy_(gathered)
+        Tensor.data.__set__(gathered, home)  # type: ignore[attr-defined]
 
 
 class Unit:
@@ -78,6 +99,12 @@ class Unit:
         self.weights = [Weight(record) for record in group.fsdp_params]
         self.param_dtype: torch.dtype | None = group.mp_policy.param_dtype
         self.reduce_dtype: torch.dtype | None = group.mp_policy.reduce_dtype
+        self._places = [
+            (record, module._parameters, name)
+            for record in group.fsdp_params
+            for info in [record._module_info]
+            for module, name in zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names])
+        ]
         self.gathers = 0  # begun while it is watched
 
     @property
@@ -103,8 +130,22 @@ class Unit:
         return self._group._training_state.name == "IDLE"
 
     @property
+    def is_in_forward(self) -> bool:
+        return self._group._training_state.name == "FORWARD"
+
+    @property
     def is_in_backward(self) -> bool:
         return self._group._training_state.name == "PRE_BACKWARD"
+
+    def replaced(self) -> list[tuple[Tensor, dict[str, Any], str]]:
+        """The shards in whose place a module holds something else, with that module's parameters and the key there."""
+        if self._group.is_sharded_post_forward:
+            return []
+        return [
+            (record.sharded_param, own, key)
+            for record, own, key in self._places
+            if (now := own.get(key)) is not record.sharded_param and now is not getattr(record, "_unsharded_param", own)
+        ]
 
     def unusual(self) -> str | None:
         """The option, if any, by which FSDP2 was told to keep shards elsewhere or to reduce in a way of its own."""
@@ -126,8 +167,31 @@ class Unit:
         """
         for method, callback in zip(("pre_forward", "pre_backward", "post_backward"), callbacks):
             patch(self._group, method, partial(_after_calling, callback))
-        patch(self._group, "wait_for_unshard", _outside_inference_mode)
         patch(self._group, "unshard", self._counting, waiting)
+
+    def watch_memory(self, patch: Callable[..., None], filled: Callable[[], None], freeing: Callable[[], None]) -> None:
+        """Call back once the gathered weights have their values, and before they lose them."""
+        patch(self._group, "wait_for_unshard", _outside_inference_mode)
+        patch(self._group, "_to_unsharded", self._filling, filled)
+        for method in ("_to_sharded", "_to_sharded_post_forward"):
+            patch(self._group, method, self._freeing, freeing)
+
+    def _filling(self, method: Callable[[], None], filled: Callable[[], None], /) -> None:
+        self._sparing_replaced(method)
+        filled()
+
+    def _freeing(self, method: Callable[[], None], freeing: Callable[[], None], /) -> None:
+        if not self.is_gathered:
+            return method()
+        freeing()
+        self._sparing_replaced(method)
+
+    def _sparing_replaced(self, swap: Callable[[], None]) -> None:
+        """FSDP2 puts its own parameters in the modules, whatever the user has put there."""
+        replaced = [(own, key, own.get(key)) for _, own, key in self.replaced()]
+        swap()
+        for own, key, value in replaced:
+            own[key] = value
 
     def _counting(self, method: Callable[..., None], waiting: Callable[[], Any], /, *args: Any, **kwargs: Any) -> None:
         pending = self._group._all_gather_result
@@ -135,9 +199,13 @@ class Unit:
             method(*args, **kwargs)
         self.gathers += self._group._all_gather_result is not pending
 
-    def filter_output(self, patch: Callable[..., None], change: Callable[[Any], Any]) -> None:
-        """After the user's forward hooks, and before FSDP2 puts its own hook on the output."""
-        patch(self._group, "post_forward", lambda method, *args: change(method(*args)))
+    def filter_output(self, patch: Callable[..., None], change: Callable[[Any, Any], Any]) -> None:
+        """`change(inputs, output)` runs before FSDP2 frees the weights, and puts its own hook on the output."""
+
+        def changing(method: Callable[..., Any], module: Any, inputs: Any, output: Any) -> Any:
+            return method(module, inputs, change(inputs, output))
+
+        patch(self._group, "post_forward", changing)
 
     def gather(self) -> None:
         """Outside its own forward. Give `expect_backward` what is computed from it."""
@@ -146,6 +214,15 @@ class Unit:
 
     def expect_backward(self, output: Any) -> None:
         self._state._register_pre_backward_hook(output)
+
+    def expect_backward_at(self, node: Any) -> None:
+        node.register_prehook(lambda _: self._state._pre_backward(None))
+
+    def gather_after_this(self) -> None:
+        """Make the streams that gather wait for what has just been written to the shards."""
+        event = self._group.device_handle.Event()
+        event.record()
+        self._group._wait_all_gather_streams_on_event(event)
 
     def reshard(self) -> None:
         self._group.wait_for_unshard()  # a prefetch that nothing used would bring old weights to the next forward
@@ -167,8 +244,30 @@ def _after_calling(callback: Callable[[], None], method: Callable[..., Any], /, 
 
 def _outside_inference_mode(method: Callable[[], None], /) -> None:
     """The first gather makes the weights that all later ones fill, so it must make ones that can be trained."""
-    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
+    with making_normal_tensors(), without_torch_function():
         method()
+
+
+@contextmanager
+def making_normal_tensors() -> Iterator[None]:
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
+        yield
+
+
+def nodes_of(tensor: Tensor, since: int) -> list[Any]:
+    """The newer nodes by which backward may reach it. An in-place operation on a view leaves only its base's."""
+    nodes = tensor.grad_fn, None if tensor._base is None else tensor._base.grad_fn
+    return [node for node in nodes if node is not None and node._sequence_nr() >= since]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that an operator edits."""
+    given = dict(zip((argument.name for argument in operator._schema.arguments), args)) | kwargs
+    return [given.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
 def units_of(module: Any) -> list[Unit]:

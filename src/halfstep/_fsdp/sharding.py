@@ -22,8 +22,8 @@ from .._utils.tensors import bytes_in
 from . import fsdp2
 from .units import sharded_units, tops
 
-# The modules that halfstep sharded, even for a wrapper that has been dropped, with their parameters' former strides.
-_OURS: "weakref.WeakKeyDictionary[nn.Module, dict[str, tuple[int, ...]]]" = weakref.WeakKeyDictionary()
+# The modules that halfstep sharded, even for a wrapper that has been dropped, with the former strides by a shard's id.
+_OURS: "weakref.WeakKeyDictionary[nn.Module, dict[int, tuple[int, ...]]]" = weakref.WeakKeyDictionary()
 
 
 class Cuts(NamedTuple):
@@ -64,7 +64,7 @@ def shard(cuts: Cuts, given_mesh: Any) -> None:
     done: set[int] = set()
     for unit, members in cuts.members.items():
         old = {name: param for name, param in unit.named_parameters() if id(param) in members}
-        _OURS[unit] = {name: dense_strides(local_part(param)) for name, param in old.items()}
+        strides = {name: dense_strides(local_part(param)) for name, param in old.items()}
         tensors = [local_part(t).detach() for p in old.values() for t in (p, *_state(cuts.optimizers, p).values())]
         tensors = [tensor for tensor in tensors if not tensor.is_meta]
         for batch in fill_buckets([bytes_in(tensor) for tensor in tensors], 2**24):
@@ -75,6 +75,7 @@ def shard(cuts: Cuts, given_mesh: Any) -> None:
         ignored = {param for param in unit.parameters() if id(param) not in members and id(param) not in done}
         fully_shard(unit, mesh=mesh, ignored_params=ignored)
         new = {name: param for name, param in unit.named_parameters() if name in old}
+        _OURS[unit] = {id(new[name]): strides[name] for name in old}
         _replace(cuts.optimizers, {old[name]: new[name] for name in old}, partial(_own_rows, pg, cuts.device))
         done.update(map(id, new.values()))
 
@@ -126,9 +127,9 @@ def unshard(plan: Plan, on_cpu: bool) -> None:
     for unit in sharded_units(plan.model):
         unit.forget_gathered()
         pg = ProcessGroup(unit.ranks, plan.rank, unit.process_group)
-        for name, param in unit.module.named_parameters() if unit.module in _OURS else ():
-            if name in _OURS[unit.module] and id(param) in shards:
-                whole = partial(_whole, pg, shards[id(param)], _OURS[unit.module][name], plan.device, place)
+        for param in (weight.shard for weight in unit.weights):
+            if id(param) in _OURS.get(unit.module, ()) and id(param) in shards:
+                whole = partial(_whole, pg, shards[id(param)], _OURS[unit.module][id(param)], plan.device, place)
                 new[param] = nn.Parameter(whole(param), param.requires_grad)
                 states.update({id(value): whole(value) for _, value in sorted(_state(plan.optimizers, param).items())})
     for module in {module: None for _, root in plan.model.roots for module in root.modules()}:

@@ -6,6 +6,7 @@ which names the place where ranks part before any of them hangs.
 """
 
 import os
+import re
 import zlib
 from collections.abc import Callable
 from functools import partial
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from .._distributed.collectives import waiting_for
 from .._distributed.message import Flag, Local
 from .._grads.accumulation import Accumulation
+from .._plan.flat_buffer import Param
 from .._plan.model import clean_name
 from .._store.store import Store
 from .._utils.patches import Link, Undo
@@ -26,20 +28,20 @@ from .._utils.private import (
     edit_count,
     however_backward_ends,
     is_dtensor,
-    is_view,
-    leaves,
     like_parameter,
     local_part,
-    map_leaves,
-    nodes_since,
     outside_compiler,
     running_backward,
+    without_torch_function,
 )
 from . import fsdp2
+from .gathered_edits import Freed, GatheredEdits
 from .reduction import own_term
+from .results import Results
 from .units import sharded_units
 
 HEARD_BY_ALL = "heard_by_all_ranks"  # an attribute of an error
+_FREED = re.compile("storage of size 0|data is not allocated")
 _gathers, _waiting = attrgetter("gathers"), partial(waiting_for, "the other ranks' shards of the weights")
 
 
@@ -48,7 +50,7 @@ class UnitHooks:
         self, store: Store, accumulation: Accumulation, withhold: Callable[[Tensor], None], undo: Undo
     ) -> None:
         """`withhold` is called with a shard that got a gradient, and that halfstep does not train."""
-        self._withhold = withhold
+        self.withhold = withhold
         self._plan, self._store, self._accumulation = store.plan, store, accumulation
         self._units, self._roots = sharded_units(store.plan.model), _outermost(store.plan.model.roots)
         self._names = {id(named.tensor): name for name, named in store.plan.tensors.items()}
@@ -60,8 +62,8 @@ class UnitHooks:
         }
         self._awaited: set[fsdp2.Unit] = set()  # their forward has run, and their backward may follow
         self._borrowed: dict[nn.Module, list[fsdp2.Unit]] = {}  # by a root, what only its running forward has gathered
-        self._edit_counts: dict[fsdp2.Weight, int] = {}  # of the gathered weights
-        self._gathered_from: dict[fsdp2.Unit, int] = {}  # ... and of a unit's shards, when it was last gathered
+        self._edits = {unit: GatheredEdits(unit, partial(self._note_edit, unit)) for unit in self._units}
+        self._gathered_from: dict[fsdp2.Unit, int] = {}  # the edit counts of its shards, when it was last gathered
         self._trainable: dict[fsdp2.Weight, bool] = {}  # as of then
         self._backwards, self._in_backward = 0, False
         self.checks: list[Callable[[], None]] = []  # each refuses weights that cannot be gathered
@@ -74,14 +76,17 @@ class UnitHooks:
             self._install(undo)
 
     def _install(self, undo: Undo) -> None:
+        from .outside_use import OutsideUse  # DTensor is slow to import
+
         link = undo.link(self)
         for unit in self._units:
             unit.forget_gathered()
             unit.watch(
                 undo.patch, _waiting, *(partial(call, unit) for call in (self._enter, self._reenter, self._leave))
             )
-            if unit.module not in self._roots:
-                unit.filter_output(undo.patch, _own_output)
+            unit.watch_memory(undo.patch, partial(self._note_gathering, unit), partial(self._free, unit))
+            undo.push(partial(self._edits[unit].show_as, nn.Parameter))
+        self._results = {unit: Results(unit, unit.module in self._roots, undo) for unit in self._units}
         for root in self._roots:
             fsdp2.start(root)
             undo.push(root.register_forward_pre_hook(partial(_hook, link, "before_forward"), prepend=True).remove)
@@ -107,6 +112,8 @@ class UnitHooks:
             for module in unit.module.modules()
             if shards.intersection(map(id, module.parameters(recurse=False)))
         }
+        self._outside = OutsideUse(self, self._units, self._plan, self._accumulation, undo)
+        undo.push(self.keep_edits)
 
     def describe(self) -> str:
         whole = [
@@ -117,15 +124,15 @@ class UnitHooks:
 
     def shard_of(self, tensor: Any) -> Any:
         """Between a forward and its backward, `model.parameters()` may give a gathered weight."""
-        weights = (weight for unit in self._units if unit.is_gathered for weight in unit.weights)
+        weights = (weight for unit in self._units if isinstance(tensor, Tensor) for weight in unit.weights)
         return next((weight.shard for weight in weights if weight.gathered is tensor), tensor)
 
     def as_gathered(self, inputs: Any) -> Any:
-        """The `inputs` of a backward, with the weights that the forward used in place of their shards."""
+        """The `inputs` of a backward, with the weights that the forward used beside their shards."""
         if inputs is None or not self._units:
             return inputs
-        used = {id(w.shard): w.gathered for unit in self._units for w in unit.weights if w.gathered is not None}
-        return [used.get(id(tensor), tensor) for tensor in ([inputs] if isinstance(inputs, Tensor) else inputs)]
+        listed = [inputs] if isinstance(inputs, Tensor) else inputs
+        return [form for tensor in listed for form in self._outside.forms_of(tensor)]
 
     def reshard(self) -> None:
         """Before the shards are read or written. A backward that is still to come gathers again."""
@@ -135,17 +142,22 @@ class UnitHooks:
         for unit in self._units:
             self._follow_freezing(unit)
             unit.reshard()
-            for weight in unit.weights:
+        with without_torch_function():
+            for weight in (weight for unit in self._units for weight in unit.weights):
                 if (gathered := weight.gathered) is not None:
                     self._notice_losses(weight, gathered)
 
-    def _notice_losses(self, weight: fsdp2.Weight, gathered: Tensor) -> None:
-        if (count := edit_count(gathered)) != self._edit_counts.get(weight, 0):
-            self._edit_counts[weight] = count
+    def explain(self, error: BaseException) -> None:
+        """For one that ended a backward."""
+        if self._units and isinstance(error, RuntimeError) and _FREED.search(str(error)):
+            units = [self._labels[unit.module] for unit in self._units if unit in self._awaited]
             raise RuntimeError(
-                f"{self._names[id(weight.shard)]!r} was edited while zero_stage=3 had it gathered, so the edit is "
-                "lost. Edit weights between a backward and the next forward, or use zero_stage=2."
-            )
+                f"The loss uses a tensor that left its unit (one of {', '.join(units[:8])}) other than as its output, "
+                "so zero_stage=3 had not gathered the weights for this backward. Return that tensor from the unit's "
+                "forward, as in a tuple or a dataclass, or leave that module out of shard_units."
+            ) from error
+
+    def _notice_losses(self, weight: fsdp2.Weight, gathered: Tensor) -> None:
         if gathered.grad is not None and id(weight.shard) in self._plan.trained:
             gathered.grad = None
             self._accumulation.losses.flags.add(Flag.SPOILED)
@@ -161,13 +173,16 @@ class UnitHooks:
         for root in self._roots:
             fsdp2.recover(root)
 
-    def _note(self, what: str) -> None:
+    def _note(self, what: str, has_backward: bool = False) -> None:
         """Before a unit's collectives. With neither a gradient nor a root around it, no other message need follow."""
-        is_alone = not (self._in_root or torch.is_grad_enabled()) and running_backward() < 0
+        is_alone = not (self._in_root or has_backward or torch.is_grad_enabled()) and running_backward() < 0
         if is_alone or self._is_debugged or self.is_watched():
             self._compare(what)
         else:
-            self._checksum = zlib.crc32(what.encode(), self._checksum)
+            self._add_to_checksum(what)
+
+    def _add_to_checksum(self, what: str) -> None:
+        self._checksum = zlib.crc32(what.encode(), self._checksum)
 
     def _compare(self, what: str) -> None:
         try:
@@ -205,7 +220,7 @@ class UnitHooks:
             self._drop_if_stale(unit)
             if not unit.is_gathered:
                 self._prepare(f"a forward within {self._labels[unit.module]}")
-                self._note_gathering(unit)
+                self._refuse_replaced(unit)
                 unit.gather()
             if torch.is_grad_enabled():
                 self._awaited.add(unit)
@@ -226,8 +241,25 @@ class UnitHooks:
                 state[prefix + key] = like_parameter(param, part.contiguous())
 
     def _note_gathering(self, unit: fsdp2.Unit) -> None:
+        self._edits[unit].watch()
         self._gathered_from[unit] = _shard_edits(unit)
         self._trainable.update({weight: weight.shard.requires_grad for weight in unit.weights})
+
+    def _free(self, unit: fsdp2.Unit) -> None:
+        self._keep_edits(unit)
+        self._edits[unit].show_as(Freed)
+
+    def _keep_edits(self, unit: fsdp2.Unit) -> None:
+        self._edits[unit].keep(partial(self._is_stale, unit))
+
+    def _note_edit(self, unit: fsdp2.Unit, weight: fsdp2.Weight, number: int) -> None:
+        self._add_to_checksum(f"an edit of {(name := self._names[id(weight.shard)])} to {number}")
+        if len(self._plan.topology.roles[name].sharing.copies) > 1:  # every step then refuses copies that differ
+            torch.autograd.graph.increment_version(weight.shard)
+            self._gathered_from[unit] = _shard_edits(unit)
+
+    def _is_stale(self, unit: fsdp2.Unit) -> bool:
+        return self._gathered_from.get(unit) not in (None, _shard_edits(unit))
 
     def _follow_freezing(self, unit: fsdp2.Unit) -> None:
         """While it is gathered, the model shows other parameters than those that halfstep trains."""
@@ -238,8 +270,15 @@ class UnitHooks:
     def _drop_if_stale(self, unit: fsdp2.Unit) -> None:
         """A forward that no backward followed has left it gathered, and its shards may have been edited since."""
         self._follow_freezing(unit)
-        if unit.is_gathered and self._gathered_from.get(unit) not in (None, _shard_edits(unit)):
+        if unit.is_gathered and self._is_stale(unit):
             unit.reshard()
+
+    def _refuse_replaced(self, unit: fsdp2.Unit) -> None:
+        for shard, *_ in unit.replaced():
+            raise RuntimeError(
+                f"{self._names.get(id(shard))!r} was replaced after wrapping, and zero_stage=3 would go on with the old "
+                "weight. Put that back and assign its .data, or replace it before wrapping or after opt.unwrap()."
+            )
 
     def _prepare(self, what: str) -> None:
         self._note(what)
@@ -248,14 +287,37 @@ class UnitHooks:
         for check in self.checks:
             check()
 
+    # What a shard calls, when it is used outside its unit's call
+
+    def keep_edits(self) -> None:
+        for unit in self._units:
+            if unit.is_gathered:
+                self._keep_edits(unit)
+
+    def drop_stale(self) -> None:
+        for unit in self._units:
+            if unit.is_gathered and unit.is_idle:
+                self._drop_if_stale(unit)
+
+    def before_gathering(self, what: str, has_backward: bool) -> None:
+        self._note(what, has_backward)
+        if self._store.weights_parked:
+            self._store.require_unparked()
+
+    def reduce(self, unit: fsdp2.Unit, terms: dict[Param, Tensor | None], of: str) -> None:
+        self._begin_backward()
+        self._note(f"the reduction of {len(terms)} gradients of {of}")
+        if terms:
+            self._accumulation.take_unit(unit.ranks, terms)
+
     # What FSDP2 calls
 
     def _enter(self, unit: fsdp2.Unit) -> None:
         if unit.module not in self._roots:
             self._note(f"the forward of {self._labels[unit.module]}")
-        if not unit.is_gathered:
-            self._note_gathering(unit)
+        self._refuse_replaced(unit)
         if torch.is_grad_enabled():
+            self._results[unit].begin()
             self._awaited.add(unit)
 
     def _reenter(self, unit: fsdp2.Unit) -> None:
@@ -274,6 +336,11 @@ class UnitHooks:
             return
         self._awaited.discard(unit)
         self._follow_freezing(unit)
+        with without_torch_function():
+            terms = self._take_gradients(unit)
+        self.reduce(unit, terms, self._labels[unit.module])
+
+    def _take_gradients(self, unit: fsdp2.Unit) -> dict[Param, Tensor | None]:
         terms = {}
         for weight in unit.weights:
             if (param := self._plan.trained.get(id(weight.shard))) and (gathered := weight.gathered) is not None:
@@ -282,11 +349,8 @@ class UnitHooks:
                     terms[param] = None if grad is None else own_term(param, gathered, grad)
             elif weight.gathered is not None and weight.gathered.grad is not None:
                 weight.gathered.grad = None
-                self._withhold(weight.shard)
-        self._begin_backward()
-        self._note(f"the reduction of {len(terms)} gradients of {self._labels[unit.module]}")
-        if terms:
-            self._accumulation.take_unit(unit.ranks, terms)
+                self.withhold(weight.shard)
+        return terms
 
     def _begin_backward(self) -> None:
         if not self._in_backward:
@@ -306,7 +370,8 @@ class UnitHooks:
 
 
 def _shard_edits(unit: fsdp2.Unit) -> int:
-    return sum(edit_count(weight.shard) for weight in unit.weights)
+    with without_torch_function():
+        return sum(edit_count(weight.shard) for weight in unit.weights)
 
 
 def _outermost(roots: list[tuple[str, nn.Module]]) -> list[nn.Module]:
@@ -321,19 +386,6 @@ def _hook(link: Link[UnitHooks], method: str, *args: Any) -> None:
     """Compiled code needs these too. FSDP2's own hooks break the graph at the same places."""
     if link.target is not None:
         getattr(link.target, method)(*args)
-
-
-@outside_compiler
-def _own_output(output: Any) -> Any:
-    """FSDP2 gathers for a backward in a hook on the output, which an in-place operation on a view would drop."""
-    if type(output) is Tensor and output.requires_grad and is_view(output):
-        return output.clone()
-    # Backward runs the newest nodes first, so a penalty that is newer than the output would find no weights.
-    made = [t for t in leaves(output) if type(t) is Tensor and t.grad_fn is not None]
-    if not (made and torch.is_grad_enabled() and nodes_since(last := min(made, key=nodes_since))):
-        return output
-    copy = last.clone()
-    return map_leaves(Tensor, lambda t: copy if t is last else t, output)
 
 
 def _on_shards(method: Callable[..., Any], link: Link[UnitHooks], /, *args: Any, **kwargs: Any) -> Any:

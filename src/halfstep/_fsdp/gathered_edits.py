@@ -1,0 +1,122 @@
+"""An edit to a gathered weight goes to its shard before FSDP2 frees it. Once freed, it stands for that shard."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import WeakValueDictionary
+
+import torch
+from torch import Tensor, nn
+
+from .._utils.private import edit_count, is_dtensor, local_part, map_leaves, without_torch_function
+from .._utils.tensors import fingerprint
+from . import fsdp2
+
+_DATA: Any = Tensor.data
+_BEFORE = "halfstep_fingerprint"  # an attribute of a gathered weight whose `.data` was taken
+_REDIRECTED = {"requires_grad", "T", "mT", "H", "mH", "real"}
+_SHARDS: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by the id of a gathered weight
+
+
+class Gathered(nn.Parameter):
+    """No version counter shows an edit through `.data`. This shows which weights may have had one."""
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        self._remember()
+        return _DATA.__get__(self)
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise RuntimeError(
+                "A weight that zero_stage=3 has gathered cannot change its shape, type or device. Do that before "
+                "wrapping, or after opt.unwrap()."
+            )
+        self._remember()
+        _DATA.__set__(self, value)
+
+    def _remember(self) -> None:
+        if _BEFORE not in vars(self):
+            vars(self)[_BEFORE] = _fingerprint(self)
+
+
+class Freed(nn.Parameter):
+    """A script may hold one, as from `model.parameters()` after a forward. It has no memory."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func.__name__ in ("__get__", "__set__") and func.__self__.__name__ not in _REDIRECTED:
+            with without_torch_function():  # FSDP2 looks at its gradient
+                return func(*args)
+        args, kwargs = map_leaves(Freed, _shard_of, (args, kwargs or {}))
+        return (
+            setattr(args[0], func.__self__.__name__, args[1]) if func.__name__ == "__set__" else func(*args, **kwargs)
+        )
+
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return _shard_of(self).data
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _shard_of(self).data = value
+
+
+def _shard_of(freed: Tensor) -> Tensor:
+    if (shard := _SHARDS.get(id(freed))) is None:
+        raise RuntimeError("This weight is of a model that was sharded at zero_stage=3. Take it from the model again.")
+    return shard
+
+
+class GatheredEdits:
+    def __init__(self, unit: fsdp2.Unit, note: Callable[[fsdp2.Weight, int], None]) -> None:
+        """`note` is told of each edit, with a number that all ranks must have alike."""
+        self._unit, self._note = unit, note
+        self._counts: dict[fsdp2.Weight, int] = {}
+
+    def watch(self) -> None:
+        """Once the unit is gathered."""
+        for weight in self._unit.weights:
+            if type(gathered := weight.gathered) is Freed:
+                gathered.__class__ = Gathered
+            elif type(gathered) is nn.Parameter:  # it is new
+                gathered.__class__, _SHARDS[id(gathered)], self._counts[weight] = Gathered, weight.shard, 0
+
+    def show_as(self, kind: type[nn.Parameter]) -> None:
+        for weight in self._unit.weights:
+            if type(gathered := weight.gathered) in (Gathered, Freed):
+                gathered.__class__ = kind
+
+    def keep(self, is_stale: Callable[[], bool]) -> None:
+        """While the unit is gathered. It `is_stale` if its shards have been written since."""
+        written = False
+        for weight in self._unit.weights:
+            gathered = weight.gathered
+            is_edited = edit_count(gathered) != self._counts.get(weight, 0)
+            # Nothing shows a use of a DTensor's `.data`, so a weight that is split along tp is always written.
+            if is_edited or _BEFORE in vars(gathered) or (type(gathered) is not Gathered and not is_stale()):
+                written |= self._keep(weight, gathered, is_edited)
+        if written:
+            self._unit.gather_after_this()
+
+    def _keep(self, weight: fsdp2.Weight, gathered: Tensor, is_edited: bool) -> bool:
+        self._counts[weight] = edit_count(gathered)
+        with torch.no_grad(), without_torch_function():
+            if is_dtensor(gathered):
+                if is_edited:
+                    self._note(weight, 0)
+            else:
+                before, now = vars(gathered).pop(_BEFORE, None), _fingerprint(gathered)
+                if gathered.data_ptr() != weight.memory or not gathered.is_contiguous():  # by `.data = x`
+                    weight.renew_memory()
+                if not is_edited and before is not None and before.equal(now):
+                    return False
+                self._note(weight, int(now))
+            shard, own = local_part(weight.shard).data, weight.own_part()
+            # FSDP2's policy may have gathered a narrower copy, and then what was not edited keeps its low bits.
+            shard.copy_(own if own.dtype == shard.dtype else shard.where(shard.to(own.dtype) == own, own))
+        return True
+
+
+def _fingerprint(weight: Tensor) -> Tensor:
+    return fingerprint(weight.detach().flatten())
