@@ -225,8 +225,10 @@ class Unit:
         self._group._wait_all_gather_streams_on_event(event)
 
     def reshard(self) -> None:
-        self._group.wait_for_unshard()  # a prefetch that nothing used would bring old weights to the next forward
-        self._group._to_sharded()
+        if self._group._all_gather_result is not None:
+            self._group.wait_for_unshard()  # a prefetch that nothing used would bring old weights to the next forward
+        if not self._group.is_sharded:
+            self._group._to_sharded()
 
     def forget_gathered(self) -> None:
         """FSDP2 allocates the gathered weights once, in the type that the shards had then."""
@@ -244,7 +246,8 @@ def _after_calling(callback: Callable[[], None], method: Callable[..., Any], /, 
 
 def _outside_inference_mode(method: Callable[[], None], /) -> None:
     """The first gather makes the weights that all later ones fill, so it must make ones that can be trained."""
-    with making_normal_tensors(), without_torch_function():
+    is_plain = not torch.is_inference_mode_enabled()
+    with torch.set_grad_enabled(False) if is_plain else making_normal_tensors(), without_torch_function():
         method()
 
 

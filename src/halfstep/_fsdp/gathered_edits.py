@@ -14,7 +14,7 @@ from . import fsdp2
 _DATA: Any = Tensor.data
 _BEFORE = "halfstep_fingerprint"  # an attribute of a gathered weight whose `.data` was taken
 _REDIRECTED = {"requires_grad", "T", "mT", "H", "mH", "real"}
-_SHARDS: WeakValueDictionary[int, Tensor] = WeakValueDictionary()  # by the id of a gathered weight
+_WEIGHTS: WeakValueDictionary[int, fsdp2.Weight] = WeakValueDictionary()  # by the id of a gathered weight
 
 
 class Gathered(nn.Parameter):
@@ -63,9 +63,9 @@ class Freed(nn.Parameter):
 
 
 def _shard_of(freed: Tensor) -> Tensor:
-    if (shard := _SHARDS.get(id(freed))) is None:
+    if (weight := _WEIGHTS.get(id(freed))) is None:
         raise RuntimeError("This weight is of a model that was sharded at zero_stage=3. Take it from the model again.")
-    return shard
+    return weight.shard
 
 
 class GatheredEdits:
@@ -80,7 +80,7 @@ class GatheredEdits:
             if type(gathered := weight.gathered) is Freed:
                 gathered.__class__ = Gathered
             elif type(gathered) is nn.Parameter:  # it is new
-                gathered.__class__, _SHARDS[id(gathered)], self._counts[weight] = Gathered, weight.shard, 0
+                gathered.__class__, _WEIGHTS[id(gathered)], self._counts[weight] = Gathered, weight, 0
 
     def show_as(self, kind: type[nn.Parameter]) -> None:
         for weight in self._unit.weights:

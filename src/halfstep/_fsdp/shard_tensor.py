@@ -22,6 +22,7 @@ NAME = "halfstep_weight"  # an attribute: of the weight that a tensor is, or was
 _COPIES = {"detach", "alias", "clone", "_to_copy", "_pin_memory", "is_pinned", "is_same_size"}
 _ELEMENTWISE = {"copy_", "fill_", "zero_", "empty_like", "zeros_like", "ones_like", "full_like"}
 _REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum"}
+_GRAD: Any = Tensor.grad
 _NEED_MEMORY = {Tensor.numpy, Tensor.tolist, Tensor.__array__}
 # By a view, the tensor that it shows a part of, and how to take that part from the whole.
 _VIEWS: Any = WeakIdKeyDictionary()
@@ -85,6 +86,17 @@ class ShardTensor(DTensor):
         with owner.replacing(self) if owner else nullcontext(), as_dtensors([self]):
             point_at(self, local_part(value).detach())
         _VIEWS.pop(self, None)
+
+    @property  # type: ignore[override]
+    def grad(self) -> Tensor | None:
+        """Each step reads and sets it, so it takes a shorter way than `__torch_function__`."""
+        with without_torch_function():
+            return _GRAD.__get__(self)
+
+    @grad.setter
+    def grad(self, value: Tensor | None) -> None:
+        with without_torch_function():
+            _GRAD.__set__(self, value)
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         with as_dtensors([self]):

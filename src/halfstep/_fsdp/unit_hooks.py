@@ -84,7 +84,7 @@ class UnitHooks:
             unit.watch(
                 undo.patch, _waiting, *(partial(call, unit) for call in (self._enter, self._reenter, self._leave))
             )
-            unit.watch_memory(undo.patch, partial(self._note_gathering, unit), partial(self._free, unit))
+            unit.watch_memory(undo.patch, self._edits[unit].watch, partial(self._free, unit))
             undo.push(partial(self._edits[unit].show_as, nn.Parameter))
         self._results = {unit: Results(unit, unit.module in self._roots, undo) for unit in self._units}
         for root in self._roots:
@@ -221,6 +221,7 @@ class UnitHooks:
             if not unit.is_gathered:
                 self._prepare(f"a forward within {self._labels[unit.module]}")
                 self._refuse_replaced(unit)
+                self._note_gathering(unit)
                 unit.gather()
             if torch.is_grad_enabled():
                 self._awaited.add(unit)
@@ -241,9 +242,9 @@ class UnitHooks:
                 state[prefix + key] = like_parameter(param, part.contiguous())
 
     def _note_gathering(self, unit: fsdp2.Unit) -> None:
-        self._edits[unit].watch()
         self._gathered_from[unit] = _shard_edits(unit)
-        self._trainable.update({weight: weight.shard.requires_grad for weight in unit.weights})
+        with without_torch_function():
+            self._trainable.update({weight: weight.shard.requires_grad for weight in unit.weights})
 
     def _free(self, unit: fsdp2.Unit) -> None:
         self._keep_edits(unit)
@@ -316,6 +317,8 @@ class UnitHooks:
         if unit.module not in self._roots:
             self._note(f"the forward of {self._labels[unit.module]}")
         self._refuse_replaced(unit)
+        if not unit.is_gathered:
+            self._note_gathering(unit)
         if torch.is_grad_enabled():
             self._results[unit].begin()
             self._awaited.add(unit)

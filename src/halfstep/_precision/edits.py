@@ -13,7 +13,7 @@ from .._plan.flat_buffer import Param
 from .._plan.topology import list_ranks
 from .._store.store import Store
 from .._utils.patches import Undo
-from .._utils.private import edit_count, is_dtensor, local_part
+from .._utils.private import edit_count, is_dtensor, local_part, without_torch_function
 from .._utils.tensors import fingerprint
 from .param_views import ParamViews
 
@@ -124,7 +124,8 @@ class Edits:
                 yield name, param
 
     def _count_edits(self) -> list[int]:
-        return list(map(_edits if self._distributed else edit_count, self._tensors))
+        with without_torch_function():
+            return list(map(_edits if self._distributed else edit_count, self._tensors))
 
 
 def _edits(tensor: Tensor) -> int:
