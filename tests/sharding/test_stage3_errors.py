@@ -255,9 +255,10 @@ def past_the_unit():
     with pytest.raises(RuntimeError, match="reached the shard of 'row'"):
         twins.opt.backward(twins.model.row.full_tensor().square().sum())
     twins.opt.zero_grad()
+    twins.model.blocks[0].set_reshard_after_forward(False)
     loss_of(twins.model, 0)
-    twins.opt.backward(twins.model.row.square().sum())
-    with pytest.raises(RuntimeError, match="'row' got a gradient that did not pass through"):
+    twins.opt.backward(twins.model.blocks[0].up.bias.square().sum())
+    with pytest.raises(RuntimeError, match=r"'blocks\.0\.up\.bias' got a gradient that did not pass through"):
         twins.opt.step()
     twins.opt.zero_grad()
     twins.step()

@@ -89,12 +89,17 @@ def editing(gathered):
             for p in (model.row, model.embed.weight, model.blocks[0].down.weight, model.blocks[1].up.bias):
                 edit(p)
         twins.validate().check()
+    with twins.opt.temporary_weights():
+        if gathered:
+            loss_of(twins.model, 0)
+        for p in twins.model.parameters():
+            p.data = like(p)
     twins.step()
 
 
 @pytest.mark.parametrize("gathered", [False, True])
 def test_edits_give_the_plain_weights(ranks, gathered):
-    ranks.run(3, editing, gathered)
+    ranks.run(3 - gathered, editing, gathered)
 
 
 class Constrained(Block):
@@ -236,6 +241,7 @@ OUTSIDE = [
     lambda model, x: model.blocks[0].up(x).square().mean() + whole_pass(model, x),
     lambda model, x: (x * model.row).square().mean() + whole_pass(model, x),
     lambda model, x: whole_pass(model, x) + x.mean() * sum(p.square().sum() for p in model.parameters()),
+    lambda model, x: whole_pass(model, x).detach() * (x * model.row).square().mean(),
     lambda model, x: Product.apply(x, model.blocks[1].up.weight).square().mean(),
     lambda model, x: model.blocks[0](model.blocks[0].forward(x))[:, :3].mul(model.embed.weight[2, :3]).mean(),
 ]

@@ -73,6 +73,27 @@ def watched():
     assert (model[1].bias.grad, model[0].bias.grad is not None) == (None, True)
 
 
+def gathered_and_freed():
+    model, unit, plain = sharded()
+    fsdp2.start(model)
+    events, weight = [], unit.weights[0]
+    unit.watch_memory(
+        Undo().patch, lambda: events.append(weight.memory), lambda: events.append(weight.own_part().clone())
+    )
+    unit.gather()
+    alias = weight.gathered.detach()
+    weight.renew_memory()
+    model[1].bias = other = nn.Parameter(torch.ones(3))
+    unit.reshard()
+    assert events[0] == alias.data_ptr() and alias.equal(plain[1].weight) and events[1].equal(weight.shard.to_local())
+    assert model[1].bias is other and [key for *_, key in unit.replaced()] == ["bias"]
+
+    first, view = fsdp2.next_node(), (alias * other)[0]
+    assert (len(fsdp2.nodes_of(view, first)), fsdp2.nodes_of(view, fsdp2.next_node())) == (2, [])
+    assert fsdp2.written_by(torch.ops.aten.add.out, (1, 2), {"out": 3}) == [3]
+    assert (fsdp2.has_forward_hooks(model), fsdp2.has_forward_hooks(plain)) == (True, False)
+
+
 def started_and_recovered():
     model, unit, plain = sharded()
     fsdp2.start(model)
@@ -97,7 +118,7 @@ def removed():
 
 
 @pytest.mark.parametrize(
-    "job", [described, repointed, watched, started_and_recovered, removed], ids=lambda f: f.__name__
+    "job", [described, repointed, watched, gathered_and_freed, started_and_recovered, removed], ids=lambda f: f.__name__
 )
 def test_fsdp2s_units(ranks, job):
     ranks.run(2, job)

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -17,6 +18,8 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from .._utils.private import FSDP_RECORDS, local_part, without_torch_function
 
+_shard, _gathered = attrgetter("sharded_param"), attrgetter("_unsharded_param")
+_FORMS = "sharded_param", "_unsharded_param", "_sharded_post_forward_param"
 next_node = torch.autograd._get_sequence_nr  # the number of the next one that autograd records on this thread
 
 
@@ -99,13 +102,23 @@ class Unit:
         self.weights = [Weight(record) for record in group.fsdp_params]
         self.param_dtype: torch.dtype | None = group.mp_policy.param_dtype
         self.reduce_dtype: torch.dtype | None = group.mp_policy.reduce_dtype
-        self._places = [
+        places = [
             (record, module._parameters, name)
             for record in group.fsdp_params
             for info in [record._module_info]
             for module, name in zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names])
         ]
+        self._records, self._tables, self._keys = zip(*places)
         self.gathers = 0  # begun while it is watched
+
+    @property
+    def shards(self) -> list[Any]:
+        return list(map(_shard, self._group.fsdp_params))
+
+    @property
+    def gathered(self) -> list[Any]:
+        """Once it has been gathered."""
+        return list(map(_gathered, self._group.fsdp_params))
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -139,12 +152,13 @@ class Unit:
 
     def replaced(self) -> list[tuple[Tensor, dict[str, Any], str]]:
         """The shards in whose place a module holds something else, with that module's parameters and the key there."""
-        if self._group.is_sharded_post_forward:
+        shown = list(map(dict.get, self._tables, self._keys))
+        if all(map(is_, shown, map(_gathered if self.is_gathered else _shard, self._records))):
             return []
         return [
             (record.sharded_param, own, key)
-            for record, own, key in self._places
-            if (now := own.get(key)) is not record.sharded_param and now is not getattr(record, "_unsharded_param", own)
+            for record, own, key, now in zip(self._records, self._tables, self._keys, shown)
+            if now is None or not any(now is getattr(record, form, None) for form in _FORMS)
         ]
 
     def unusual(self) -> str | None:
@@ -165,9 +179,17 @@ class Unit:
 
         `waiting` makes a context around its gathers.
         """
-        for method, callback in zip(("pre_forward", "pre_backward", "post_backward"), callbacks):
+        for method, callback in zip(("pre_forward", "pre_backward"), callbacks):
             patch(self._group, method, partial(_after_calling, callback))
+        patch(self._group, "post_backward", self._leaving, callbacks[2])
         patch(self._group, "unshard", self._counting, waiting)
+
+    def _leaving(self, _: Any, callback: Callable[[], None], /, *unused: Any) -> None:
+        """The callback takes the gradients. This is what then remains of FSDP2's `post_backward`."""
+        callback()
+        self._group._training_state = type(self._group._training_state).POST_BACKWARD
+        if self._group.reshard_after_backward:
+            self._group.reshard()
 
     def watch_memory(self, patch: Callable[..., None], filled: Callable[[], None], freeing: Callable[[], None]) -> None:
         """Call back once the gathered weights have their values, and before they lose them."""
@@ -177,7 +199,7 @@ class Unit:
             patch(self._group, method, self._freeing, freeing)
 
     def _filling(self, method: Callable[[], None], filled: Callable[[], None], /) -> None:
-        self._sparing_replaced(method)
+        method() if self.is_in_forward else self._sparing_replaced(method)  # a forward has just refused them
         filled()
 
     def _freeing(self, method: Callable[[], None], freeing: Callable[[], None], /) -> None:
@@ -194,10 +216,10 @@ class Unit:
             own[key] = value
 
     def _counting(self, method: Callable[..., None], waiting: Callable[[], Any], /, *args: Any, **kwargs: Any) -> None:
-        pending = self._group._all_gather_result
-        with waiting():
-            method(*args, **kwargs)
-        self.gathers += self._group._all_gather_result is not pending
+        if self._group._all_gather_result is None:  # or it has been prefetched
+            with waiting():
+                method(*args, **kwargs)
+            self.gathers += self._group._all_gather_result is not None
 
     def filter_output(self, patch: Callable[..., None], change: Callable[[Any, Any], Any]) -> None:
         """`change(inputs, output)` runs before FSDP2 frees the weights, and puts its own hook on the output."""
@@ -215,8 +237,9 @@ class Unit:
     def expect_backward(self, output: Any) -> None:
         self._state._register_pre_backward_hook(output)
 
-    def expect_backward_at(self, node: Any) -> None:
-        node.register_prehook(lambda _: self._state._pre_backward(None))
+    def begin_backward(self, *_: Any) -> None:
+        """What FSDP2's hook on an output does."""
+        self._state._pre_backward(None)
 
     def gather_after_this(self) -> None:
         """Make the streams that gather wait for what has just been written to the shards."""

@@ -12,7 +12,7 @@ from .._utils.tensors import fingerprint
 from . import fsdp2
 
 _DATA: Any = Tensor.data
-_BEFORE = "halfstep_fingerprint"  # an attribute of a gathered weight whose `.data` was taken
+_FINGERPRINTS: dict[int, Tensor] = {}  # by the id of a gathered weight, from when its `.data` was first taken
 _REDIRECTED = {"requires_grad", "T", "mT", "H", "mH", "real"}
 _WEIGHTS: WeakValueDictionary[int, fsdp2.Weight] = WeakValueDictionary()  # by the id of a gathered weight
 
@@ -36,8 +36,8 @@ class Gathered(nn.Parameter):
         _DATA.__set__(self, value)
 
     def _remember(self) -> None:
-        if _BEFORE not in vars(self):
-            vars(self)[_BEFORE] = _fingerprint(self)
+        if id(self) in _WEIGHTS and id(self) not in _FINGERPRINTS:  # a copy has this class too
+            _FINGERPRINTS[id(self)] = _fingerprint(self)
 
 
 class Freed(nn.Parameter):
@@ -72,41 +72,46 @@ class GatheredEdits:
     def __init__(self, unit: fsdp2.Unit, note: Callable[[fsdp2.Weight, int], None]) -> None:
         """`note` is told of each edit, with a number that all ranks must have alike."""
         self._unit, self._note = unit, note
-        self._counts: dict[fsdp2.Weight, int] = {}
+        self._first: Tensor | None = None  # of the gathered weights, which FSDP2 makes anew when their type changes
+        self._plain: list[Tensor] = []  # those that are not DTensors
+        self._counts: list[int] = []
 
-    def watch(self) -> None:
+    def watch(self, on_gradient: Callable[[Tensor], None] | None) -> None:
         """Once the unit is gathered."""
-        for weight in self._unit.weights:
-            if type(gathered := weight.gathered) is Freed:
-                gathered.__class__ = Gathered
-            elif type(gathered) is nn.Parameter:  # it is new
-                gathered.__class__, _WEIGHTS[id(gathered)], self._counts[weight] = Gathered, weight, 0
+        if self._first is not self._unit.weights[0].gathered:
+            self._first, self._counts = self._unit.gathered[0], list(map(edit_count, self._unit.gathered))
+            self._plain = [gathered for gathered in self._unit.gathered if type(gathered) is nn.Parameter]
+            for weight in self._unit.weights:
+                _WEIGHTS[id(weight.gathered)] = weight
+                if on_gradient and weight.gathered.requires_grad:
+                    weight.gathered.register_post_accumulate_grad_hook(on_gradient)
+        self.show_as(Gathered)
 
     def show_as(self, kind: type[nn.Parameter]) -> None:
-        for weight in self._unit.weights:
-            if type(gathered := weight.gathered) in (Gathered, Freed):
-                gathered.__class__ = kind
+        for gathered in self._plain:
+            gathered.__class__ = kind
 
-    def keep(self, is_stale: Callable[[], bool]) -> None:
+    def keep(self, is_stale: Callable[[fsdp2.Unit], bool]) -> None:
         """While the unit is gathered. It `is_stale` if its shards have been written since."""
+        before, self._counts = self._counts, list(map(edit_count, self._unit.gathered))
+        if before == self._counts and len(before) == len(self._plain) and not _FINGERPRINTS:
+            return
         written = False
-        for weight in self._unit.weights:
-            gathered = weight.gathered
-            is_edited = edit_count(gathered) != self._counts.get(weight, 0)
+        for weight, then, now in zip(self._unit.weights, before, self._counts):
             # Nothing shows a use of a DTensor's `.data`, so a weight that is split along tp is always written.
-            if is_edited or _BEFORE in vars(gathered) or (type(gathered) is not Gathered and not is_stale()):
-                written |= self._keep(weight, gathered, is_edited)
+            is_split = type(gathered := weight.gathered) is not Gathered
+            if then != now or id(gathered) in _FINGERPRINTS or (is_split and not is_stale(self._unit)):
+                written |= self._keep(weight, gathered, then != now)
         if written:
             self._unit.gather_after_this()
 
     def _keep(self, weight: fsdp2.Weight, gathered: Tensor, is_edited: bool) -> bool:
-        self._counts[weight] = edit_count(gathered)
         with torch.no_grad(), without_torch_function():
             if is_dtensor(gathered):
                 if is_edited:
                     self._note(weight, 0)
             else:
-                before, now = vars(gathered).pop(_BEFORE, None), _fingerprint(gathered)
+                before, now = _FINGERPRINTS.pop(id(gathered), None), _fingerprint(gathered)
                 if gathered.data_ptr() != weight.memory or not gathered.is_contiguous():  # by `.data = x`
                     weight.renew_memory()
                 if not is_edited and before is not None and before.equal(now):

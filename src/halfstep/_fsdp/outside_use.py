@@ -32,17 +32,22 @@ class OutsideUse:
         self._hooks, self._plan, self._accumulation = hooks, plan, accumulation
         self._weights = {id(weight.shard): (unit, weight) for unit in units for weight in unit.weights}
         self._used: list[Tensor] = []  # by the running call, which autograd may have linked to their accumulators
+        self._has_edited = False
         self._link = undo.link(self)
         kind = type("DTensor", (ShardTensor,), {"link": self._link, "__slots__": ()})
         for _, weight in self._weights.values():
             undo.push(partial(release, adopt(weight.shard, kind, plan.name_of(weight.shard))))
 
-    def before_use(self, tensors: Sequence[Tensor]) -> None:
+    def before_use(self, tensors: Sequence[Tensor], edits: bool) -> None:
         self._hooks.keep_edits()
+        self._has_edited |= edits
         self._used += [tensor for tensor in tensors if id(tensor) in self._weights and tensor.requires_grad]
 
     def after_use(self) -> None:
-        self._hooks.drop_stale()
+        """Above autograd, which has now counted an edit."""
+        if self._has_edited:
+            self._has_edited = False
+            self._hooks.after_edit()
         while self._used:
             shard = self._used.pop()
             if shard.requires_grad and not torch.is_inference_mode_enabled():

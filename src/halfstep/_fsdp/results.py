@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from .._utils.patches import Undo
-from .._utils.private import is_dtensor, is_view, leaves, map_leaves, nodes_since, outside_compiler
+from .._utils.private import is_dtensor, is_view, leaves, map_leaves, nodes_since
 from . import fsdp2
 
 _OF_EVERY_MODULE = len(vars(nn.Module()))  # attributes, which come first
@@ -43,7 +43,6 @@ class Results:
         if self._unit.is_in_forward and torch.is_grad_enabled():
             self._expect(_tensors((inputs, output)))
 
-    @outside_compiler
     def _on_output(self, inputs: Any, output: Any) -> Any:
         """While the unit is still gathered."""
         if not torch.is_grad_enabled():
@@ -51,8 +50,10 @@ class Results:
             return output
         kept = [value for own in self._attributes for value in islice(own.values(), _OF_EVERY_MODULE, None)]
         objects = [value for value in (output, *(inputs or ())) if type(value) is not Tensor]
-        self._expect(unseen := _tensors(kept, depth=2) + _tensors(objects))
-        if self._is_root:
+        if unseen := _tensors(kept, depth=2) + (objects and _tensors(objects)):
+            self._expect(unseen)
+        is_usual = type(output) is Tensor and output.grad_fn and not (unseen or is_view(output) or nodes_since(output))
+        if self._is_root or is_usual:
             return output
         self._spare_aliases([*unseen, output] if type(output) is Tensor else unseen)
         return _safe_to_hook(output)
@@ -67,7 +68,7 @@ class Results:
 
     def _expect(self, tensors: Iterable[Tensor]) -> None:
         for node in {node for tensor in tensors for node in fsdp2.nodes_of(tensor, since=self._first_node)}:
-            self._unit.expect_backward_at(node)
+            node.register_prehook(self._unit.begin_backward)
 
 
 def _safe_to_hook(output: Any) -> Any:
@@ -96,7 +97,8 @@ def _tensors(values: Iterable[Any], depth: int = 4) -> list[Tensor]:
         if isinstance(value, Tensor):
             found.append(value)
         elif depth and not isinstance(value, _OPAQUE):
-            found += _tensors(islice(reversed(_contents(value)), _NEWEST), depth - 1)
+            items = list(islice(reversed(_contents(value)), _NEWEST))
+            found += [] if _ATOMS.issuperset(map(type, items)) else _tensors(items, depth - 1)
     return found
 
 

@@ -29,7 +29,7 @@ _VIEWS: Any = WeakIdKeyDictionary()
 
 
 class Owner(Protocol):
-    def before_use(self, tensors: Sequence[Tensor]) -> None: ...
+    def before_use(self, tensors: Sequence[Tensor], edits: bool) -> None: ...
     def after_use(self) -> None: ...
     def before_gathering(self, name: str, has_backward: bool) -> None: ...
     def require_same(self, name: str, values: Sequence[Tensor]) -> None: ...
@@ -122,7 +122,7 @@ class _Call:
     def run(self) -> Any:
         if (owner := self._kind.link.target) is None:
             return self._as_dtensors()
-        owner.before_use(() if self._operator == "detach" else self._ours)
+        owner.before_use(() if self._operator == "detach" else self._ours, bool(self._edited))
         if self._operator.startswith("new_"):
             return self._func(local_part(self._args[0]), *self._args[1:], **self._kwargs)
         if torch.Tag.inplace_view in self._func.tags:

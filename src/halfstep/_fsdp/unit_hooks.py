@@ -42,6 +42,7 @@ from .units import sharded_units
 
 HEARD_BY_ALL = "heard_by_all_ranks"  # an attribute of an error
 _FREED = re.compile("storage of size 0|data is not allocated")
+_requires_grad = attrgetter("requires_grad")
 _gathers, _waiting = attrgetter("gathers"), partial(waiting_for, "the other ranks' shards of the weights")
 
 
@@ -64,7 +65,7 @@ class UnitHooks:
         self._borrowed: dict[nn.Module, list[fsdp2.Unit]] = {}  # by a root, what only its running forward has gathered
         self._edits = {unit: GatheredEdits(unit, partial(self._note_edit, unit)) for unit in self._units}
         self._gathered_from: dict[fsdp2.Unit, int] = {}  # the edit counts of its shards, when it was last gathered
-        self._trainable: dict[fsdp2.Weight, bool] = {}  # as of then
+        self._trainable: dict[fsdp2.Unit, list[bool]] = {}  # ... and which of them were trainable then
         self._backwards, self._in_backward = 0, False
         self.checks: list[Callable[[], None]] = []  # each refuses weights that cannot be gathered
         self.is_watched: Callable[[], bool] = lambda: True
@@ -84,7 +85,8 @@ class UnitHooks:
             unit.watch(
                 undo.patch, _waiting, *(partial(call, unit) for call in (self._enter, self._reenter, self._leave))
             )
-            unit.watch_memory(undo.patch, self._edits[unit].watch, partial(self._free, unit))
+            on_gradient = partial(link.call, "on_roots_gradient", unit) if unit.module in self._roots else None
+            unit.watch_memory(undo.patch, partial(self._edits[unit].watch, on_gradient), partial(self._free, unit))
             undo.push(partial(self._edits[unit].show_as, nn.Parameter))
         self._results = {unit: Results(unit, unit.module in self._roots, undo) for unit in self._units}
         for root in self._roots:
@@ -230,6 +232,11 @@ class UnitHooks:
         if (unit := self._unit_of[module]).is_idle:
             unit.expect_backward(output)
 
+    def on_roots_gradient(self, unit: fsdp2.Unit, _: Tensor) -> None:
+        """A root stays gathered after its forward, so a loss may use its weights and none of its outputs."""
+        if unit.is_idle:
+            unit.begin_backward()
+
     def before_load(self, module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         """Of a whole tensor in a state dict, each rank takes its shard."""
         self.reshard()
@@ -242,16 +249,16 @@ class UnitHooks:
                 state[prefix + key] = like_parameter(param, part.contiguous())
 
     def _note_gathering(self, unit: fsdp2.Unit) -> None:
-        self._gathered_from[unit] = _shard_edits(unit)
         with without_torch_function():
-            self._trainable.update({weight: weight.shard.requires_grad for weight in unit.weights})
+            self._gathered_from[unit] = sum(map(edit_count, shards := unit.shards))
+            self._trainable[unit] = list(map(_requires_grad, shards))
 
     def _free(self, unit: fsdp2.Unit) -> None:
         self._keep_edits(unit)
         self._edits[unit].show_as(Freed)
 
     def _keep_edits(self, unit: fsdp2.Unit) -> None:
-        self._edits[unit].keep(partial(self._is_stale, unit))
+        self._edits[unit].keep(self._is_stale)
 
     def _note_edit(self, unit: fsdp2.Unit, weight: fsdp2.Weight, number: int) -> None:
         self._add_to_checksum(f"an edit of {(name := self._names[id(weight.shard)])} to {number}")
@@ -264,9 +271,11 @@ class UnitHooks:
 
     def _follow_freezing(self, unit: fsdp2.Unit) -> None:
         """While it is gathered, the model shows other parameters than those that halfstep trains."""
-        for weight in unit.weights if unit.is_gathered else ():
-            if (now := weight.gathered.requires_grad) != self._trainable.get(weight, now):
-                weight.shard.requires_grad = self._trainable[weight] = now
+        before = self._trainable.get(unit) if unit.is_gathered else None
+        if before and before != (trainable := list(map(_requires_grad, unit.gathered))):
+            self._trainable[unit] = trainable
+            for shard, then, now in zip(unit.shards, before, trainable):
+                shard.requires_grad = shard.requires_grad if then == now else now
 
     def _drop_if_stale(self, unit: fsdp2.Unit) -> None:
         """A forward that no backward followed has left it gathered, and its shards may have been edited since."""
@@ -277,8 +286,8 @@ class UnitHooks:
     def _refuse_replaced(self, unit: fsdp2.Unit) -> None:
         for shard, *_ in unit.replaced():
             raise RuntimeError(
-                f"{self._names.get(id(shard))!r} was replaced after wrapping, and zero_stage=3 would go on with the old "
-                "weight. Put that back and assign its .data, or replace it before wrapping or after opt.unwrap()."
+                f"{self._names.get(id(shard))!r} was replaced after wrapping, and zero_stage=3 would go on with the "
+                "old weight. Put that back and assign its .data, or replace it before wrapping or after opt.unwrap()."
             )
 
     def _prepare(self, what: str) -> None:
@@ -295,8 +304,10 @@ class UnitHooks:
             if unit.is_gathered:
                 self._keep_edits(unit)
 
-    def drop_stale(self) -> None:
+    def after_edit(self) -> None:
         for unit in self._units:
+            if self._in_root or unit in self._awaited:  # otherwise the next forward makes the gathers wait
+                unit.gather_after_this()
             if unit.is_gathered and unit.is_idle:
                 self._drop_if_stale(unit)
 
@@ -374,7 +385,7 @@ class UnitHooks:
 
 def _shard_edits(unit: fsdp2.Unit) -> int:
     with without_torch_function():
-        return sum(edit_count(weight.shard) for weight in unit.weights)
+        return sum(map(edit_count, unit.shards))
 
 
 def _outermost(roots: list[tuple[str, nn.Module]]) -> list[nn.Module]:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._fsdp.units import sharded_units
 from .._plan.plan import Plan
 from .._utils.patches import Link
 from .._utils.private import local_part, point_at
@@ -32,6 +33,8 @@ def keeping_weights(plan: Plan) -> Iterator[None]:
                 stack.callback(_undo_cast, module, name, buffer)
             if next(module.buffers(recurse=False), None) is not None:
                 stack.callback(module.register_load_state_dict_pre_hook(partial(Link(keeper).call, "keep")).remove)
+        for unit in sharded_units(plan.model):
+            stack.callback(unit.reshard)  # first, or edits to its gathered weights would follow the old values
         yield
 
 
