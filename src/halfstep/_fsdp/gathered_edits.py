@@ -20,7 +20,7 @@ _WEIGHTS: WeakValueDictionary[int, fsdp2.Weight] = WeakValueDictionary()  # by t
 class Gathered(nn.Parameter):
     """No version counter shows an edit through `.data`. This shows which weights may have had one."""
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         self._remember()
         return _DATA.__get__(self)
@@ -44,7 +44,7 @@ class Freed(nn.Parameter):
     """A script may hold one, as from `model.parameters()` after a forward. It has no memory."""
 
     @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ in ("__get__", "__set__") and func.__self__.__name__ not in _REDIRECTED:
             with without_torch_function():  # FSDP2 looks at its gradient
                 return func(*args)
@@ -53,7 +53,7 @@ class Freed(nn.Parameter):
             setattr(args[0], func.__self__.__name__, args[1]) if func.__name__ == "__set__" else func(*args, **kwargs)
         )
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         return _shard_of(self).data
 

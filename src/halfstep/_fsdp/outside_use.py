@@ -52,7 +52,7 @@ class OutsideUse:
             shard = self._used.pop()
             if shard.requires_grad and not torch.is_inference_mode_enabled():
                 with as_dtensors([shard]):
-                    node = get_gradient_edge(shard).node  # which lives, with its hook, as long as a graph has it
+                    node: Any = get_gradient_edge(shard).node  # it lives, with its hook, as long as a graph has it
                 if not node.metadata.get("halfstep"):
                     node.metadata["halfstep"] = node.register_prehook(partial(self._on_gradient, shard))
 

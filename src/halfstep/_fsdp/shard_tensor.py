@@ -67,7 +67,7 @@ class ShardTensor(DTensor):
             with fsdp2.making_normal_tensors() if func.is_view and not args[0].is_inference() else torch.no_grad():
                 return call.run()
 
-    @property  # type: ignore[override]
+    @property
     def data(self) -> Tensor:
         """Unlike torch's it shares the version counter, by which a gathered copy is found to be stale."""
         return self.detach()
@@ -87,7 +87,7 @@ class ShardTensor(DTensor):
             point_at(self, local_part(value).detach())
         _VIEWS.pop(self, None)
 
-    @property  # type: ignore[override]
+    @property
     def grad(self) -> Tensor | None:
         """Each step reads and sets it, so it takes a shorter way than `__torch_function__`."""
         with without_torch_function():
