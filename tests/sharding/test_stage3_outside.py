@@ -115,8 +115,8 @@ def editing_within_a_pass():
     twins = seeded(partial(Net, Constrained)).step().step().step(micro_batches=2)
     for model, backward in ((twins.model, twins.opt.backward), (twins.plain, torch.Tensor.backward)):
         loss = loss_of(model, 0)
-        held = model.row
-        held.data.add_(1)
+        held, aliases = model.row, [p.data for p in model.parameters()]
+        aliases[-1].mul_(0.5), aliases[0].add_(1)
         backward(loss)
         held.data.mul_(0.5)  # it has been freed by now
     twins.finish()

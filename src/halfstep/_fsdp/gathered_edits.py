@@ -12,7 +12,7 @@ from .._utils.tensors import fingerprint
 from . import fsdp2
 
 _DATA: Any = Tensor.data
-_FINGERPRINTS: dict[int, Tensor] = {}  # by the id of a gathered weight, from when its `.data` was first taken
+_FINGERPRINTS: dict[int, Tensor] = {}  # by the id of a gathered weight, whose `.data` was taken since it was gathered
 _REDIRECTED = {"requires_grad", "T", "mT", "H", "mH", "real"}
 _WEIGHTS: WeakValueDictionary[int, fsdp2.Weight] = WeakValueDictionary()  # by the id of a gathered weight
 
@@ -90,6 +90,8 @@ class GatheredEdits:
     def show_as(self, kind: type[nn.Parameter]) -> None:
         for gathered in self._plain:
             gathered.__class__ = kind
+            if _FINGERPRINTS and kind is not Gathered:
+                _FINGERPRINTS.pop(id(gathered), None)
 
     def keep(self, is_stale: Callable[[fsdp2.Unit], bool]) -> None:
         """While the unit is gathered. It `is_stale` if its shards have been written since."""
@@ -111,7 +113,9 @@ class GatheredEdits:
                 if is_edited:
                     self._note(weight, 0)
             else:
-                before, now = _FINGERPRINTS.pop(id(gathered), None), _fingerprint(gathered)
+                before, now = _FINGERPRINTS.get(id(gathered)), _fingerprint(gathered)
+                if before is not None:  # the script may still hold the `.data`, and edit it again
+                    _FINGERPRINTS[id(gathered)] = now
                 if gathered.data_ptr() != weight.memory or not gathered.is_contiguous():  # by `.data = x`
                     weight.renew_memory()
                 if not is_edited and before is not None and before.equal(now):

@@ -19,7 +19,7 @@ from .._utils.patches import Undo
 from .._utils.private import is_dtensor, like_parameter
 from .._utils.tensors import checksum
 from . import fsdp2
-from .shard_tensor import ShardTensor, adopt, as_dtensors, own_part, release
+from .shard_tensor import NAME, ShardTensor, adopt, as_dtensors, own_part, release
 
 if TYPE_CHECKING:
     from .unit_hooks import UnitHooks
@@ -35,11 +35,13 @@ class OutsideUse:
         self._has_edited = False
         self._link = undo.link(self)
         kind = type("DTensor", (ShardTensor,), {"link": self._link, "__slots__": ()})
-        for _, weight in self._weights.values():
-            undo.push(partial(release, adopt(weight.shard, kind, plan.name_of(weight.shard))))
+        self._unit_of: dict[str, fsdp2.Unit] = {}  # by the name of a weight, which its aliases have too
+        for unit, weight in self._weights.values():
+            self._unit_of[name := plan.name_of(weight.shard)] = unit
+            undo.push(partial(release, adopt(weight.shard, kind, name)))
 
     def before_use(self, tensors: Sequence[Tensor], edits: bool) -> None:
-        self._hooks.keep_edits()
+        self._hooks.keep_edits({self._unit_of[name] for t in tensors if (name := getattr(t, NAME)) in self._unit_of})
         self._has_edited |= edits
         self._used += [tensor for tensor in tensors if id(tensor) in self._weights and tensor.requires_grad]
 

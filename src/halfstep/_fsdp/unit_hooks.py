@@ -8,7 +8,7 @@ which names the place where ranks part before any of them hangs.
 import os
 import re
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from functools import partial
 from operator import attrgetter
 from typing import Any
@@ -115,7 +115,7 @@ class UnitHooks:
             if shards.intersection(map(id, module.parameters(recurse=False)))
         }
         self._outside = OutsideUse(self, self._units, self._plan, self._accumulation, undo)
-        undo.push(self.keep_edits)
+        undo.push(partial(self.keep_edits, self._units))
 
     def describe(self) -> str:
         whole = [
@@ -299,9 +299,9 @@ class UnitHooks:
 
     # What a shard calls, when it is used outside its unit's call
 
-    def keep_edits(self) -> None:
+    def keep_edits(self, units: Container[fsdp2.Unit]) -> None:
         for unit in self._units:
-            if unit.is_gathered:
+            if unit.is_gathered and unit in units:
                 self._keep_edits(unit)
 
     def after_edit(self) -> None:
