@@ -28,8 +28,9 @@ def backward(engine: Engine, loss: Tensor, weight: float | Tensor | None, sync: 
         try:
             if scaled.requires_grad:  # a rank with nothing to learn from contributes zeros
                 scaled.backward(**keywords)
-        except BaseException:
+        except BaseException as error:
             accumulation.losses.retract()
+            engine.unit_hooks.explain(error)
             raise
 
 

@@ -32,18 +32,21 @@ class Held(NamedTuple):
 def model_contents(plan: Plan) -> dict[str, Held]:
     """As the model is now: buffers come, go and are replaced after wrapping."""
     contents, topology = {}, plan.topology
+    wrapped_as = {id(named.tensor): name for name, named in plan.tensors.items() if named.is_parameter}
     for name, named in plan.model.tensors(plan.trained).items():
         if (kind := named.kind) == "unsaved buffer":
             continue
         held = Held(kind, named.tensor, named.names, tuple(named.tensor.shape), (0,) * named.tensor.ndim)
-        if role := topology.roles.get(name):
+        # A parameter's name changes when a module around it is taken away, as by merging an adapter.
+        first_name = wrapped_as.get(id(named.tensor), name)
+        if role := topology.roles.get(first_name):
             if topology.tensors[role.name][0] == "trained" and kind != "trained":
                 raise RuntimeError(f"{name!r} was replaced after wrapping. Replace parameters after opt.unwrap().")
             copies = role.sharing.copies  # they take turns with frozen weights, which may be most of the bytes
             held = held._replace(giver=copies[role.index % len(copies) if kind == "frozen" else 0])
             if not set(role.sharing.stage) <= set(copies):
                 held = held._replace(shape=role.shape, offset=role.offset)
-        contents[role.name if role else name] = held
+        contents[role.name if role and first_name == name else name] = held
     for prefix, module in plan.model.modules():
         if type(module).get_extra_state is not nn.Module.get_extra_state:
             name = f"{prefix}._extra_state".lstrip(".")

@@ -31,7 +31,8 @@ _COUNTS_DIFFER = (
 _UNITS_DIFFER = (
     "At zero_stage=3 every rank must run the same modules, and they have not, so what they computed is wrong and any "
     "gradients are dropped. Run with TORCH_DISTRIBUTED_DEBUG=DETAIL to see where they part. If some ranks failed while "
-    "a unit was gathered or reduced, start the job again from its last checkpoint."
+    "a unit was gathered or reduced, start the job again from its last checkpoint. Ranks also part "
+    "if a weight is edited differently while it is gathered: make the same edit on every rank."
 )
 
 
