@@ -32,8 +32,8 @@ from benchmarks.options import Options
 from benchmarks.report import describe_machine, progress, table
 
 ADAMW, MUON, PACKED = "AdamW", "Muon", "packed Muon"
-RATES = (2e-3, 5e-3, 1.2e-2)
-SHARES = (0.5, 0.75)
+RATES = {ADAMW: (1e-3, 2e-3, 5e-3), MUON: (2e-3, 5e-3, 1.2e-2)}
+SHARES = (0.35, 0.5)
 
 
 def final_loss(task: Task, variant: str, lr: float, share: float = 1.0) -> float:
@@ -66,24 +66,25 @@ def main() -> int:
     args = parser.parse_args()
     task = next(pretraining(args.steps / PRETRAINING_STEPS))
     with ProcessPoolExecutor(args.jobs, get_context("spawn"), work_quietly_on_one_thread) as pool:
-        runs = {(v, lr, 1.0): pool.submit(final_loss, task, v, lr) for v in (ADAMW, MUON) for lr in RATES}
-        best = {v: min(RATES, key=lambda lr: runs[v, lr, 1.0].result()) for v in (ADAMW, MUON)}
-        lr = best[PACKED] = best[MUON]
+        runs = {(v, lr, 1.0): pool.submit(final_loss, task, v, lr) for v in RATES for lr in RATES[v]}
+        best = {v: min(RATES[v], key=lambda lr: runs[v, lr, 1.0].result()) for v in RATES}
+        lr = best[MUON]
         for key in [(PACKED, lr, 1.0), *((v, lr, share) for v in (MUON, PACKED) for share in SHARES)]:
             runs[key] = pool.submit(final_loss, task, *key)
         losses = {key: run.result() for key, run in runs.items()}
     target, shares = losses[ADAMW, best[ADAMW], 1.0], (*SHARES, 1.0)
     steps = [math.ceil(share * len(task.batches)) for share in shares]
+    rates = sorted({*RATES[ADAMW], *RATES[MUON]})
     rows = [
         [
             variant,
-            *(f"{losses[variant, rate, 1.0]:.4f}" if (variant, rate, 1.0) in losses else "" for rate in RATES),
+            *(f"{losses[variant, rate, 1.0]:.4f}" if (variant, rate, 1.0) in losses else "" for rate in rates),
             steps[-1] if variant == ADAMW else steps_to_reach(target, steps, [losses[variant, lr, s] for s in shares]),
         ]
         for variant in (ADAMW, MUON, PACKED)
     ]
     print(f"Held-out loss after {steps[-1]} steps, in fp32; {describe_machine(Options('cpu', None, None, (), None))}\n")
-    print(table(["", *(f"rate {rate:g}" for rate in RATES), f"steps to {target:.4f}"], rows))
+    print(table(["", *(f"rate {rate:g}" for rate in rates), f"steps to {target:.4f}"], rows))
     above = losses[PACKED, lr, 1.0] / losses[MUON, lr, 1.0] - 1
     print(f"\nPacked Muon ends {above:+.3%} from Muon.")
     return int(not above <= ALLOWED)
