@@ -5,11 +5,13 @@ import inspect
 import pickle
 from unittest import mock
 
+import peft
 import pytest
 import torch
 import transformers
 from muon_reference import CLASSIC, ExactMuon, distance, falling, orthogonalised
 from torch import nn
+from torch.nn.utils.parametrizations import weight_norm
 from torch.utils.flop_counter import FlopCounterMode
 
 import halfstep
@@ -119,6 +121,8 @@ def test_it_has_torchs_arguments_and_state():
         ((4, 4), {"ns_coefficients": "polar"}, "polar_express"),
         ((4, 4), {"ns_coefficients": "polar_express", "ns_steps": 6}, "ns_steps=6"),
         ((4, 4), {"ns_coefficients": (1, 2)}, "triple"),
+        ((4, 4), {"ns_coefficients": None}, "triple"),
+        ((4, 4), {"ns_steps": 5.0}, "ns_steps=5.0"),
         ((4, 4), {"adjust_lr_fn": "rms"}, "match_rms_adamw"),
         ((4, 4), {"lr": -1}, "lr"),
         ((4, 6), {"split": [3, 3]}, "add up to 4.*transposed"),
@@ -188,6 +192,28 @@ def test_other_models_are_divided():
     assert shares(nn.ModuleList([nn.Embedding(3, 3)])) == {}
     with pytest.raises(TypeError, match="model itself"):
         halfstep.muon_with_adamw(model.parameters(), 0.01)
+
+
+@pytest.mark.parametrize(
+    "options", [{"target_modules": ["q_proj", "embed_tokens"]}, {"trainable_token_indices": [1, 2]}], ids=str
+)
+def test_an_embeddings_adapters_go_with_it(options):
+    config = transformers.LlamaConfig(vocab_size=9, hidden_size=64, intermediate_size=8, num_hidden_layers=1)
+    lora = peft.LoraConfig(**{"target_modules": ["q_proj"]} | options)
+    model = peft.get_peft_model(transformers.LlamaForCausalLM(config), lora)
+    (group,) = halfstep.muon_with_adamw(model, 0.01)[0].param_groups
+    assert [p.shape for p in group["params"] if p.requires_grad] == [(8, 64), (64, 8)]
+
+
+def test_a_parametrized_weight_goes_as_its_layers_would():
+    layers = nn.Embedding(9, 4), nn.Conv1d(4, 4, 3), nn.Linear(4, 9)
+    assert shares(nn.Sequential(*map(weight_norm, layers))) == {"weight.original1": "flatten"}
+
+
+def test_a_head_may_be_nested_or_come_first():
+    assert shares(nn.Sequential(nn.Linear(4, 4), nn.Sequential(nn.LayerNorm(4), nn.Linear(4, 9)))) == weights("0")
+    blocks = nn.ModuleList([nn.ModuleDict({"up": nn.Linear(4, 4)})])
+    assert shares(nn.ModuleDict({"output": nn.Linear(4, 9), "blocks": blocks})) == weights("up")
 
 
 def test_the_update_has_the_size_of_adamws():

@@ -252,3 +252,29 @@ def test_what_torchs_class_would_ignore_or_a_wrong_split_is_refused():
     with pytest.raises(ValueError, match="add up to 4"):
         wrap(halfstep.Muon([{"params": [model.a], "split": [3, 3]}]))
     wrap(halfstep.Muon([{"params": [model.a], "split": [3, 3], "transposed": True}])).minimize(model.a.sum())
+
+
+@pytest.mark.parametrize(
+    ("rule", "key", "value", "words"),
+    [
+        (halfstep.Muon, "adjust_lr_fn", "rms", "match_rms_adamw"),
+        (halfstep.Muon, "ns_coefficients", "polar", "polar_express"),
+        (halfstep.Muon, "split", [3, 3], "add up to 4"),
+        (torch.optim.Muon, "split", [2, 2], "halfstep.Muon"),
+    ],
+    ids=["scale", "coefficients", "split", "torch"],
+)
+def test_a_bad_option_that_is_set_later_is_refused_before_anything_moves(rule, key, value, words):
+    def train(is_mistaken):
+        model = Probe(a=(4, 6))
+        opt = halfstep.Optimizer(model, rule([{"params": [model.a], "split": None}]), precision="bf16")
+        opt.backward(model(a=exact_gradient((4, 6), 0)))
+        if is_mistaken:
+            before, opt.param_groups[0][key] = opt.param_groups[0][key], value
+            with pytest.raises(ValueError, match=words):
+                opt.step()
+            opt.param_groups[0][key] = before
+        opt.step()
+        return opt.full_state(model.a) | {"weight": opt.full_param(model.a)}
+
+    assert_equal(train(True), train(False))

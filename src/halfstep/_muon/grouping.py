@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import is_parametrized
 
 from .optimizer import Muon
 
@@ -15,7 +16,7 @@ Path = list[tuple[str, nn.Module]]  # from the model's child down to a module, b
 _CONVOLUTIONS = (nn.Conv1d, nn.Conv2d, nn.Conv3d, nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
 _CONTAINERS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 _NOT_A_MAP = re.compile(r"emb|bias|norm|token|table|(^|_)(pos|position|log|scale)($|_)", re.IGNORECASE)
-_HEAD = re.compile(r"head|classifier|^(score|qa_outputs|logits)$")
+_HEAD = re.compile(r"head|classifier|^(score|output|qa_outputs|logits)$")
 
 
 def muon_with_adamw(
@@ -39,7 +40,7 @@ def muon_with_adamw(
     owners: dict[nn.Parameter, dict[nn.Module, tuple[str, Path]]] = defaultdict(dict)
     for path in _paths(model, []):
         module = path[-1][1] if path else model
-        for name, param in module.named_parameters(recurse=False):
+        for name, param in _own_parameters(module, path):
             if param.is_floating_point():
                 owners[param].setdefault(module, (name, path))
     heads = _heads(model, [path for p, found in owners.items() if p.ndim > 1 for _, path in found.values()])
@@ -63,15 +64,26 @@ def muon_with_adamw(
 def _paths(module: nn.Module, path: Path) -> Iterator[Path]:
     yield path
     for name, child in module.named_children():
-        yield from _paths(child, [*path, (name, child)])
+        if name != "parametrizations" or not is_parametrized(module):
+            yield from _paths(child, [*path, (name, child)])
+
+
+def _own_parameters(module: nn.Module, path: Path) -> Iterator[tuple[str, nn.Parameter]]:
+    """A container's keys say little, so its own name goes before them. PEFT keeps an embedding's adapters so."""
+    is_container = path and isinstance(module, nn.ParameterDict | nn.ParameterList)
+    yield from module.named_parameters(path[-1][0] if is_container else "", recurse=False)
+    if is_parametrized(module):
+        yield from module.get_submodule("parametrizations").named_parameters()
 
 
 def _heads(model: nn.Module, with_matrices: list[Path]) -> set[nn.Module]:
     """Outside the repeated blocks: what is named as a head, and the last layer that has a matrix."""
     outside = [path for path in with_matrices if path and not _is_in_block(model, path)]
     heads = {path[-1][1] for path in outside if any(_HEAD.search(name) for name, _ in path)}
-    if outside and outside[-1] is with_matrices[-1]:
-        heads.add(outside[-1][-1][1])
+    if with_matrices and (last := with_matrices[-1]):
+        is_chained = all(type(module) is nn.Sequential for _, module in last[:-1])
+        if is_chained or not _is_in_block(model, last):
+            heads.add(last[-1][1])
     for module in model.modules():
         if hasattr(type(module), "get_output_embeddings") and (head := module.get_output_embeddings()):  # type: ignore[operator]
             heads.update(head.modules())

@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Any
 
 import torch
@@ -30,9 +30,9 @@ def matrices(whole: Tensor, group: Group) -> Sequence[Tensor]:
 
 def steps(group: Group) -> Sequence[Triple]:
     given, count = group["ns_coefficients"], group["ns_steps"]
-    if isinstance(given, str):
+    if isinstance(given, str | None):
         given = iteration.POLAR_EXPRESS if given == "polar_express" else ()
-    if len(given) and isinstance(given[0], Real):
+    if len(given) and isinstance(given[0], Real) and isinstance(count, Integral):
         given = [given] * count
     if len(given) != count or any(len(triple) != 3 for triple in given) or count >= 100:
         raise ValueError(
@@ -49,12 +49,16 @@ def scale(rows: int, columns: int, group: Group) -> float:
     return math.sqrt(max(1, rows / max(columns, 1)))
 
 
-def check(group: Group, like_torch: bool) -> None:
+def check_options(group: Group, like_torch: bool) -> None:
     if like_torch and (named := [key for key in SHAPING if group.get(key)]):
         raise ValueError(f"torch.optim.Muon ignores a group's {named[0]!r}. Use halfstep.Muon, which follows it.")
     steps(group)
     if group["adjust_lr_fn"] not in (None, "original", "match_rms_adamw"):
         raise ValueError(f"adjust_lr_fn must be None, 'original' or 'match_rms_adamw', not {group['adjust_lr_fn']!r}.")
+
+
+def check(group: Group, like_torch: bool) -> None:
+    check_options(group, like_torch)
     for key in ("lr", "weight_decay", "momentum", "eps"):
         if not isinstance(group[key], Tensor) and not group[key] >= 0:
             raise ValueError(f"Muon's {key} must not be negative, and is {group[key]}.")

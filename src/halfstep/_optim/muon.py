@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -48,6 +49,10 @@ class MuonRule(FusedRule):
         self._params = sorted((param for flat in flats for param in flat.params), key=lambda param: param.role.index)
         self._planned: tuple[str, list[tuple[Ranks, Turn]]] = "", []
         self._turns()
+
+    def options(self) -> np.ndarray:
+        self._turns()  # refuses a bad option while the step can still be taken again
+        return super().options()
 
     def prepare(self, order: Order, options: Tensor) -> Writers:
         """It writes each batch's weights as it goes, so that no update waits in memory."""
@@ -128,9 +133,11 @@ class MuonRule(FusedRule):
         return matrices.scale(*param.role.shape, param.options) if self._like_torch else 1.0  # type: ignore[call-arg,arg-type]
 
     def _turns(self) -> list[tuple[Ranks, Turn]]:
-        """Planned again if a load, or the user, changes which matrices the parameters hold."""
-        shaping = repr([[group.get(key) for key in matrices.SHAPING] for group in self._groups])
+        """Checked and planned again if a load, or the user, changes the matrices or their iteration."""
+        shaping = repr([[group.get(key) for key in self._rule.host_options] for group in self._groups])
         if shaping != self._planned[0]:
+            for group in self._groups:
+                matrices.check_options(group, self._like_torch)
             plan, together = self._store.plan, defaultdict(list)
             for param in self._params:
                 matrices.check_split(param.role.shape, param.options)
