@@ -278,3 +278,18 @@ def test_a_bad_option_that_is_set_later_is_refused_before_anything_moves(rule, k
         return opt.full_state(model.a) | {"weight": opt.full_param(model.a)}
 
     assert_equal(train(True), train(False))
+
+
+def shaping_goes_astray():
+    model, opt, _ = build(halfstep.Muon)
+    opt.param_groups[-1]["split"] = [7, 4] if dist.get_rank() else [4, 7]
+    with pytest.raises(RuntimeError, match="differ"):
+        opt.minimize(model.fused.sum())
+    model = Probe(a=(4, 6), b=(3,), c=(4, 4))
+    opt = halfstep.Optimizer(model, [halfstep.Muon([model.a]), torch.optim.AdamW([model.b])], precision="bf16")
+    with pytest.raises(ValueError, match="AdamW would ignore"):
+        opt.add_param_group({"params": [model.c], "split": [2, 2]})
+
+
+def test_a_split_that_differs_between_ranks_or_reaches_adamw_is_refused(ranks):
+    ranks.run(2, shaping_goes_astray, strict=True)

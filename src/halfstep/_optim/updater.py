@@ -84,6 +84,7 @@ class Updater:
         used = (order.clips != UNUSED).tolist()
         buckets = [bucket for bucket in buckets if any(used[bucket.indices])]
         with phase("halfstep.update"):
+            self._gather.wait()  # some rules write weights as they prepare
             self.start_emas()
             # Those that communicate go first: a failure of another must not leave ranks waiting in one.
             rules = sorted(self.rules, key=lambda rule: not isinstance(rule, MuonRule))

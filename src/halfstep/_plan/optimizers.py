@@ -29,6 +29,8 @@ _KNOWN: dict[type, str] = {
     optim.LBFGS: "model",
 }
 
+_OUR_KEYS = ("clip_grad_norm", *matrices.SHAPING)  # of a group
+
 
 class Optimizers:
     def __init__(self, given: Any, scopes: Any, stage: int | None) -> None:
@@ -75,7 +77,7 @@ class Optimizers:
         return {
             id(group): _hash([group.get(key) for key in keys])
             for optimizer in self.stock
-            for keys in [[*(sorted(optimizer.defaults) if type(optimizer) in _KNOWN else ()), "clip_grad_norm"]]
+            for keys in [[*(sorted(optimizer.defaults) if type(optimizer) in _KNOWN else ()), *_OUR_KEYS]]
             for group in optimizer.param_groups
         }
 
@@ -128,6 +130,12 @@ def _read_optimizers(given: Any) -> list[optim.Optimizer]:
             raise ValueError(f"halfstep's step is not differentiable. Build {name} without differentiable=True.")
         for group in optimizer.param_groups if type(optimizer) in MUONS else ():
             matrices.check(group, like_torch=isinstance(optimizer, optim.Muon))
+        for group in optimizer.param_groups if type(optimizer) in ELEMENTWISE else ():
+            if stray := [key for key in matrices.SHAPING if group.get(key)]:
+                raise ValueError(
+                    f"A group's {stray[0]!r} is for halfstep.Muon, and {name} would ignore it. add_param_group gives a "
+                    "group to the last optimizer: to add one to Muon, list Muon last, or unwrap and add it there."
+                )
         for inner in held_by(optimizer):
             if not {id(group) for group in inner.param_groups} <= {id(group) for group in optimizer.param_groups}:
                 raise ValueError(
