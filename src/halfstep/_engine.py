@@ -12,6 +12,7 @@ from ._distributed.collectives import ProcessGroups, Scatter
 from ._distributed.shutdown import finish_before_exit
 from ._fsdp.meta_init import Unfilled
 from ._fsdp.preparing import prepare
+from ._fsdp.reduction import rehearse
 from ._fsdp.unit_hooks import UnitHooks
 from ._grads.accumulation import Accumulation
 from ._grads.linear import FusedLinears
@@ -73,6 +74,7 @@ class Engine:
         )
         load_kernels(self.store)
         _connect(plan, process_groups)
+        rehearse(self.store)
         if earlier:
             earlier.accumulation.close()
             earlier.undo.run(lasting_too=True)

@@ -17,10 +17,11 @@ job. Processes are reused, so patch with `unittest.mock.patch`. A failure or a h
 
 `strict=True` makes every group strict. Outputs hold NaN until `wait()`, even after `is_completed()`. A buffer
 written in flight, a wrong device, or ranks that differ in order or sizes raise `CollectiveFault`. In the job:
-- `collective_log()` is the live list of this rank's `Call(op, ranks, dtype, bytes, host, sent)`; `op` is
+- `collective_log()` is the live list of this rank's `Call(op, ranks, dtype, bytes, host, sent, channels)`; `op` is
   "all_reduce", "all_to_all", "all_gather", "reduce_scatter", "broadcast", "barrier" and so on.
 - `delay_completion(seed)` keeps each later `is_completed()` false for a few polls.
-- `unfinished_collectives()` lists those on the pretend card that an exit would abort.
+- `unfinished_collectives()` lists those on the pretend card that an exit would abort, and
+  `overlapped_collectives()` those that the current stream has not waited for.
 - `with internals.nccl_branches():` runs the NCCL branches.
 
 `device="cuda"` gives each rank a pretend `cuda:0` with real values; keep models tiny. Groups are then always
@@ -30,8 +31,10 @@ has waited for it. `with no_device_waits():` raises a RuntimeError on whatever w
 synchronizing an event recorded before the context. Recurrent networks behave as on cuDNN: they warn about
 scattered weights, and autocast to fp16. `torch.cuda.memory_allocated` and its peak count the card's bytes, and
 `cudaHostRegister` pins. Graphs are captured and replayed: see `pretend_graphs`.
-Not modelled: CUDA's generators and rounding, the reuse of freed memory (`record_stream`),
-sparse tensors and `torch.accelerator`'s streams. With real GPUs, the same jobs run on them and on NCCL.
+Freed memory is handed out again at once on the stream that allocated it, unless `record_stream` was called.
+`pretend_driver` has the card's own addresses of pinned memory, the launches of kernels, and Triton's interpreter.
+Not modelled: CUDA's generators and rounding, sparse tensors and `torch.accelerator`'s streams.
+With real GPUs, the same jobs run on them and on NCCL.
 Where ranks outnumber GPUs, they share them. Mark a test that needs a real one `@pytest.mark.gpu`.
 """
 
@@ -42,7 +45,14 @@ import torch
 from harness import pretend_cuda, streams
 from harness.pool import RanksFailed
 from harness.streams import DeviceFault
-from harness.strict import CollectiveFault, collective_log, delay_completion, stands_for_nccl, unfinished_collectives
+from harness.strict import (
+    CollectiveFault,
+    collective_log,
+    delay_completion,
+    overlapped_collectives,
+    stands_for_nccl,
+    unfinished_collectives,
+)
 
 __all__ = [
     "CollectiveFault",
@@ -52,6 +62,7 @@ __all__ = [
     "delay_completion",
     "device",
     "no_device_waits",
+    "overlapped_collectives",
     "stands_for_nccl",
     "unfinished_collectives",
 ]

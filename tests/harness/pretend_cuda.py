@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from harness import pretend_cudnn, pretend_graphs, pretend_memory, streams
+from harness import pretend_cudnn, pretend_driver, pretend_graphs, pretend_memory, streams
 from harness.streams import CARD, DeviceFault
 
 aten = torch.ops.aten
@@ -60,6 +60,7 @@ def install():
     _native.install()
     _register_kernels()
     _replace_torch_cuda()
+    pretend_driver.install()
     pretend_graphs.install(_native)
     # Relabelling is not safe between threads.
     torch.autograd.set_multithreading_enabled(False)
@@ -143,6 +144,8 @@ class _Operator:
         if waits:
             streams.refuse_wait_in_capture(self.label)
         recorded = pretend_graphs.note(self, args, kwargs, writes)
+        if not self.name.startswith("empty"):
+            pretend_driver.launch(self.label, writes + reads)
         with on_host(self.label, reads, writes), pretend_graphs.generator(self.draws):
             values = list(named.values())
             result = self.compute(*values[: len(args)], **dict(zip(kwargs, values[len(args) :])))
@@ -150,7 +153,6 @@ class _Operator:
         _relabel(fresh, as_cuda=True)
         fresh += [tensor for tensor, address in zip(writes, addresses) if tensor.data_ptr() != address]
         for tensor in fresh:
-            streams.allocated(tensor)
             pretend_memory.allocated(tensor)
         if recorded:
             recorded.gave(result, fresh)
@@ -216,6 +218,8 @@ def _copy(target, source, non_blocking=False):
         with on_host("copy_", [source], [target]):
             return target.copy_(source)
     if not (to_host or to_card) or not target.numel():
+        if target.dtype != source.dtype or not (target.is_contiguous() and source.is_contiguous()):  # or it is a memcpy
+            pretend_driver.launch("copy_", [target, source])
         with on_host("copy_", [source], [target]):
             return target.copy_(source)
     host = (target if to_host else source).data
@@ -357,6 +361,7 @@ def _resize_storage(storage, size, resize=torch.UntypedStorage.resize_):
 
 def _set_pinned(address, size):
     _native.set_pinned(address, size)
+    pretend_driver.register(address, size)
     return 0  # cudaSuccess
 
 
@@ -383,6 +388,7 @@ def _replace_torch_cuda():
         memory_reserved=pretend_memory.in_use,
         max_memory_allocated=pretend_memory.peak,
         reset_peak_memory_stats=pretend_memory.reset_peak,
+        get_device_name=lambda device=None: "a pretend card",
         get_device_properties=lambda device=None: properties,
         get_rng_state=pretend_graphs.get_rng_state,
         set_rng_state=pretend_graphs.set_rng_state,
@@ -397,6 +403,6 @@ def _replace_torch_cuda():
         synchronize=streams.synchronize,
     )
     torch.accelerator.current_stream = lambda device=None: streams.now.stream  # FSDP2 asks, after an unused prefetch
-    torch.Tensor.record_stream = lambda tensor, stream: None  # the reuse of freed memory is not modelled
+    torch.Tensor.record_stream = streams.record_stream
     torch.UntypedStorage.resize_ = _resize_storage
     torch.UntypedStorage.clone = _clone_storage  # for deepcopy: this build cannot make a bare CUDA storage

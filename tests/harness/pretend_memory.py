@@ -5,9 +5,11 @@ import weakref
 
 import torch
 
+from harness import streams
+
 TOTAL = 2**33
 
-_sizes = {}  # of the living storages, by identity
+_sizes, _blocks = {}, {}  # of the living storages, by identity
 _in_use = _peak = 0
 _is_exhausted = False
 
@@ -21,6 +23,8 @@ def allocated(tensor):
         weakref.finalize(storage, _freed, id(storage))
     _change(storage.nbytes() - _sizes.get(id(storage), 0))
     _sizes[id(storage)] = storage.nbytes()
+    _give_back(id(storage))  # it may have been resized
+    _blocks[id(storage)] = streams.allocated(tensor)
 
 
 @contextlib.contextmanager
@@ -53,6 +57,12 @@ def free_and_total(device=None):
 
 def _freed(identity):
     _change(-_sizes.pop(identity))
+    _give_back(identity)
+
+
+def _give_back(identity):
+    if block := _blocks.pop(identity, None):
+        streams.freed(block)
 
 
 def _change(size):

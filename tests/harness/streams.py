@@ -11,6 +11,7 @@ import itertools
 import torch
 
 CARD = torch.device("cuda", 0)
+_BEFORE_FREEING = "used before they were freed"
 
 
 class DeviceFault(RuntimeError):
@@ -21,8 +22,9 @@ class _Block:
     """One allocation, and for each stream when it last read or wrote each range of it."""
 
     def __init__(self, end):
-        self.end = end
+        self.end, self.stream = end, now.stream
         self.accesses = {}
+        self.recorded = set()  # the streams that the allocator waits for before it hands this out again
 
 
 class _Timeline:
@@ -43,6 +45,7 @@ class Stream:
 
     def __init__(self, device=None, priority=0):
         self.clock = {}  # stream -> the last tick that is ordered before this stream's next operation
+        self.freed = {}  # stream -> its last use of any memory that has gone back to this stream's pool
 
     def wait_event(self, event):
         if event.capture and event.capture is not now.capture:
@@ -172,7 +175,7 @@ def follows(stream, tick):
 
 
 def allocated(tensor):
-    """Forget the earlier users of a new tensor's bytes."""
+    """It may be any memory that this stream has freed, so it inherits the other streams' uses of all that."""
     if tensor.numel():
         start, end = byte_range(tensor)
         first, last = bisect.bisect_right(now.starts, start), bisect.bisect_left(now.starts, end)
@@ -181,7 +184,27 @@ def allocated(tensor):
         for stale in now.starts[first:last]:
             del now.blocks[stale]
         now.starts[first:last] = [start]
-        now.blocks[start] = _Block(end)
+        now.blocks[start] = block = _Block(end)
+        block.accesses = {other: {(start, end, _BEFORE_FREEING): tick} for other, tick in now.stream.freed.items()}
+        return block
+    return None
+
+
+def freed(block):
+    """The allocator hands it out again at once, to the stream that it was allocated on."""
+    for other, ranges in block.accesses.items():
+        if other is not block.stream and other not in block.recorded:
+            _join(block.stream.freed, {other: max(ranges.values())})
+
+
+def record_stream(tensor, stream):
+    if block := _block_at(tensor.data_ptr()):
+        block.recorded.add(stream)
+
+
+def _block_at(address):
+    index = bisect.bisect_right(now.starts, address)
+    return block if index and (block := now.blocks[now.starts[index - 1]]).end > address else None
 
 
 def access(what, reads, writes):
@@ -194,8 +217,7 @@ def access(what, reads, writes):
     for writing, tensors in ((False, reads), (True, writes)):
         for tensor in tensors:
             start, end = byte_range(tensor)
-            index = bisect.bisect_right(now.starts, start)
-            if start == end or not index or (block := now.blocks[now.starts[index - 1]]).end <= start:
+            if start == end or not (block := _block_at(start)):
                 continue
             for other, ranges in block.accesses.items():
                 if other is stream:
@@ -203,9 +225,10 @@ def access(what, reads, writes):
                 ordered = max(stream.clock.get(other, 0), now.host_clock.get(other, 0))
                 for (low, high, wrote), when in ranges.items():
                     if when > ordered and (wrote or writing) and low < end and start < high:
+                        did = wrote if wrote is _BEFORE_FREEING else "wrote" if wrote else "read"
                         raise DeviceFault(
-                            f"{what} {'writes' if writing else 'reads'} bytes that another stream "
-                            f"{'wrote' if wrote else 'read'}, with no wait between"
+                            f"{what} {'writes' if writing else 'reads'} bytes that another stream {did}, "
+                            "with no wait between"
                         )
             block.accesses.setdefault(stream, {})[start, end, writing] = tick
 

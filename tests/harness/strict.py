@@ -29,6 +29,7 @@ class Call(NamedTuple):
     bytes: int  # of this rank's input, or of the tensor that a broadcast or recv fills
     host: bool  # the group was made with backend="gloo"
     sent: tuple[int, ...] | None  # for all_to_all_single, the bytes for each rank of the group
+    channels: int | None  # the most that NCCL's options allow its group
 
 
 class _Job:
@@ -57,6 +58,12 @@ def unfinished_collectives():
     return [op for op, ends in _strict_job().on_card if not (ends and streams.host_knows(ends[0].clock))]
 
 
+def overlapped_collectives():
+    """Those on the card that the current stream's next operation need not wait for."""
+    ended = [(op, ends[0].clock) for op, ends in _strict_job().on_card if ends]
+    return [op for op, clock in ended if not all(streams.follows(*each) for each in clock.items())]
+
+
 def stands_for_nccl(group=None):
     """True for a strict or NCCL group, unless it was made with backend="gloo"."""
     return dist.get_backend(group) in (DEVICE_BACKEND, "nccl")
@@ -73,8 +80,8 @@ def _strict_job():
 def register(device_type):
     for backend, kind in ((DEVICE_BACKEND, device_type), (HOST_BACKEND, "cpu")):
 
-        def create(options, _, backend=backend, kind=kind):
-            return StrictGroup(options, backend, kind)
+        def create(options, nccl, backend=backend, kind=kind):
+            return StrictGroup(options, backend, kind, nccl and nccl.config.max_ctas)
 
         dist.Backend.register_backend(backend, create, extended_api=True, devices=[kind])
 
@@ -180,12 +187,12 @@ class _Then:
 
 
 class StrictGroup(dist.ProcessGroup):
-    def __init__(self, options, backend, device_type):
+    def __init__(self, options, backend, device_type, channels):
         rank, size = options.group_rank, options.group_size
         super().__init__(rank, size)
         self._backend, self._device_type, self._store = backend, device_type, options.store
         self._ranks = tuple(options.global_ranks_in_group or range(size))
-        self._calls = 0
+        self._calls, self._channels = 0, channels
         self._gloo = dist.ProcessGroupGloo(dist.PrefixStore("gloo", self._store), rank, size, options.timeout)
         # From this torch learns the group's device, name and timeout.
         self._register_backend(torch.device(device_type), self.BackendType.CUSTOM, self._gloo)
@@ -290,7 +297,7 @@ class StrictGroup(dist.ProcessGroup):
             self._compare_with_peers(", ".join(words), splits)
         if _job:
             host = self._backend == HOST_BACKEND
-            _job.log.append(Call(op, self._ranks, dtype, size, host, splits and splits[0]))
+            _job.log.append(Call(op, self._ranks, dtype, size, host, splits and splits[0], self._channels))
         return _Work(op, launch, outputs, inputs)
 
     def _check_tensor(self, op, tensor):

@@ -87,11 +87,9 @@ class Checker:
             assert torch.equal(copies[id(exactly)][1].cpu().view(torch.int16), exactly.view(torch.int16))
 
 
-def make_checker(request, monkeypatch):
+def make_checker(request):
     request.addfinalizer(functools.partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(1)  # on tensors this small, more threads only spin
-    # The CPU's vector library may miss the nearest square root by a bit; through float64 it cannot.
-    monkeypatch.setattr(torch.Tensor, "sqrt", lambda x: torch.sqrt(x.double()).to(x.dtype))
     if request.param == "numba":
         from halfstep._kernels.cpu.kernels import NumbaKernels
 

@@ -34,14 +34,14 @@ FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 
 
 @pytest.fixture(params=BACK_ENDS)
-def check(request, monkeypatch):
-    return make_checker(request, monkeypatch)
+def check(request):
+    return make_checker(request)
 
 
 @pytest.fixture(params=ALL_BACK_ENDS)
-def back_end(request, monkeypatch):
+def back_end(request):
     """As `check`, with the specification itself among the back ends."""
-    return make_checker(request, monkeypatch)
+    return make_checker(request)
 
 
 def random_coefficients(columns, switches, segments):

@@ -16,8 +16,8 @@ SIZE = 200  # several of Numba's vectors, and a tail
 
 
 @pytest.fixture(params=ALL_BACK_ENDS)
-def back_end(request, monkeypatch):
-    return make_checker(request, monkeypatch)
+def back_end(request):
+    return make_checker(request)
 
 
 def run(back_end, action, weights, lead, table=None, state=()):

@@ -90,28 +90,43 @@ def compile_for(capability, monkeypatch):
     return TritonKernels(), compiled
 
 
-def spills(program, tmp_path):
+def resources(program, tmp_path):
+    """A thread's registers, and the bytes that it spills."""
     (tmp_path / "program.cubin").write_bytes(program.asm["cubin"])
     command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", tmp_path / "program.cubin"]
     usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    return int(re.search(r"STACK:(\d+)", usage)[1])
+    return [int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK")]
 
 
-@pytest.mark.parametrize("capability", [80, 90])
+# For each card's share of the calls, what Triton 3.9 gives a thread, in the eights that a card allots.
+REGISTERS = {80: [56, 80, 72, 64, 120, 32, 128, 128, 40, 40], 90: [40, 32, 64, 128, 32, 72, 144, 160, 232, 32]}
+
+
+@pytest.mark.parametrize("capability", REGISTERS)
 def test_each_call_is_one_program_that_compiles_once_and_moves_vectors(capability, monkeypatch, tmp_path):
     kernels, compiled = compile_for(capability, monkeypatch)
     share = slice(int(capability == 90), None, 2)
     calls = call_everything(kernels, 0, [64], ranks=2, draw=1, share=share)
     assert len(compiled) == calls
-    for program in compiled:
+    for program, most in zip(compiled, REGISTERS[capability], strict=True):
         ptx = program.asm["ptx"]
         assert program.asm["cubin"] and f".target sm_{capability}" in ptx and "ld.global.v4" in ptx
         assert not re.search(r"(ld|st)\.global\.(v2\.\w32|v\d\.\w16)", ptx)  # vectors of under 16 bytes
         assert ".ftz" not in ptx and "fma." not in ptx  # either would round unlike the specification
-        assert not spills(program, tmp_path)
+        registers, spilled = resources(program, tmp_path)
+        assert registers <= most and not spilled
 
     call_everything(kernels, 1, [1, 9001, *range(200)], ranks=1, draw=2**32 - 16, share=share)
     assert [id(program) for program in compiled[calls:]] == [id(program) for program in compiled[:calls]]
+
+
+def test_hashes_may_wrap_under_tritons_debug_mode(monkeypatch):
+    kernels, compiled = compile_for(90, monkeypatch)
+    monkeypatch.setattr(triton.knobs.runtime, "debug", True)
+    segments, size = random_layout(0, [64])
+    weights = Weights(operand(torch.zeros(size).bfloat16()), draw=1)
+    kernels.update(Action.WRITE, segments, weights, operand(torch.zeros(size)))
+    assert compiled[0].metadata.debug and "assertfail" not in compiled[0].asm["ptx"]
 
 
 def test_the_decision_compiles_once_for_any_size_and_stays_in_fp64(monkeypatch):

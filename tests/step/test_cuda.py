@@ -5,9 +5,7 @@ The pretend device raises on mixed devices and on races between streams, in ever
 
 import contextlib
 import gc
-import os
 import re
-import sys
 import warnings
 from collections import Counter
 from unittest import mock
@@ -17,12 +15,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import no_device_waits, pretend_cuda
-from harness.pool import Ranks
 from internals import (
     forget_what_the_card_multiplies,
     nccl_branches,
     torch_kernels,
-    triton_kernels,
     using_kernels,
     watch_fused_gradients,
 )
@@ -127,22 +123,6 @@ def test_equals_the_cpu_and_a_fused_step_never_waits(ranks, world, case):
     assert_close(first, ranks.run(world, train, *CASES[case])[0])
 
 
-def train_through_triton(*case):
-    os.environ["TRITON_INTERPRET"] = "1"
-    for name in [name for name in sys.modules if name.partition(".")[0] == "triton" and "._C" not in name]:
-        del sys.modules[name]  # torch has imported it already
-    return train(case[0], case[1] | {"kernels": triton_kernels()}, *case[2:], waits=True)
-
-
-@pytest.mark.skipif(torch.cuda.is_available(), reason="on a real GPU every test here runs Triton")
-def test_steps_through_the_triton_kernels_in_the_interpreter(ranks):
-    pytest.importorskip("triton")
-    # Triton chooses its interpreter when it is imported, so these ranks cannot be reused.
-    with contextlib.closing(Ranks()) as fresh:
-        actual = fresh.run(2, train_through_triton, *CASES["bf16"], device="cuda")
-    assert_close(actual, ranks.run(2, train, *CASES["bf16"]))
-
-
 def collectives(precision):
     model = Dictated().to(harness.device)
     opt = wrap(model, sgd(model, 0.1), precision)
@@ -158,27 +138,58 @@ def test_nccl_runs_its_own_collectives_and_host_facts_go_by_the_cpu(ranks, preci
     assert ranks.run(2, collectives, precision, device="cuda") == [(on_device, {torch.int32})] * 2
 
 
-def connections(precision):
+def connections(rule, options):
     model, log = Dictated().to(harness.device), harness.collective_log()
-    new_group = mock.Mock(side_effect=lambda *args, pg_options, make=dist.new_group, **rest: make(*args, **rest))
-    patches = {"ProcessGroupNCCL": mock.Mock(), "new_group": new_group}
-    with mock.patch.multiple(dist, create=True, is_nccl_available=lambda: True, **patches):
-        opt = wrap(model, sgd(model, 0.1), precision)
+    with mock.patch.multiple(dist, create=True, is_nccl_available=lambda: True, ProcessGroupNCCL=mock.Mock()):
+        opt = wrap(model, rule(model, 0.1), **options)
 
     def scatters():
-        return {(call.op, call.dtype, call.bytes) for call in log if call.op in ("all_to_all", "reduce_scatter")}
+        return {call for call in log if call.op in ("all_to_all", "reduce_scatter", "reduce")}
 
     connected = scatters()
     log.clear()
     opt.minimize(model(**inputs(harness.device, 0)))
-    assert connected == scatters() and len(connected) > 1
-    given = [call.kwargs["pg_options"] for call in new_group.call_args_list]
-    return [one.config.max_ctas for one in given if one], re.findall(r"([\d,]+) MiB", opt.summary())
+    assert connected == scatters() and connected
+    return {(call.op, call.channels) for call in log if call.channels}, re.findall(r"([\d,]+) MiB", opt.summary())
 
 
-@pytest.mark.parametrize(("precision", "expected"), [("bf16", ([16], ["576"])), ("fp32", ([], []))])
-def test_nccl_connects_what_a_step_sends_and_the_all_to_all_is_bounded(ranks, precision, expected):
-    assert ranks.run(4, connections, precision, device="cuda") == [expected] * 4  # 16 channels x 3 peers x 12 MiB
+BOUNDED = {("all_to_all", 16)}, ["576"]  # 16 channels x 3 peers x 12 MiB
+
+
+@pytest.mark.parametrize(
+    ("rule", "options", "expected"),
+    [
+        (sgd, {}, BOUNDED),
+        (sgd, {"zero_stage": 3}, BOUNDED),
+        (sgd, {"precision": "fp32"}, (set(), [])),
+        (adafactor, {}, (set(), [])),
+    ],
+    ids=["bf16", "stage 3", "fp32", "whole parameters"],
+)
+def test_nccl_connects_what_a_step_sends_and_only_the_all_to_all_is_bounded(ranks, rule, options, expected):
+    assert ranks.run(4, connections, rule, options, device="cuda") == [expected] * 4
+
+
+def whole_parameters():
+    """Bytes that a step adds to the card at its peak, for each element of the one large parameter."""
+    model = Probe(large=(64, 64), small=(2, 3)).to(harness.device)
+    opt = wrap(model, adafactor(model, 0.1))
+    given = {name: exact_gradient(p.shape, dist.get_rank()).to(harness.device) for name, p in model.named_parameters()}
+    loss = model(**given)
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    with mock.patch.object(type(opt._engine.store.kernels), "reduce"):  # its temporaries would hide the rest
+        opt.backward(loss)
+    peak = torch.cuda.max_memory_allocated() - before
+    opt.zero_grad()
+    opt.backward(model(**given))
+    terms = [exact_gradient((64, 64), rank) for rank in range(dist.get_world_size())]
+    assert_close(opt.full_grad(model.large).cpu(), sum(terms) / len(terms))
+    return round(peak / 64**2)
+
+
+def test_the_owner_of_a_whole_parameter_receives_one_copy_from_any_number_of_ranks(ranks):
+    assert max(ranks.run(3, whole_parameters, device="cuda")) == max(ranks.run(4, whole_parameters, device="cuda"))
 
 
 def uneven():

@@ -13,8 +13,10 @@ import pytest
 import torch
 import torch.distributed as dist
 from harness import pretend_cuda
+from harness.pretend_driver import launches_from
 from internals import nccl_branches, torch_kernels, using_kernels
 from reference import ROUNDOFF, Probe
+from sharded_models import build, loss_of
 from small import sgd
 from torch import nn
 
@@ -57,8 +59,8 @@ def recurrent(precision):
         output, _ = network(nn.utils.rnn.pack_sequence(list(x)) if "packed" in name else x)
         return (output.data if "packed" in name else output).sum() * size
 
-    for name, build in NETWORKS.items():
-        plain, x = build(), torch.randn(2, 2, 3)
+    for name, make in NETWORKS.items():
+        plain, x = make(), torch.randn(2, 2, 3)
         model = copy.deepcopy(plain).to(harness.device)
         opt = wrap(model, precision=precision, loss_scale=None)
         addresses = [p.data_ptr() for p in model.parameters()]
@@ -149,6 +151,24 @@ def first_launches(options):
 )
 def test_no_kernel_is_first_launched_in_a_backward(ranks, world, options):
     ranks.run(world, first_launches, options, device="cuda")
+
+
+def first_launches_at_stage_3(options):
+    model, kernels = build().to(harness.device), mock.Mock(wraps=torch_kernels())
+    with launches_from("halfstep/_fsdp/reduction") as torchs:
+        opt = wrap(model, kernels, zero_stage=3, bucket_mb=2e-4, **options)
+        loaded = variants(kernels) | torchs
+        torchs.clear()
+        for sync in (True, False, True):
+            opt.backward(loss_of(model, 0), sync=sync)
+    launched = variants(kernels) | torchs
+    assert launched and launched <= loaded
+    opt.step()
+
+
+@pytest.mark.parametrize(("world", "options"), [(2, {}), (3, {}), (2, {"precision": "fp32", "grad_dtype": "bf16"})])
+def test_no_kernel_is_first_launched_in_a_backward_at_stage_3(ranks, world, options):
+    ranks.run(world, first_launches_at_stage_3, options, device="cuda")
 
 
 def with_host_names_on_loopback():

@@ -33,9 +33,9 @@ def all_to_all_bytes(ranks: int) -> int:
     return all_to_all_channels(ranks) * (ranks - 1) * _CHANNEL_BYTES
 
 
-def sums_on_the_way(dtype: torch.dtype, bounds: Sequence[int]) -> bool:
-    """Whether NCCL's reduce-scatter will do. It sums in the wire's type, and needs equal parts."""
-    return dtype == torch.float32 and _is_even(bounds)
+def sums_on_the_way(dtype: torch.dtype) -> bool:
+    """Whether NCCL's own reductions will do. They sum in the wire's type."""
+    return dtype == torch.float32
 
 
 def is_nccl(group: Any) -> bool:
@@ -47,6 +47,7 @@ class ProcessGroup:
 
     def __init__(self, ranks: Ranks, rank: int, group: Any = None, nccl: bool = False) -> None:
         self.ranks, self.group, self.nccl = ranks, group, nccl
+        self.pairwise = group  # for sends between any two ranks. It may be another group, with fewer of NCCL's channels
         self.size, self.position = len(ranks), ranks.index(rank)
 
     def sum(self, tensor: Tensor) -> None:
@@ -88,19 +89,25 @@ class ProcessGroup:
             dist.all_gather_object(values, value, group=self.group)
         return values
 
-    def scatter_rows(self, dtype: torch.dtype, bounds: Sequence[int]) -> int:
+    def scatter_rows(self, dtype: torch.dtype) -> int:
         """How many terms `start_scatter` delivers: one if NCCL can sum in fp32 itself, else one a rank."""
-        return 1 if self.nccl and sums_on_the_way(dtype, bounds) else self.size
+        return 1 if self.nccl and sums_on_the_way(dtype) else self.size
 
     def start_scatter(self, chunk: Tensor, bounds: Sequence[int], terms: Tensor) -> Any:
         """Send each rank its part of `chunk`, and receive the terms of this rank's part."""
-        if len(terms) == 1:
+        sizes = [stop - start for start, stop in pairwise(bounds)]
+        if len(terms) > 1:
+            return dist.all_to_all_single(
+                terms.view(-1), chunk, [terms.shape[1]] * self.size, sizes, group=self.pairwise, async_op=True
+            )
+        if _is_even(bounds):
             scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
             return scatter(terms[0], chunk, group=self.group, async_op=True)
-        sizes = [stop - start for start, stop in pairwise(bounds)]
-        return dist.all_to_all_single(
-            terms.view(-1), chunk, [terms.shape[1]] * self.size, sizes, group=self.group, async_op=True
-        )
+        # Whole parameters: each is summed on its way to its owner, in place there.
+        parts = list(chunk.split(sizes))
+        parts[self.position] = terms[0].copy_(parts[self.position])
+        owned = [(owner, part) for owner, part in zip(self.ranks, parts) if len(part)]
+        return _Works([dist.reduce(part, owner, group=self.group, async_op=True) for owner, part in owned])
 
     def start_gather(self, flat: Tensor, bounds: Sequence[int], may_outlive: bool = False) -> list[Any]:
         """Fill `flat[bounds[0]:bounds[-1]]` in place with each owner's part.
@@ -122,6 +129,14 @@ class ProcessGroup:
             for owner, part in zip(self.ranks, parts)
             if len(part)
         ]
+
+
+class _Works(NamedTuple):
+    works: list[Any]
+
+    def wait(self) -> None:
+        for work in self.works:
+            work.wait()
 
 
 def _overwrite(tensors: Sequence[Tensor], values: Sequence[Tensor]) -> None:
@@ -166,7 +181,7 @@ class Scatter(NamedTuple):
 
     def send_zeros(self, device: torch.device) -> None:
         pg, bounds, new = self.pg, self.bounds, partial(torch.zeros, dtype=self.dtype, device=device)
-        terms = new(pg.scatter_rows(self.dtype, bounds), bounds[pg.position + 1] - bounds[pg.position])
+        terms = new(pg.scatter_rows(self.dtype), bounds[pg.position + 1] - bounds[pg.position])
         pg.start_scatter(new(bounds[-1] - bounds[0]), bounds, terms).wait()
 
 
@@ -193,6 +208,7 @@ class ProcessGroups:
         self._process_groups: dict[Ranks, ProcessGroup] = {(self.rank,): ProcessGroup((self.rank,), self.rank)}
         self._groups: list[Any] = []
         self._opened: set[Ranks] = set()  # with or without this rank
+        self._bounded: set[Ranks] = set()  # ... and those that have a second group, for the all-to-all
         self.host = self._process_groups[(self.rank,)]
         self._has_nccl = len(self.everyone) > 1 and is_nccl(dist.group.WORLD)
         if len(self.everyone) > 1:
@@ -231,15 +247,19 @@ class ProcessGroups:
                 for scatter in owed:
                     scatter.send_zeros(owed_on)
             _destroy(ref() for ref in groups)
-        all_to_all = set.union(*bounded)
         for ranks in sorted(set.union(*all_wanted)):
             if len(ranks) > 1 and ranks not in self._opened:
                 self._opened.add(ranks)
-                channels = all_to_all_channels(len(ranks)) if ranks in all_to_all else _CHANNELS
-                options = nccl_options(channels, self._timeout) if channels < _CHANNELS else None
-                group = self._new_group(ranks, None, options)
+                group = self._new_group(ranks, None)
                 if self.rank in ranks:
                     self._process_groups[ranks] = ProcessGroup(ranks, self.rank, group, self.uses_nccl(device))
+        # A bound on a group's channels would also throttle its gather of the weights.
+        for ranks in sorted(set.union(*bounded) - self._bounded):
+            if (channels := all_to_all_channels(len(ranks))) < _CHANNELS:
+                self._bounded.add(ranks)
+                group = self._new_group(ranks, None, nccl_options(channels, self._timeout))
+                if self.rank in ranks:
+                    self._process_groups[ranks].pairwise = group
 
     def close(self) -> None:
         _destroy(self._groups)

@@ -4,7 +4,8 @@ FSDP2's own reduction is not used. It sums in the wire's type, cannot leave out 
 used different parameters of a unit. Here every rank sends all of a unit, with zeros for what it did not use.
 """
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import lru_cache, partial
 from itertools import accumulate, groupby
@@ -16,12 +17,12 @@ from .._distributed.collectives import ProcessGroup, Ranks, waiting_for
 from .._grads.accumulators import plain_gradient
 from .._grads.buffer import GradBuffer
 from .._grads.wire import PolledWire, StreamWire, Transfer
-from .._kernels.interface import Segment, Segments
+from .._kernels.interface import Kernels, Segment, Segments
 from .._plan.flat_buffer import Param
 from .._plan.layout import fill_buckets
 from .._store.buffer import only
 from .._store.store import Store
-from .._utils.private import hook_functions, phase
+from .._utils.private import hook_functions, local_part, phase
 
 _ALIGNED = 8  # elements
 USED_AS_A_SHARD = (
@@ -46,14 +47,26 @@ class _Chunk:
         *starts, self.width = accumulate(self.cuts, initial=0)
         self.starts, self.row = starts[::2], Segments([Segment(0, 0, 0, self.width)])
 
+    def pack(self, data: Tensor, terms: Iterable[Tensor | None]) -> None:
+        for param, term, rows in zip(self.params, terms, data.view(-1, self.width).split(self.cuts, 1)[::2]):
+            _pack(rows, term, param)
+
+    def sum(self, kernels: Kernels, terms: Tensor, dtype: torch.dtype) -> Tensor:
+        total = terms.new_empty(self.width, dtype=dtype if len(terms) <= 2 else torch.float32)
+        if len(terms) <= 2:
+            kernels.combine(total, *terms)
+        else:
+            kernels.reduce(self.row, only(total), terms, total.new_zeros(1, dtype=torch.float64), False)
+        return total.to(dtype)
+
 
 class ShardReduction:
     """All ranks send the same units at the same points, so nothing waits in a queue."""
 
     def __init__(self, store: Store, buffer: GradBuffer) -> None:
-        self._store, self._buffer, self._device = store, buffer, store.plan.device
+        self._store, self._buffer = store, buffer
         streamed = store.plan.nccl and store.plan.gathers
-        self._wire = StreamWire(self._device, store.pool.in_flight) if streamed else PolledWire(store.pool)
+        self._wire = StreamWire(store.plan.device, store.pool.in_flight) if streamed else PolledWire(store.pool)
         self._chunks = lru_cache(len(store.plan.params))(_chunks)
         self.progress = 0, 0  # units sent, and chunks of the next. Ranks along tp may cut a unit differently
 
@@ -61,8 +74,11 @@ class ShardReduction:
     def send(self, ranks: Ranks, terms: Mapping[Param, Tensor | None], synced: bool) -> None:
         with waiting_for("the other ranks' gradients"):
             self._wire.poll()
-            for chunk in self._chunks(tuple(terms), len(ranks)):
-                while len(self._wire.flying) >= self._store.pool.in_flight:
+            chunks = self._chunks(tuple(terms), len(ranks))
+            # On a stream, backward waits only for earlier units' chunks. All of this one's travel beside the next unit.
+            most = max(self._store.pool.in_flight, len(chunks) if isinstance(self._wire, StreamWire) else 0)
+            for chunk in chunks:
+                while len(self._wire.flying) >= most:
                     self._wire.wait_for_oldest()
                 own = [terms[param] for param in chunk.params]
                 self._send(self._store.process_groups[ranks], chunk, own, synced)
@@ -79,8 +95,7 @@ class ShardReduction:
         params, flat, width = chunk.params, chunk.flat, chunk.width
         with phase("halfstep.pack"):
             data, _, give_back = self._store.pool.take(pg.size * width, flat.family.wire_dtype)
-            for param, term, rows in zip(params, terms, data.view(pg.size, width).split(chunk.cuts, 1)[::2]):
-                _pack(rows, term, param)
+            chunk.pack(data, terms)
         adds = [self._buffer.note_reduced(p.index, term is not None) for p, term in zip(params, terms)]
         # More is likely to follow a backward that is not synced, and then nothing need be rounded.
         dtype = torch.bfloat16 if flat.narrows_sums and synced and not any(adds) else torch.float32
@@ -88,21 +103,44 @@ class ShardReduction:
         if pg.size == 1:  # as on a mesh that the user has sharded along a dimension of one rank
             add_up(data[None])
             return give_back()
-        sums = () if flat.is_alone else self._store.shared_grads[flat].memory
+        sums = self._store.grad_storage[flat].memory(params)
         with phase("halfstep.send"):
             self._wire.send(Transfer(pg, tuple(range(0, len(data) + 1, width)), data, add_up, sums, give_back))
 
     def _add_up(self, chunk: _Chunk, adds: list[bool], dtype: torch.dtype, terms: Tensor) -> None:
-        kernels, (rows, width) = self._store.kernels, terms.shape
         with phase("halfstep.sum"):
-            total = torch.empty(width, dtype=dtype if rows <= 2 else torch.float32, device=self._device)
-            if rows <= 2:
-                kernels.combine(total, *terms)
-            else:
-                kernels.reduce(chunk.row, only(total), terms, total.new_zeros(1, dtype=torch.float64), False)
-            total = total.to(dtype)
+            total = chunk.sum(self._store.kernels, terms, dtype)
             values = [param.shaped(total, start) for param, start in zip(chunk.params, chunk.starts)]
             self._store.grad_storage[chunk.flat].accumulate(chunk.params, values, adds, may_keep=True)
+
+
+@torch.no_grad()
+def rehearse(store: Store) -> None:
+    """Send and sum zeros for each shape of chunk, so that NCCL connects and CUDA loads kernels before any hook runs."""
+    plan, units = store.plan, defaultdict(list)
+    for param in plan.trained.values():
+        if (shard := param.shard) and plan.nccl and len(shard.ranks) > 1:
+            units[shard.unit, shard.ranks].append(param)
+    shapes = {
+        (ranks, chunk.flat, tuple(_as_gathered(param).shape for param in chunk.params)): chunk
+        for (_, ranks), params in units.items()
+        for chunk in _chunks(params, len(ranks))
+    }
+    for (ranks, flat, _), chunk in shapes.items():
+        pg, wire = store.process_groups[ranks], flat.family.wire_dtype
+        data = torch.zeros(pg.size * chunk.width, dtype=wire, device=plan.device)
+        new = partial(torch.zeros_like, dtype=flat.specs.weights.dtype, device=plan.device)
+        chunk.pack(data, [None] * len(chunk.params))
+        chunk.pack(data, (new(_as_gathered(param)) for param in chunk.params))
+        terms = data.new_empty(pg.scatter_rows(wire), chunk.width)
+        pg.start_scatter(data, range(0, len(data) + 1, chunk.width), terms).wait()
+        for dtype in (torch.float32, *[torch.bfloat16] * flat.narrows_sums):
+            chunk.sum(store.kernels, terms, dtype)
+
+
+def _as_gathered(param: Param) -> Tensor:
+    assert param.shard is not None
+    return local_part(param.shard.gathered)
 
 
 def _chunks(params: Sequence[Param], ranks: int) -> list[_Chunk]:

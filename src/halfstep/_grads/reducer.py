@@ -262,7 +262,7 @@ class Reducer:
             data = buffer[chunk.bounds[0] - bucket.start : chunk.bounds[-1] - bucket.start]
             add_up = partial(self._unless_void, partial(sums.receive, bucket, chunk, self.rounds, state.received))
             sent = give_back if chunk is bucket.chunks[-1] else lambda: None
-            self._chunks.append(Transfer(pg, chunk.bounds, data, add_up, sums.memory, sent))
+            self._chunks.append(Transfer(pg, chunk.bounds, data, add_up, sums.memory(bucket.params), sent))
         state.received = state.measured = True
 
     def _unless_void(self, add_up: Callable[[Tensor], None], terms: Tensor) -> None:

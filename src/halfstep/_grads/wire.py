@@ -20,13 +20,13 @@ class Transfer(NamedTuple):
     bounds: tuple[int, ...]
     data: Tensor
     add_up: Callable[[Tensor], None]  # is given this rank's terms
-    sums: tuple[Tensor, ...]  # the memory that it writes
+    sums: tuple[Tensor, ...]  # the memory that it reads or writes
     sent: Callable[[], None]  # is called once `data` is free
 
     @property
     def terms_shape(self) -> tuple[int, int]:
         pg, bounds = self.pg, self.bounds
-        return pg.scatter_rows(self.data.dtype, bounds), bounds[pg.position + 1] - bounds[pg.position]
+        return pg.scatter_rows(self.data.dtype), bounds[pg.position + 1] - bounds[pg.position]
 
     def start(self, terms: Tensor) -> Any:
         return self.pg.start_scatter(self.data, self.bounds, terms)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._utils.regions import RUN_LENGTH
 from . import decision
 from .interface import (
     PLACE_STEP,
@@ -111,8 +112,11 @@ def _run(operand: Operand, row: Segment, start: int | None = None) -> Tensor:
 
 
 def _rows(segments: Segments, lead: Operand) -> Iterator[Segment]:
-    """Each row that has elements and is not left out."""
-    return (row for row in segments.rows if row.length and lead.tensors[row.slot] is not None)
+    """Each row that is not left out, in pieces: the arithmetic makes a dozen copies of what it works on."""
+    for row in (row for row in segments.rows if row.length and lead.tensors[row.slot] is not None):
+        for at in range(0, row.length, RUN_LENGTH):
+            length = min(RUN_LENGTH, row.length - at)
+            yield row._replace(first=row.first + at, owned=row.owned + at, column=row.column + at, length=length)
 
 
 @contextmanager
@@ -273,7 +277,8 @@ def _adam(c: Sequence[Tensor], active: Tensor, w: Tensor, g: Tensor, *state: Ten
         _assign(peaks[0], u, active & amsgrad)
     _assign(mean, m, active)
     _assign(square, v, active)
-    return w * c[Adam.DECAY] - c[Adam.STEP_SIZE] * m / (u.sqrt() / c[Adam.ROOT_BIAS2] + c[Adam.EPS])
+    root = u.double().sqrt().float() if u.is_cpu else u.sqrt()  # a CPU's vector library may miss the nearest by a bit
+    return w * c[Adam.DECAY] - c[Adam.STEP_SIZE] * m / (root / c[Adam.ROOT_BIAS2] + c[Adam.EPS])
 
 
 def _sgd(c: Sequence[Tensor], active: Tensor, w: Tensor, g: Tensor, *state: Tensor) -> Tensor:

@@ -85,13 +85,9 @@ class Plan:
     @cached_property
     def all_to_all(self) -> set[Ranks]:
         """The exchanges in which some gradients travel by NCCL's all-to-all."""
-        narrow = (param for param in self.params if self.nccl and param.flat.family.wire_dtype != torch.float32)
-        return {param.shard.ranks for param in narrow if param.shard and len(param.shard.ranks) > 1} | {
-            flat.family.exchange
-            for flat in self.flats
-            for chunk in (chunk for bucket in flat.buckets for chunk in bucket.chunks)
-            if self.nccl and flat.travels and not sums_on_the_way(flat.family.wire_dtype, chunk.bounds)
-        }
+        narrow = (param for param in self.params if self.nccl and not sums_on_the_way(param.flat.family.wire_dtype))
+        senders = {param.shard.ranks if param.shard else param.flat.family.exchange for param in narrow}
+        return {ranks for ranks in senders if len(ranks) > 1}
 
     @cached_property
     def gathers(self) -> bool:
@@ -129,15 +125,18 @@ class Plan:
     def _family_of(self, member: Member) -> Family:
         sharing, position = member.role.sharing, self.optimizers.places[id(member.tensor)][0]
         dtype, fused = self.precision.dtype_of(member.tensor), self.optimizers.is_fused(position)
-        # Summing 16-bit terms in fp32 takes an all-to-all, which NCCL does well only within a host.
+        whole = sharing.sharded and self.optimizers.scopes[position] != "element" and not fused
+        # Summing 16-bit terms in fp32 takes an all-to-all, which NCCL does well only within a host. It would bring
+        # the owner of a whole parameter a copy from every rank.
         senders = member.shard.ranks if member.shard else sharing.exchange
-        sums_in_fp32 = not self.nccl or len({self.hosts[rank] for rank in senders}) == 1
+        sums_in_fp32 = not self.nccl or (
+            len({self.hosts[rank] for rank in senders}) == 1 and not (whole and len(senders) > 2)
+        )
         asked = self.settings.reduce_dtype or (member.shard.reduce_dtype if member.shard else None)
         wire = asked or (dtype if dtype == torch.bfloat16 and sums_in_fp32 else torch.float32)
         # Exchanges whose sums are added must share a layout, though their wires may differ.
         element = 4 if self.nccl and len(sharing.summed) > 1 else wire.itemsize
         capacity = max(1, int((self.settings.bucket_mb or self._default_bucket_mb()) * 2**20 / element))
-        whole = sharing.sharded and self.optimizers.scopes[position] != "element" and not fused
         specs, peers = self.specs_of(member.tensor), (sharing.exchange, sharing.summed, sharing.sharded)
         return Family(specs, wire, position, *peers, whole, capacity, member.shard is not None)
 

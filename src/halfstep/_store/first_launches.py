@@ -28,7 +28,7 @@ def load_kernels(store: Store) -> None:
 def _load_writes(store: Store, flat: FlatBuffer) -> None:
     """A gradient, or a fused layer's product, goes into the accumulator or a send buffer."""
     sums, device = store.grad_storage[flat], store.plan.device
-    sources = {flat.specs.weights.dtype, store.plan.settings.precision}
+    sources = {flat.specs.weights.dtype, store.plan.settings.precision, *[torch.float32] * flat.family.gathered}
     targets = {flat.specs.gradients.dtype, *(sources if flat.is_alone else ())} | (
         {flat.family.wire_dtype} if flat.travels else set()
     )

@@ -1,7 +1,8 @@
 """All of a wrapper's memory, and whole tensors put together from it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -26,6 +27,7 @@ from .._utils.private import leaves, local_part, point_at
 from .._utils.regions import Regions, ShardRegion
 from .._utils.tensors import bytes_in
 from .buffer import Owned
+from .checked_kernels import fall_back_together, find_fault
 from .counters import Counters
 from .pool import Pool
 
@@ -55,6 +57,7 @@ class Store:
         known = {id(named.tensor) for named in earlier.plan.tensors.values()} if earlier else set()
         new = [name for name, named in plan.tensors.items() if id(named.tensor) not in known]
         with torch.no_grad():
+            fall_back_together(self.kernels, together(process_groups.host, self._check_kernels), plan.rank)
             self._copy_from_first_ranks({name for name in new if not earlier or plan.tensors[name].is_parameter})
             together(process_groups.host, lambda: self._fill(new))
             self._take_up(leftovers)
@@ -204,12 +207,15 @@ class Store:
             for batch in fill_buckets([bytes_in(tensor) for tensor in tensors], 2**24):
                 self.process_groups[ranks].copy_from_first([tensors[member] for member in batch], plan.device)
 
+    def _check_kernels(self) -> str | None:
+        with _naming_shortage(self.plan):
+            return find_fault(self.kernels, self.plan)
+
     def _fill(self, new: list[str]) -> None:
         """Whatever shrinks goes first, so that construction never holds more than training does."""
-        plan, room = self.plan, device_room(self.plan)
+        plan = self.plan
         fresh, flats = set(new), plan.flats[len(plan.earlier) :]
-        what, advice = ("Training more", " What was trained before is intact.") if plan.earlier else ("Wrapping", "")
-        try:
+        with _naming_shortage(plan):
             for name, named in plan.tensors.items():
                 if named.is_parameter and (name in fresh or named.shard):
                     named.tensor.grad = None
@@ -229,12 +235,6 @@ class Store:
                     self.grad_storage[flat] = self.shared_grads[flat] = SharedGradStorage(
                         flat, self.kernels, self.process_groups, self.counters
                     )
-        except MemoryError as error:
-            raise MemoryError(f"{what} ran out of host memory. {error}{pinning_less(plan)}{advice}") from error
-        except RuntimeError as error:
-            if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
-                raise
-            raise torch.OutOfMemoryError(f"{what} ran out of memory. {out_of_room(plan, room)}{advice}") from error
 
     def _take_state(self, flat: FlatBuffer) -> None:
         optimizers, position = self.plan.optimizers, flat.family.optimizer
@@ -247,3 +247,17 @@ class Store:
         for param in flat.params:
             if param.tensor in optimizer.state and (state := optimizer.state.pop(param.tensor)):
                 self.state(param).write(param, {key: local_part(value) for key, value in state.items()})
+
+
+@contextmanager
+def _naming_shortage(plan: Plan) -> Iterator[None]:
+    room = device_room(plan)
+    what, advice = ("Training more", " What was trained before is intact.") if plan.earlier else ("Wrapping", "")
+    try:
+        yield
+    except MemoryError as error:
+        raise MemoryError(f"{what} ran out of host memory. {error}{pinning_less(plan)}{advice}") from error
+    except RuntimeError as error:
+        if not (isinstance(error, torch.OutOfMemoryError) or "can't allocate memory" in str(error)):
+            raise
+        raise torch.OutOfMemoryError(f"{what} ran out of memory. {out_of_room(plan, room)}{advice}") from error

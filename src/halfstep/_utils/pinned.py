@@ -1,5 +1,6 @@
 """Host memory that a GPU's kernels can read and write, in any size."""
 
+import ctypes
 import mmap
 import os
 import re
@@ -10,6 +11,7 @@ import torch
 from torch import Tensor
 
 _PORTABLE_AND_MAPPED = 3  # flags of cudaHostRegister
+_on_device: dict[int, int | None] = {}  # for the host's address of what is pinned here, the device's if it is known
 
 
 class _Pages(mmap.mmap):
@@ -20,6 +22,7 @@ class _Pages(mmap.mmap):
     def __del__(self) -> None:
         if self.pinned is not None:
             with suppress(Exception):  # at exit, CUDA may be gone already
+                del _on_device[self.pinned[0]]
                 torch.cuda.synchronize(self.pinned[1])  # a kernel may still be at work here
                 torch.cuda.cudart().cudaHostUnregister(self.pinned[0])
 
@@ -40,8 +43,30 @@ def pinned_zeros(size: int, dtype: torch.dtype, device: torch.device) -> Tensor:
             with suppress(RuntimeError):  # CUDA would report it again at the next launch
                 torch.zeros(1, device=device)
             raise _cannot_pin(tensor.nbytes, f"CUDA error {failure}")
+        _on_device[tensor.data_ptr()] = _ask_driver(tensor.data_ptr())
     pages.pinned = tensor.data_ptr(), device
     return tensor
+
+
+def address_on_device(pinned: Tensor) -> int:
+    """Where a kernel finds it. Under WSL2, for one, only what torch has pinned has the same address as on the host."""
+    start = pinned.untyped_storage().data_ptr()
+    if (mapped := _on_device.get(start, start)) is None:
+        raise OSError("the driver gives no address on the device for pinned memory")
+    return pinned.data_ptr() and pinned.data_ptr() - start + mapped
+
+
+def _ask_driver(address: int) -> int | None:
+    """Torch has no binding for this."""
+    library, function = "nvcuda.dll" if os.name == "nt" else "libcuda.so.1", "cuMemHostGetDevicePointer_v2"
+    if torch.version.hip:
+        library, function = "libamdhip64.so", "hipHostGetDevicePointer"
+    mapped = ctypes.c_void_p()
+    try:
+        failure = getattr(ctypes.CDLL(library), function)(ctypes.byref(mapped), ctypes.c_void_p(address), 0)
+    except (OSError, AttributeError):
+        return None
+    return None if failure else mapped.value
 
 
 def _cannot_pin(size: int, why: object) -> MemoryError:

@@ -32,6 +32,10 @@ class GradStorage(ABC):
         """Whether a step has needed memory in which to add one gradient to another."""
 
     @abstractmethod
+    def memory(self, params: Iterable[Param]) -> tuple[Tensor, ...]:
+        """All that adding to these gradients may read or write, which must outlive another stream's work on it."""
+
+    @abstractmethod
     def operands(self) -> Sequence[Operand]:
         """The reduced gradient. Each used slot is in one of them."""
 

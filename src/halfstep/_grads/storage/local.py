@@ -41,6 +41,9 @@ class LocalGradStorage(GradStorage):
     def has_accumulator(self) -> bool:
         return self._has_added
 
+    def memory(self, params: Iterable[Param]) -> tuple[Tensor, ...]:
+        return tuple(held for param in params if (held := self._held[param.slot]) is not None)
+
     def operands(self) -> Sequence[Operand]:
         if self._operands is None:
             self._operands = [

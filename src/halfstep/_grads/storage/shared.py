@@ -1,6 +1,6 @@
 """The gradients of a flat buffer that has peers: flat buffers, which collectives can take."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -27,9 +27,7 @@ class SharedGradStorage(GradStorage):
     def has_accumulator(self) -> bool:
         return self._flat.travels and self._accumulated is not None
 
-    @property
-    def memory(self) -> tuple[Tensor, ...]:
-        """All that `receive` writes."""
+    def memory(self, params: Iterable[Param]) -> tuple[Tensor, ...]:
         return self._reduced.flat, self.squares
 
     def operands(self) -> Sequence[Operand]:

@@ -7,6 +7,7 @@ import torch
 import triton
 from torch import Tensor
 
+from ..._utils.pinned import address_on_device
 from ..._utils.uploads import upload
 from .. import Unavailable
 from ..compiled import CompiledKernels, Sum, Update, prepared, tabulate
@@ -49,7 +50,15 @@ def _scratch(segments: Segments, device: torch.device) -> tuple[Tensor, Tensor]:
 @prepared
 def _table(operand: Operand, device: torch.device) -> Tensor:
     """Its int64 addresses, labelled with the type that they point to, for which Triton then compiles the program."""
-    return (_upload(operand.addresses, device) if operand.table is None else operand.table).view(operand.dtype)
+    if operand.table is not None:
+        return operand.table.view(operand.dtype)
+    if operand.device in (device, None):
+        return _upload(operand.addresses, device).view(operand.dtype)
+    try:
+        addresses = [0 if tensor is None else address_on_device(tensor) for tensor in operand.tensors]
+    except OSError as error:
+        raise Unavailable from error
+    return _upload(np.array(addresses), device).view(operand.dtype)
 
 
 def _number(draw: Draw) -> int:
@@ -61,7 +70,8 @@ def _launch(program: Any, pieces: int, device: torch.device, *args: Any) -> None
     try:
         with torch.cuda.device(device.index if device.type == "cuda" else -1):  # -1: in the interpreter
             # No fused multiply-add: a program's two copies must round alike, or layout would matter.
-            program[(pieces,)](*args, num_warps=warps, enable_fp_fusion=False)
+            # The hashes wrap on purpose, which TRITON_DEBUG=1 would otherwise take for a fault.
+            program[(pieces,)](*args, num_warps=warps, enable_fp_fusion=False, sanitize_overflow=False)
     except Exception as error:  # Triton raises before it queues the program, never after
         raise Unavailable from error
 
