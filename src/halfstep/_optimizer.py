@@ -60,6 +60,8 @@ class Optimizer(torch.optim.Optimizer):
         moments: "fp32", or "packed" for AdamW's and Adam's two moments in 16 bits together, or SGD's in bf16.
         grad_dtype: None, or torch.bfloat16 to keep sums of gradients in bf16, rounded stochastically.
         offload: whether masters and optimizer state live in pinned host memory.
+        offload_gradients: whether gradients leave for pinned host memory too, during backward. It implies `offload`,
+            and on several data-parallel ranks needs `zero_stage` 2 or 3.
         autocast: False computes in 16-bit weights' own type, and casts the model's floating inputs to it.
         broadcast_buffers: whether every step gives all ranks the first one's persistent buffers, as DDP does.
         ema_decay: keeps a moving average of the masters: a number, or a function of the count of steps taken.
@@ -91,6 +93,7 @@ class Optimizer(torch.optim.Optimizer):
         moments: Literal["fp32", "packed"] = "fp32",
         grad_dtype: torch.dtype | None = None,
         offload: bool = False,
+        offload_gradients: bool = False,
         autocast: bool = True,
         broadcast_buffers: bool = True,
         ema_decay: float | Callable[[int], float] | None = None,

@@ -183,6 +183,7 @@ class FlatBuffer:
         # A shard's first sum is kept in bf16, as a lone gradient is. In fp16 it could overflow where no term does.
         is_plain_bf16 = self.specs.weights.dtype == torch.bfloat16 and self.specs.gradients.code is Encoding.PLAIN
         self.narrows_sums: Final = family.gathered and self.is_alone and is_plain_bf16
+        self.offloads_gradients: Final = self.specs.gradients.place != self.specs.weights.place
         self.packs_moments: Final = self.specs.state is not None and self.specs.state.code is not Encoding.PLAIN
         self.params: Final[list[Param]] = []
         self.buckets: Final[list[Bucket]] = []

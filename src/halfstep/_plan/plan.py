@@ -149,7 +149,8 @@ class Plan:
         settings, device, place = self.settings, self.device, self.optimizers.places[id(tensor)]
         weights = BufferSpec(dtype := self.precision.dtype_of(tensor), device)
         aside = torch.device("cpu") if self.offloads else device
-        masters, gradients, state = None, BufferSpec(torch.float32, device), None
+        sums_place = aside if settings.offload_gradients else device
+        masters, gradients, state = None, BufferSpec(torch.float32, sums_place), None
         if dtype != torch.float32 and settings.storage == "stochastic":
             weights = BufferSpec(dtype, device, Encoding.STOCHASTIC)
         elif dtype != torch.float32:
@@ -159,7 +160,7 @@ class Plan:
                 else BufferSpec(torch.float32, aside)
             )
         if settings.grad_dtype is not None:
-            gradients = BufferSpec(settings.grad_dtype, device, Encoding.STOCHASTIC)
+            gradients = BufferSpec(settings.grad_dtype, sums_place, Encoding.STOCHASTIC)
         if self.optimizers.is_fused(place[0]):
             state = BufferSpec(torch.float32, aside)
             if self.optimizers.group_at(place).get("moments", settings.moments) == "packed":

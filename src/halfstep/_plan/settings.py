@@ -10,6 +10,7 @@ import torch
 
 from .._pickled import pickled_as
 from .mesh import read_meshes, read_placements
+from .topology import DATA_DIMS
 
 T = TypeVar("T")
 
@@ -84,7 +85,8 @@ class Settings:
         self.overlap_gather: Final = one_of("overlap_gather", given["overlap_gather"], (True, False))
         self.moments: Final = one_of("moments", given["moments"], MOMENTS)
         self.grad_dtype: Final = _grad_dtype(given["grad_dtype"])
-        self.offload: Final = one_of("offload", given["offload"], (True, False))
+        self.offload_gradients: Final = one_of("offload_gradients", given["offload_gradients"], (True, False))
+        self.offload: Final = one_of("offload", given["offload"], (True, False)) or self.offload_gradients
         self.autocast: Final = one_of("autocast", given["autocast"], (True, False))
         storage = one_of("storage", given["storage"], STORAGES)
         self.storage: Final = "master" if storage == "auto" and not self.autocast else storage
@@ -102,6 +104,22 @@ class Settings:
         self.shard_units: Final = optional("shard_units", _units)
         self.init_weights: Final = optional("init_weights", _is_function)  # ranks compare settings, so not itself
         self._check_stage_3()
+        self._check_offloaded_gradients()
+
+    def _check_offloaded_gradients(self) -> None:
+        """It would save nothing where a whole gradient may wait on the device before it is sent."""
+        if not self.offload_gradients or self.zero_stage == 3:
+            return
+        if found := [dim for dim in ("ep", "cp") if any(mesh.size(dim) > 1 for mesh in self.meshes)]:
+            raise ValueError(
+                f"offload_gradients=True does not work on a mesh with {found[0]!r}, where gradients stay on the device "
+                f"until backward ends. {'Pass zero_stage=3, or use' if found == ['cp'] else 'Use'} offload=True alone."
+            )
+        if self.zero_stage != 2 and self.meshes[0].size(*DATA_DIMS) > 1:
+            raise ValueError(
+                f"offload_gradients=True does not work with zero_stage={self.zero_stage} on several ranks, where a "
+                "whole gradient may wait on the device. Pass zero_stage=2 or 3."
+            )
 
     def _check_stage_3(self) -> None:
         if self.zero_stage != 3:
