@@ -12,7 +12,7 @@ import types
 import numpy as np
 
 _ELSEWHERE = 1 << 60  # is added to the host's address
-_registered = {}  # sizes, by the host's address
+registered = {}  # sizes, by the host's address
 _watchers = []
 
 
@@ -28,13 +28,13 @@ def install():
 
 def register(address, size):
     """A size of 0 undoes it."""
-    _registered.pop(address, None)
+    registered.pop(address, None)
     if size:
-        _registered[address] = size
+        registered[address] = size
 
 
 def _device_pointer(result, host, flags):
-    if flags or not any(start <= host.value < start + size for start, size in _registered.items()):
+    if flags or not any(start <= host.value < start + size for start, size in registered.items()):
         return 1  # CUDA_ERROR_INVALID_VALUE
     result._obj.value = host.value + _ELSEWHERE
     return 0
@@ -42,7 +42,7 @@ def _device_pointer(result, host, flags):
 
 def _on_host(pointers, mask):
     used = pointers[mask]
-    if any(((start <= used) & (used < start + size)).any() for start, size in _registered.items()):
+    if any(((start <= used) & (used < start + size)).any() for start, size in registered.items()):
         # Nothing recovers from this on a card, so no `except` may here.
         print("an illegal memory access: a kernel got the host's address of registered memory", file=sys.stderr)
         os._exit(1)

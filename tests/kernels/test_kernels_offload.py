@@ -83,8 +83,10 @@ def only_pinned_memory_is_reached():
             each.update(Action.SGD, SEGMENTS, Weights(x), x, table, [unpinned])
         with pytest.raises(ValueError, match="not pinned"):
             each.update(Action.READ, SEGMENTS, Weights(both(x.tensors[0].half()), unpinned), x)
-        with pytest.raises(ValueError, match="share a device"):
-            each.update(Action.SGD, SEGMENTS, Weights(x), pinned, table)
+        with pytest.raises(ValueError, match="not pinned"):
+            each.update(Action.SGD, SEGMENTS, Weights(x), unpinned, table)
+        with pytest.raises(ValueError, match="not pinned"):
+            each.measure(SEGMENTS, unpinned, table[0].double())
     assert torch.equal(x.tensors[0].cpu(), ones)
     with mock.patch("halfstep._kernels.triton.kernels._launch") as launch:
         kernels.update(Action.SGD, SEGMENTS, Weights(x), x, table, [pinned])

@@ -141,7 +141,7 @@ def test_a_process_checks_each_kind_of_launch_once_and_draws_no_random_number():
     assert len(kinds) == len(set(kinds)) > 0
 
 
-OFFLOADED = {"offload": True, "moments": "packed", "bucket_mb": 4e-4}
+OFFLOADED = {"offload_gradients": True, "zero_stage": 2, "moments": "packed", "bucket_mb": 4e-4}
 
 
 def in_the_interpreter():

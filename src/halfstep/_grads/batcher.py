@@ -17,6 +17,7 @@ class Batcher:
 
     def __init__(self, flat: FlatBuffer, buffer: GradBuffer, reducer: Reducer, losses: Losses) -> None:
         self._buffer, self._reducer, self._losses = buffer, reducer, losses
+        self._flat = flat
         self._on_cpu = flat.specs.weights.place.type == "cpu"
         self.bucket: BucketState | None = None
         self.due = 0  # so many complete the bucket
@@ -29,6 +30,8 @@ class Batcher:
     def turn_to(self, state: BucketState) -> None:
         self.deliver()
         self.bucket, self.due = state, state.awaited if state.open else len(state.bucket.params)
+        if self._flat.offloads_gradients and self._flat.is_alone:  # each leaves on its own, so none need wait
+            self.due = 1
         unchanged = self._losses.gate is None and not torch.is_grad_enabled()
         self._visits[state] += 1
         # Backward turns back once where a layer lies in two buckets. Looking at every turn could take quadratic time.
@@ -56,3 +59,5 @@ class Batcher:
         """At the end of a backward. What has not been delivered is dropped."""
         self.bucket, self.arrived, self.places, self.placed = None, {}, {}, []
         self._visits.clear()
+        if self._flat.offloads_gradients:
+            self._buffer.wait(self._flat)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from .._distributed.message import NEVER
-from .._plan.flat_buffer import Bucket, Param
+from .._plan.flat_buffer import Bucket, FlatBuffer, Param
 from .._store.pool import Loan
 from .._store.store import Store
 from .._utils.private import phase
@@ -100,6 +100,10 @@ class GradBuffer:
         before, self._place[index] = self._place[index], _ACCUMULATED
         self._is_used[index] |= used_here
         return bool(before & _ACCUMULATED)
+
+    def wait(self, flat: FlatBuffer) -> None:
+        """Gradients on their way to the host hold memory until the current stream has waited for them."""
+        self._sums[flat].wait()
 
     # Rounds
 

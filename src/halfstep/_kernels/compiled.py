@@ -236,7 +236,7 @@ class CompiledKernels(Kernels):
         device, owned = self.required_device or squares.device, _reach(segments, "owned")
         if not owned.slot_count:
             return
-        owned.check("grad", grad, FORMATS if parts is None else _SUMS, grad, device)
+        owned.check("grad", grad, FORMATS if parts is None else _SUMS, grad, device, offloadable=True)
         _check("squares", squares, _FP64, owned.slot_count, device)
         if parts is not None:
             _check("parts", parts, FORMATS, 1, device)
@@ -256,7 +256,7 @@ class CompiledKernels(Kernels):
         device = self.required_device or values.device or lead.device
         if len(state) not in _STATES[action]:
             raise ValueError(f"the number of {action.name}'s states must be in {[*_STATES[action]]}, not {len(state)}")
-        owned.check("lead", lead, _FP32 if moves_masters else FORMATS, lead, device, offloadable=moves_masters)
+        owned.check("lead", lead, _FP32 if moves_masters else FORMATS, lead, device, offloadable=True)
         for operand in state:
             owned.check("a state", operand, _STATES[action][len(state)], lead, device, offloadable=True)
         _reach(segments, "first").check("weights.values", values, FORMATS, lead, device)

@@ -4,7 +4,7 @@ Each parameter has a *slot*, under which every `Operand` holds one tensor for it
 tensor is the parameter's own memory. Every other holds only what this rank *owns* of it: gradient, master or state.
 Elements outside the segments are never read or written.
 
-All tensors of a call are on one device, except that beside weights on CUDA, masters and state may lie in pinned host
+All tensors of a call are on one device, except that on CUDA any operand but the weights may lie in pinned host
 memory. The call is then only queued: the host must wait for its stream before it reads, writes or frees that memory.
 """
 

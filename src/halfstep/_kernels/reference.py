@@ -14,7 +14,6 @@ from .._utils.regions import RUN_LENGTH
 from . import decision
 from .interface import (
     PLACE_STEP,
-    WITH_FP32_LEAD,
     Action,
     Adam,
     Draw,
@@ -192,32 +191,32 @@ class TorchKernels(Kernels):
         draw: Draw | None = None,
     ) -> None:
         for row in _rows(segments, grad):
-            stored = _run(grad, row)
-            if parts is not None:
-                total = stored.float()  # the same tensor, if it is fp32
-                for rank, part in enumerate(parts.narrow(1, row.column, row.length)):
-                    if add or rank:
-                        total.add_(part)
-                    else:
-                        total.copy_(part)
-                if total is not stored:
-                    noise = random_bits(row, checked_draw(draw, grad), total.device, Noise.SUMS)
-                    stored.copy_(_round_to_bf16(total, noise))
-            squares[row.slot].add_(stored.double().square_().sum())
+            grad.check_place("grad", squares.device, offloadable=True)
+            with _fetched([_run(grad, row)], squares.device, written=parts is not None) as (stored,):
+                if parts is not None:
+                    total = stored.float()  # the same tensor, if it is fp32
+                    for rank, part in enumerate(parts.narrow(1, row.column, row.length)):
+                        if add or rank:
+                            total.add_(part)
+                        else:
+                            total.copy_(part)
+                    if total is not stored:
+                        noise = random_bits(row, checked_draw(draw, grad), total.device, Noise.SUMS)
+                        stored.copy_(_round_to_bf16(total, noise))
+                squares[row.slot].add_(stored.double().square_().sum())
 
     @torch.no_grad()
     def update(
         self, action: Action, segments: Segments, weights: Weights, lead: Operand,
         table: Any = None, state: State = (), draw: Draw | None = None,
     ) -> None:  # fmt: skip
-        extras, moves_masters = [weights.extra] if weights.extra else [], action in WITH_FP32_LEAD
+        extras = [weights.extra] if weights.extra else []
         writes_masters = action not in (Action.READ, Action.EMA)
         for row in _rows(segments, lead):
             weight = _run(weights.values, row, row.first)
             device = weight.device
-            lead.check_place("lead", device, offloadable=moves_masters)
-            for operand in (*extras, *state):
-                operand.check_place("a master or state", device, offloadable=True)
+            for operand in (lead, *extras, *state):
+                operand.check_place("a gradient, master or state", device, offloadable=True)
             values = _run(lead, row)
             with _fetched([_run(extra, row) for extra in extras], device, writes_masters) as rest:
                 if action == Action.READ:
@@ -227,8 +226,8 @@ class TorchKernels(Kernels):
                 elif action == Action.EMA:
                     _move_ema(values, _load(weight, *rest), weights.rest)
                 else:
-                    c = table[row.slot].unbind()
-                    master = _step(action, c, _load(weight, *rest), values.float(), row, state, draw)
+                    c, grad = table[row.slot].unbind(), values.to(device, non_blocking=True).float()
+                    master = _step(action, c, _load(weight, *rest), grad, row, state, draw)
                     _store(master, row, weights.draw, c[Adam.ACTIVE] != 0, weight, *rest)
                     if weights.average:
                         _move_ema(_run(weights.average, row), master, weights.rest * (c[Adam.ACTIVE] != 0))

@@ -37,7 +37,7 @@ def _gradient_types(flat: FlatBuffer) -> list[torch.dtype]:
 
 def _sums(plan: Plan, flat: FlatBuffer) -> Iterator[Launch]:
     kept, wire, family = flat.specs.gradients, flat.family.wire_dtype, flat.family
-    offloaded = kept.place != plan.device
+    offloaded = flat.offloads_gradients
     arriving = [flat.specs.weights.dtype, plan.settings.precision, *[_FP32] * family.gathered]
     for dtype in _gradient_types(flat):
         yield Reduce(dtype, offloaded)
@@ -61,7 +61,7 @@ def _rows(plan: Plan, wire: torch.dtype, ranks: int) -> int:
 
 
 def _updates(plan: Plan, flat: FlatBuffer) -> Iterator[Launch]:
-    weights, masters, gradients, state, average = flat.specs
+    weights, masters, _, state, average = flat.specs
     stochastic = weights.code is Encoding.STOCHASTIC
     plain = Update(Action.READ, weights.dtype, masters.dtype if masters else None, offloaded=plan.offloads)
     yield from (plain, replace(plain, action=Action.WRITE), replace(plain, action=Action.WRITE, stochastic=stochastic))
@@ -79,7 +79,7 @@ def _updates(plan: Plan, flat: FlatBuffer) -> Iterator[Launch]:
     else:
         counts = [1 if flat.packs_moments else max(len(rule.keys(group)) for group in optimizer.param_groups)]
     for lead, count in product(_gradient_types(flat), counts):
-        reading = replace(step, lead=lead, lead_offloaded=gradients.place != plan.device, state=(state.dtype,) * count)
+        reading = replace(step, lead=lead, lead_offloaded=flat.offloads_gradients, state=(state.dtype,) * count)
         if rule.action == Action.ADAM or isinstance(optimizer, torch.optim.SGD):
             yield reading
         elif count:  # any other rule first writes its direction to scratch memory, and then applies what became of it

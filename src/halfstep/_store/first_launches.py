@@ -40,7 +40,7 @@ def _load_writes(store: Store, flat: FlatBuffer) -> None:
             out, value = _scratch(device, target, out_skew, length), _scratch(device, source, value_skew, length)
             sums.write([out], [value], [add])
             sums.write([out, _scratch(device, target).view(8, -1).t()], [value, square], [add] * 2)  # one by one
-    for source in sources if flat.specs.gradients.code is Encoding.STOCHASTIC else ():
+    for source in sources if flat.specs.gradients.code is Encoding.STOCHASTIC or flat.offloads_gradients else ():
         _load_sum(store, flat, source)
     for source in sources:  # for a loss whose weight may be 0
         torch.where(torch.ones((), dtype=torch.bool, device=device), _scratch(device, source), 0)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from .. import _kernels
 from .._distributed.collectives import ProcessGroups, Ranks, together
+from .._grads.storage.host import HostGradStorage
 from .._grads.storage.interface import GradStorage
 from .._grads.storage.local import LocalGradStorage
 from .._grads.storage.shared import SharedGradStorage
@@ -230,7 +231,8 @@ class Store:
                 if spec := flat.specs.average:
                     self.emas[flat] = Ema(flat, spec, self.masters[flat], self.kernels)
                 if flat.is_alone:
-                    self.grad_storage[flat] = LocalGradStorage(flat, self.kernels, self.process_groups, self.counters)
+                    kind = HostGradStorage if flat.offloads_gradients else LocalGradStorage
+                    self.grad_storage[flat] = kind(flat, self.kernels, self.process_groups, self.counters)
                 else:
                     self.grad_storage[flat] = self.shared_grads[flat] = SharedGradStorage(
                         flat, self.kernels, self.process_groups, self.counters

@@ -71,7 +71,8 @@ def _ask_driver(address: int) -> int | None:
 
 def _cannot_pin(size: int, why: object) -> MemoryError:
     return MemoryError(
-        f"The host could not pin {size:,} more bytes for offload=True ({why}). Free host memory, or leave offload out."
+        f"The host could not pin {size:,} more bytes for offload=True ({why}). Free host memory, or leave offload out, "
+        "and offload_gradients with it."
     )
 
 

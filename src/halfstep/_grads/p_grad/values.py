@@ -1,5 +1,8 @@
 """Gradients as the user sees them. What is stored is scaled, weighted and not yet clipped, and is a factor away."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import torch
 from torch import Tensor
 
@@ -34,7 +37,8 @@ class Values:
         """Returns whether that can wait for the update. It cannot if the user may have a view of what is stored."""
         factor = self._own_copy(factor)
         if param in self.aliased and self.is_stored(param):
-            self._reducer.editable(param).mul_(factor)
+            with self._editing(param) as stored:
+                stored.mul_(factor)
             return False
         self.clips[param] = self.clips[param] * factor if param in self.clips else factor
         return True
@@ -53,7 +57,8 @@ class Values:
     def apply_clip(self, param: Param) -> None:
         """Before a write too: the factor may be zero, and could not be divided out."""
         if (factor := self.clips.pop(param, None)) is not None and self.is_stored(param):
-            self._reducer.editable(param).mul_(factor)
+            with self._editing(param) as stored:
+                stored.mul_(factor)
 
     def _own_copy(self, factor: Tensor) -> Tensor:
         """The user may change theirs before the update. A clip gives one for all gradients, which is copied once."""
@@ -64,10 +69,16 @@ class Values:
         return last[2]
 
     def clamp(self, param: Param, unscale: Tensor, low: float, high: float) -> None:
-        stored, factor = self._reducer.editable(param), _product(unscale, self.clip_of(param))
+        factor = _product(unscale, self.clip_of(param))
         assert factor is not None
-        bounds = ((bound / factor).nan_to_num(0, torch.inf, -torch.inf).to(stored.dtype) for bound in (low, high))
-        self._overwrite(stored, stored.clamp(*bounds))
+        with self._editing(param) as stored:
+            bounds = ((bound / factor).nan_to_num(0, torch.inf, -torch.inf).to(stored.dtype) for bound in (low, high))
+            self._overwrite(stored, stored.clamp(*bounds))
+
+    @contextmanager
+    def _editing(self, param: Param) -> Iterator[Tensor]:
+        yield (stored := self._reducer.editable(param))
+        self._store.grad_storage[param.flat].put_back(param, stored)
 
     # On one rank
 
@@ -88,7 +99,7 @@ class Values:
             dtype, param.tensor.grad_dtype = torch.float32, None
         if not self.is_stored(param):
             return torch.zeros_like(self._store.view(param), dtype=dtype)
-        stored = self._reducer.editable(param) if editable else self._store.grad_storage[param.flat].owned(param)
+        stored = self._reducer.editable(param) if editable else self._store.grad_storage[param.flat].fetched(param)
         return param.shaped(self._unscaled(param, stored).to(dtype))
 
     def note_view(self, param: Param, values: Tensor) -> None:
@@ -98,11 +109,11 @@ class Values:
 
     def write(self, param: Param, values: Tensor) -> None:
         """Elements that read as they did keep what was rounded away for the reading."""
-        stored = self._reducer.editable(param)
-        if values.data_ptr() != stored.data_ptr() or values.stride() != param.strides:
-            new = param.flattened(values, values.dtype, stored.device)
-            is_same = new == self._unscaled(param, stored).to(new.dtype)
-            self._overwrite(stored, stored.where(is_same, self.scaled(param, new)))
+        with self._editing(param) as stored:
+            if values.data_ptr() != stored.data_ptr() or values.stride() != param.strides:
+                new = param.flattened(values, values.dtype, stored.device)
+                is_same = new == self._unscaled(param, stored).to(new.dtype)
+                self._overwrite(stored, stored.where(is_same, self.scaled(param, new)))
 
     def scaled(self, param: Param, values: Tensor) -> Tensor:
         return values if (factor := self.factor_of(param)) is None else values.float() / factor.float()

@@ -23,9 +23,10 @@ class GradStorage(ABC):
     def __init__(self, flat: FlatBuffer, kernels: Kernels, process_groups: ProcessGroups, counters: Counters) -> None:
         self._flat, self._kernels, self._counters, self._spec = flat, kernels, counters, flat.specs.gradients
         self._exchange, self._summed = process_groups[flat.family.exchange], process_groups[flat.family.summed]
+        self._device = flat.specs.weights.place
         self._rounds = self._spec.code is Encoding.STOCHASTIC
         self._writes: Counter[Param] = Counter()  # since each gradient was last overwritten
-        self.squares = torch.zeros(len(flat.params), dtype=torch.float64, device=self._spec.place)
+        self.squares = torch.zeros(len(flat.params), dtype=torch.float64, device=self._device)
 
     @abstractmethod
     def has_accumulator(self) -> bool:
@@ -48,10 +49,6 @@ class GradStorage(ABC):
         """Where a product of this type can be written or added in place of `accumulate`, if anywhere."""
 
     @abstractmethod
-    def lend(self, param: Param, factor: float) -> Tensor:
-        """The owned gradient in fp32, times `factor`. This consumes it."""
-
-    @abstractmethod
     def clear(self, param: Param) -> None: ...
 
     @abstractmethod
@@ -63,13 +60,28 @@ class GradStorage(ABC):
         """Whether a later gradient will overwrite this tensor."""
 
     @abstractmethod
-    def owned(self, param: Param) -> Tensor: ...
+    def owned(self, param: Param) -> Tensor:
+        """Where it lies, which may be on the host. Only the device's kernels and copies may reach it there."""
+
+    def fetched(self, param: Param) -> Tensor:
+        return self._fetch(self.owned(param))
 
     def editable(self, param: Param) -> Tensor:
-        return self.owned(param)
+        """On the device. Follow an edit with `put_back`."""
+        return self.fetched(param)
+
+    def put_back(self, param: Param, values: Tensor) -> None:
+        if self._flat.offloads_gradients:
+            self.owned(param).copy_(values, non_blocking=True)
+
+    def lend(self, param: Param, factor: float) -> Tensor:
+        """The owned gradient in fp32, times `factor`. This consumes it."""
+        return self.fetched(param).float().mul_(factor)
 
     def read(self, param: Param) -> Owned:
-        return Owned(param, torch.float32, lambda run: self.owned(param).narrow(0, run.owned, run.length).float())
+        return Owned(
+            param, torch.float32, lambda run: self._fetch(self.owned(param).narrow(0, run.owned, run.length)).float()
+        )
 
     def measure(self, bucket: Bucket | None = None) -> None:
         """Take the squares of a bucket or, where nothing travels, of the whole flat buffer in one launch."""
@@ -80,6 +92,9 @@ class GradStorage(ABC):
 
     def release(self, params: Iterable[Param]) -> None:  # noqa: B027
         """These gradients have been consumed or discarded."""
+
+    def wait(self) -> None:  # noqa: B027
+        """Let the current stream wait for gradients that are on their way to the host."""
 
     def write(self, outs: list[Tensor], values: list[Tensor], adds: list[bool]) -> None:
         """Rounding to nearest, as for a send buffer."""
@@ -96,12 +111,15 @@ class GradStorage(ABC):
             if pairs:
                 write_all([out for out, _ in pairs], [value for _, value in pairs])
 
-    def _write_rounded(self, param: Param, out: Tensor, value: Tensor, add: bool) -> None:
-        """Sum in fp32 and round stochastically, with draws that no other write or data-parallel rank has."""
+    def _sum_into(self, param: Param, out: Tensor, value: Tensor, add: bool) -> None:
+        """In fp32. A bf16 `out` is rounded stochastically, with draws that no other write or data-parallel rank has."""
         self._writes[param] = self._writes[param] + 1 if add else 0
         draw = self._draw(1, self._writes[param], self._exchange.position, self._summed.position)
         terms = param.flattened(value, value.dtype, value.device)[None]
         self._kernels.reduce(param.as_segments, only(out), terms, self._spare_square, add, draw)
+
+    def _fetch(self, stored: Tensor) -> Tensor:
+        return stored.to(self._device, non_blocking=True)
 
     def _draw(self, *occasion: int) -> Draw | None:
         return self._counters.draw(*occasion) if self._rounds else None
@@ -109,3 +127,10 @@ class GradStorage(ABC):
     @cached_property
     def _spare_square(self) -> Tensor:
         return self.squares.new_zeros(1)
+
+
+def operands_by_type(held: Sequence[Tensor | None]) -> list[Operand]:
+    return [
+        Operand(dtype, [one if one is not None and one.dtype == dtype else None for one in held])
+        for dtype in {one.dtype: None for one in held if one is not None}
+    ]

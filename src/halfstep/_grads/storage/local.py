@@ -10,7 +10,7 @@ from ..._distributed.collectives import ProcessGroups
 from ..._kernels.interface import Kernels, Operand
 from ..._plan.flat_buffer import Bucket, FlatBuffer, Param
 from ..._store.counters import Counters
-from .interface import GradStorage
+from .interface import GradStorage, operands_by_type
 
 
 class LocalGradStorage(GradStorage):
@@ -46,10 +46,7 @@ class LocalGradStorage(GradStorage):
 
     def operands(self) -> Sequence[Operand]:
         if self._operands is None:
-            self._operands = [
-                Operand(dtype, [held if held is not None and held.dtype == dtype else None for held in self._held])
-                for dtype in {held.dtype: None for held in self._held if held is not None}
-            ]
+            self._operands = operands_by_type(self._held)
         return self._operands
 
     def accumulate(self, params: list[Param], values: list[Tensor], adds: list[bool], may_keep: bool) -> None:
@@ -58,7 +55,7 @@ class LocalGradStorage(GradStorage):
             if add:
                 added[param] = value
             elif self._rounds and value.dtype == torch.float32:
-                self._write_rounded(param, self._fresh({param: self._spec.dtype})[0], value, add=False)
+                self._sum_into(param, self._fresh({param: self._spec.dtype})[0], value, add=False)
             elif may_keep and param not in self._spares and value.stride() == param.strides:
                 self._held[param.slot], self._writes[param] = value, 0
                 self._own.discard(param)
@@ -69,7 +66,7 @@ class LocalGradStorage(GradStorage):
         if not self._rounds:
             return self.write(self._widened(list(added)), list(added.values()), [True] * len(added))
         for param, out in zip(added, self._widened(list(added))):
-            self._write_rounded(param, out, added[param], add=True)
+            self._sum_into(param, out, added[param], add=True)
 
     def destination(self, param: Param, add: bool, dtype: torch.dtype) -> Tensor | None:
         if self._rounds and (add or dtype == torch.float32):
@@ -98,6 +95,7 @@ class LocalGradStorage(GradStorage):
 
     def clear(self, param: Param) -> None:
         self._fresh({param: self._flat.specs.weights.dtype})[0].zero_()
+        self._writes[param] = 0
 
     def release(self, params: Iterable[Param]) -> None:
         for param in params:
@@ -147,7 +145,7 @@ class LocalGradStorage(GradStorage):
         outs = self._fresh(dict.fromkeys(narrow, self._spec.dtype))
         if self._rounds:
             for param, out in zip(narrow, outs):
-                self._write_rounded(param, out, narrow[param], add=False)
+                self._sum_into(param, out, narrow[param], add=False)
         else:
             self.write(outs, list(narrow.values()), [False] * len(narrow))
         return [held[param.slot] for param in params]

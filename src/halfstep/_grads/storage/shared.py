@@ -1,6 +1,7 @@
 """The gradients of a flat buffer that has peers: flat buffers, which collectives can take."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -35,19 +36,17 @@ class SharedGradStorage(GradStorage):
 
     def accumulate(self, params: list[Param], values: list[Tensor], adds: list[bool], may_keep: bool) -> None:
         outs = self._accumulators(params)
-        if not self._rounds:
+        if not (self._rounds or self._flat.offloads_gradients):
             return self.write(outs, values, adds)
         for write in zip(params, outs, values, adds):
-            self._write_rounded(*write)
+            self._sum_into(*write)
 
     def destination(self, param: Param, add: bool, dtype: torch.dtype) -> Tensor | None:
-        return None if self._rounds else self._accumulators([param])[0]
-
-    def lend(self, param: Param, factor: float) -> Tensor:
-        return self.owned(param).float().mul_(factor)
+        return None if self._rounds or self._flat.offloads_gradients else self._accumulators([param])[0]
 
     def clear(self, param: Param) -> None:
-        self.owned(param).zero_()
+        with self._on_device(self.owned(param)) as owned:
+            owned.zero_()
 
     def move(self, place: torch.device) -> None:
         self._views, self.idle_views = {}, {}
@@ -60,7 +59,7 @@ class SharedGradStorage(GradStorage):
     def pack(self, out: Tensor, neighbours: Sequence[Param], add: bool) -> None:
         """Move what is accumulated into a send buffer."""
         assert self._accumulated is not None
-        accumulated = self._accumulated.flat.narrow(0, neighbours[0].offset, len(out))
+        accumulated = self._fetch(self._accumulated.flat.narrow(0, neighbours[0].offset, len(out)))
         self._kernels.combine(out, *((out, accumulated) if add else (accumulated,)))
 
     def idle_memory(self, bucket: Bucket) -> Tensor | None:
@@ -72,7 +71,7 @@ class SharedGradStorage(GradStorage):
         needed = (bucket.stop - bucket.start) * wire.itemsize
         # A chunk's sum must not overwrite a later chunk that is still to be sent.
         fits = idle.nbytes == needed or (idle.nbytes > needed and len(bucket.chunks) == 1)
-        return idle[: needed // idle.itemsize].view(wire) if fits else None
+        return idle[: needed // idle.itemsize].view(wire) if fits and not self._flat.offloads_gradients else None
 
     def receive(self, bucket: Bucket, chunk: Chunk, round_number: int, add: bool, terms: Tensor) -> None:
         """Sum the ranks' terms for this rank's part of a chunk, and take the squares in the same pass."""
@@ -87,13 +86,19 @@ class SharedGradStorage(GradStorage):
         flat = self._flat
         chunks = [chunk for bucket in flat.buckets for chunk in bucket.chunks]
         shared = chunks if flat.travels and not flat.family.sharded else []
-        return [work for chunk in shared for work in self._exchange.start_gather(self._reduced.flat, chunk.bounds)]
+        if not flat.offloads_gradients:
+            return [work for chunk in shared for work in self._exchange.start_gather(self._reduced.flat, chunk.bounds)]
+        for bounds in (chunk.bounds for chunk in shared):
+            with self._on_device(self._reduced.flat[bounds[0] : bounds[-1]]) as sums:
+                for work in self._exchange.start_gather(sums, [bound - bounds[0] for bound in bounds]):
+                    work.wait()
+        return []
 
     def add_copies(self, round_number: int) -> None:
-        if not self._rounds:
+        if not (self._rounds or self._flat.offloads_gradients):
             return self._summed.sum(self._reduced.flat)
         for bucket in self._flat.buckets if self._summed.size > 1 else ():
-            self._summed.sum(total := self._reduced.of(bucket).float())
+            self._summed.sum(total := self._fetch(self._reduced.of(bucket)).float())
             for param in bucket.params:
                 for run in runs(param.segments):
                     terms = total.narrow(0, param.owned.start - bucket.owned.start + run.owned, run.length)[None]
@@ -102,11 +107,18 @@ class SharedGradStorage(GradStorage):
 
     def keep_one_copy(self) -> None:
         """After `add_copies`, so that it can be called again with more gradient."""
-        if self._summed.position:
-            self._reduced.flat.zero_()
+        for bucket in self._flat.buckets if self._summed.position else ():
+            with self._on_device(self._reduced.of(bucket)) as sums:
+                sums.zero_()
 
     def owned(self, param: Param) -> Tensor:
         return self._reduced.part(param)
+
+    @contextmanager
+    def _on_device(self, stored: Tensor) -> Iterator[Tensor]:
+        yield (values := self._fetch(stored))
+        if values is not stored:
+            stored.copy_(values, non_blocking=True)
 
     def _accumulators(self, params: list[Param]) -> list[Tensor]:
         self._accumulated = self._accumulated or Buffer.whole(self._flat, self._spec, owned=False)
