@@ -21,6 +21,7 @@ from benchmarks.report import progress  # noqa: E402
 # What --smoke runs unless told: each contender and each kind of model, once.
 SMOKE = [
     *(("llama-4x2048", name) for name in CONTENDERS),
+    *((case, name) for case in ("llama-8192", "llama-8b-24gib") for name, one in CONTENDERS.items() if one.only),
     *((case, "plain") for case in ("gpt2", "bert", "llama-2048-compiled")),
     *((case, name) for case in ("lora", "resnet") for name in ("halfstep", "halfstep-default")),
 ]
@@ -34,7 +35,7 @@ def parse() -> argparse.Namespace:
     add("--smoke", action="store_true", help="tiny models, to check that everything runs")
     add("--device", choices=["cpu", "cuda"], help="default: cuda, or cpu with --smoke")
     add("--seconds", type=float, default=math.inf, help="end within this time, with what has been measured")
-    add("--timeout", type=float, default=90, help="seconds for one trial, tripled if it compiles (default: 90)")
+    add("--timeout", type=float, default=90, help="seconds for one trial, x3 compiled, x6 capped (default: 90)")
     add("--resume", action="store_true", help="keep the results in --out, and run only what has not run")
     add("--out", type=Path, default=Path("runs/gpu"), help="default: %(default)s")
     args = parser.parse_args()
@@ -44,7 +45,9 @@ def parse() -> argparse.Namespace:
     if not (args.seconds > 0 and 0 < args.timeout <= 86_400):
         parser.error("--seconds and --timeout must be above 0, and --timeout at most a day")
     if not choose_trials(args):
-        parser.error("these contenders run only on the cases with several micro-batches, such as llama-4x2048")
+        parser.error(
+            "these contenders run only on other cases: llama-4x2048, llama-8192 for Muon, or llama-8b-24gib for offload"
+        )
     return args
 
 

@@ -23,6 +23,8 @@ class Case:
     micro_batches: int = 1
     lora: bool = False
     compiled: bool = False
+    checkpointing: bool = False  # of activations
+    card_gib: float | None = None  # a cap on the card's memory
     tiny: bool = False
 
     @property
@@ -34,6 +36,8 @@ class Case:
 
     def make_model(self, device: torch.device) -> nn.Module:
         model = models.build(self.family, device, tiny=self.tiny, lora=self.lora)
+        if self.checkpointing:
+            model.gradient_checkpointing_enable({"use_reentrant": False})
         if self.compiled:
             for block in models.blocks(model, self.family):
                 block.compile(backend="eager" if self.tiny and device.type == "cpu" else "inductor")
@@ -70,6 +74,15 @@ _LLAMAS = [
     Case("llama-8192", "Llama 1B, 8,192 tokens", "llama-3.2-1b", 4, 2048),
     Case("llama-4x2048", "Llama 1B, 4 x 2,048 tokens", "llama-3.2-1b", 1, 2048, micro_batches=4),
 ]
+_CAPPED = Case(
+    "llama-8b-24gib",
+    "Llama 8B, 4,096 tokens, checkpointed, in 24 GiB",
+    "llama-3.1-8b",
+    1,
+    4096,
+    checkpointing=True,
+    card_gib=24,
+)
 # The slow starters come last.
 CASES = {
     case.name: case
@@ -81,5 +94,7 @@ CASES = {
         Case("resnet", "ResNet-50, 128 images", "resnet-50", 128, 224),
         Case("llama-8b", "Llama 8B, 2,048 tokens", "llama-3.1-8b", 1, 2048),
         *(replace(c, name=f"{c.name}-compiled", label=f"{c.label}, compiled blocks", compiled=True) for c in _LLAMAS),
+        _CAPPED,
+        replace(_CAPPED, name="llama-8b-24gib-2048", label=_CAPPED.label.replace("4,096", "2,048"), size=2048),
     )
 }

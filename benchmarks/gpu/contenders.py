@@ -1,4 +1,4 @@
-"""Each contender takes a bf16 model and returns the parts of its step: AdamW with clipping."""
+"""Each contender takes a bf16 model and returns the parts of its step: AdamW, unless it says Muon, with clipping."""
 
 import contextlib
 import importlib.util
@@ -95,6 +95,24 @@ def plain(model: nn.Module, case: Case, device: torch.device, *, graphed: bool =
     return Loop(learner(model, case, autocast), stock_update(optimizer))
 
 
+def plain_muon(model: nn.Module, case: Case, device: torch.device) -> Loop:
+    """The blocks' matrices under torch's Muon, and the rest under AdamW."""
+    parameters = widen(model)
+    hidden = {p: None for block in blocks(model, case.family) for p in trained(block) if p.ndim == 2}
+    optimizers = [
+        torch.optim.Muon(list(hidden), ADAMW["lr"], ADAMW["weight_decay"], adjust_lr_fn="match_rms_adamw"),
+        torch.optim.AdamW([p for p in parameters if p not in hidden], fused=True, **ADAMW),
+    ]
+
+    def update() -> None:
+        nn.utils.clip_grad_norm_(parameters, MAX_NORM, foreach=True)
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+
+    return Loop(learner(model, case, partial(torch.autocast, device.type, torch.bfloat16)), update)
+
+
 def pure_bf16(model: nn.Module, case: Case, device: torch.device) -> Loop:
     return Loop(learner(model, case), stock_update(torch.optim.AdamW(trained(model), fused=True, **ADAMW)))
 
@@ -135,7 +153,7 @@ def fsdp2(model: nn.Module, case: Case, device: torch.device) -> Loop:
     return Loop(learn, stock_update(torch.optim.AdamW(trained(model), fused=True, **ADAMW)))
 
 
-def deepspeed(model: nn.Module, case: Case, device: torch.device) -> Loop:
+def deepspeed(model: nn.Module, case: Case, device: torch.device, *, offload: bool = False) -> Loop:
     os.environ["DS_ACCELERATOR"] = device.type
     from deepspeed import initialize
 
@@ -149,9 +167,13 @@ def deepspeed(model: nn.Module, case: Case, device: torch.device) -> Loop:
         "bf16": {"enabled": True},
         "zero_optimization": {"stage": 1},
     }
-    engine, *_ = initialize(
-        model=model, optimizer=torch.optim.AdamW(trained(model), fused=True, **ADAMW), config=config
-    )
+    if offload:  # ZeRO-Offload: gradients go to the host too, where DeepSpeed's own Adam runs on every core
+        from deepspeed.ops.adam import DeepSpeedCPUAdam
+
+        torch.set_num_threads(len(os.sched_getaffinity(0)))
+        config["zero_optimization"] = {"stage": 2, "offload_optimizer": {"device": "cpu", "pin_memory": True}}
+    stock = DeepSpeedCPUAdam if offload else partial(torch.optim.AdamW, fused=True)
+    engine, *_ = initialize(model=model, optimizer=stock(trained(model), **ADAMW), config=config)
 
     def learn(inputs: Tensor, labels: Tensor, last: bool) -> Tensor:
         loss = loss_of(engine, inputs, labels)
@@ -163,8 +185,11 @@ def deepspeed(model: nn.Module, case: Case, device: torch.device) -> Loop:
     return Loop(learn, engine.step)
 
 
-def ours(model: nn.Module, case: Case, device: torch.device, **settings: Any) -> Loop:
-    stock = torch.optim.AdamW(trained(model), **ADAMW)
+def ours(model: nn.Module, case: Case, device: torch.device, *, muon: bool = False, **settings: Any) -> Loop:
+    if muon:
+        stock = halfstep.muon_with_adamw(model, ADAMW["lr"], weight_decay=ADAMW["weight_decay"])
+    else:
+        stock = torch.optim.AdamW(trained(model), **ADAMW)
     optimizer = halfstep.Optimizer(model, stock, precision="bf16", max_grad_norm=MAX_NORM, **settings)
 
     def learn(inputs: Tensor, labels: Tensor, last: bool) -> Tensor:
@@ -189,10 +214,10 @@ class Contender:
     graphed: bool = False
     package: str = "torch"
     needs_gpu: bool = False
-    only_accumulating: bool = False
+    only: Callable[[Case], Any] | None = None  # by default, every case that has the whole card
 
     def suits(self, case: Case) -> bool:
-        return case.micro_batches > 1 or not self.only_accumulating
+        return bool(self.only(case)) if self.only else not case.card_gib
 
     def obstacle(self, device: str) -> str | None:
         if importlib.util.find_spec(self.package) is None:
@@ -202,6 +227,9 @@ class Contender:
 
 _master = partial(ours, storage="master")
 _lean = partial(_master, autocast=False)
+_offloading = partial(_master, offload_gradients=True, output_dtype=None)
+_with_muon = partial(Contender, only=lambda case: case.name == "llama-8192")
+_capped = partial(Contender, only=lambda case: case.card_gib)
 CONTENDERS = {
     contender.name: contender
     for contender in (
@@ -229,7 +257,22 @@ CONTENDERS = {
             "graphed halfstep, storage=master, fuse_wgrad",
             partial(_lean, fuse_wgrad=True),
             graphed=True,
-            only_accumulating=True,
+            only=lambda case: case.micro_batches > 1,
+        ),
+        _with_muon("plain-muon", "autocast + torch's Muon and fused AdamW", plain_muon),
+        _with_muon("halfstep-muon", "halfstep, Muon and AdamW", partial(_master, muon=True)),
+        _capped(
+            "deepspeed-offload",
+            "DeepSpeed, ZeRO-Offload",
+            partial(deepspeed, offload=True),
+            package="deepspeed",
+            needs_gpu=True,
+        ),
+        _capped("halfstep-offload", "halfstep, offload_gradients", _offloading),
+        _capped(
+            "halfstep-offload-packed",
+            "halfstep, offload_gradients, packed, bf16 sums",
+            partial(_offloading, moments="packed", grad_dtype=torch.bfloat16),
         ),
     )
 }

@@ -44,10 +44,18 @@ class Stepper:
         return loss
 
 
+def cap_the_card(gib: float) -> None:
+    """As on a card of that size, CUDA's context takes its share first."""
+    free, total = torch.cuda.mem_get_info()
+    torch.cuda.set_per_process_memory_fraction(min(1, (gib * 2**30 - (total - free)) / total))
+
+
 def measure(case: Case, contender: Contender, device_type: str) -> dict[str, Any]:
     """Milliseconds and bytes. Every contender takes the same steps on the same data, so the losses compare."""
     device, on_gpu = torch.device(device_type), device_type == "cuda"
     torch.backends.cudnn.benchmark = not case.tiny
+    if on_gpu and case.card_gib:
+        cap_the_card(case.card_gib)
     model = case.make_model(device)
     data = itertools.cycle([case.make_batches(model.config, device, step) for step in range(DISTINCT_BATCHES)])
     loop = contender.build(model, case, device)

@@ -79,7 +79,7 @@ class Race:
             start = time.monotonic()
             if (left := deadline - start) < LEAST_SECONDS:
                 break
-            limit = timeout * 3 if case.compiled else timeout
+            limit = timeout * (6 if case.card_gib else 3 if case.compiled else 1)
             result = isolated(self.start_method, min(limit, left), measure, case, contender, self.device)
             if result.get("missing") == "hung" and left < limit:  # the run's limit, and not its fault
                 break

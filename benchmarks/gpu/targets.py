@@ -50,6 +50,7 @@ TARGETS = [
     *(
         target
         for case in CASES
+        if not CASES[case].card_gib
         for target in (
             Target(case, ("plain", "halfstep"), "at least", 1),
             Target(case, ("flashoptim", "halfstep-packed"), "over", 1),
@@ -58,4 +59,6 @@ TARGETS = [
             Target(case, ("halfstep-default", "plain"), "at most", 1, figure="peak_bytes"),
         )
     ),
+    Target("llama-8192", ("plain-muon", "halfstep-muon"), "over", 1),
+    Target("llama-8b-24gib", ("deepspeed-offload", "halfstep-offload"), "over", 1),
 ]

@@ -32,13 +32,19 @@ def test_the_smoke_run_measures_every_contender_that_is_installed(tmp_path):
     assert done.stdout.strip() == (tmp_path / "models.md").read_text().strip()
     results = read(tmp_path)
     absent = {name for row in results.values() for name, result in row.items() if "missing" in result}
-    assert absent <= {"deepspeed", "flashoptim", "bitsandbytes"}
+    assert absent <= {"deepspeed", "deepspeed-offload", "flashoptim", "bitsandbytes"}
     assert {"lora", "gpt2", "bert", "resnet", "llama-2048-compiled"} < results.keys()
     race = results["llama-4x2048"]
     assert {"floor-graphed", "plain-graphed", "fsdp2", "halfstep-graphed-packed", "halfstep-graphed-fused"} < set(race)
     assert 0 < race["halfstep"]["update_host_ms"] < race["halfstep"]["host_ms"]
     for name in race.keys() - absent - {"floor", "floor-graphed"}:
         assert race[name]["losses"][1] < race["floor"]["losses"][1], f"{name} did not train"
+    for case, name in (
+        ("llama-8192", "plain-muon"),
+        ("llama-8192", "halfstep-muon"),
+        ("llama-8b-24gib", "halfstep-offload"),
+    ):
+        assert results[case][name]["losses"][1] < results[case][name]["losses"][0], f"{name} did not train"
 
 
 def raises(*_):

@@ -108,13 +108,32 @@ def test_contenders_clip_and_train_like_plain_pytorch(ranks):
 
 @pytest.mark.cuda
 def test_they_do_so_on_a_gpu(ranks):
-    ranks.run(0, train_like_the_reference, ["plain", "bf16", "halfstep-packed"], device="cuda", timeout=240)
+    ranks.run(
+        0,
+        train_like_the_reference,
+        ["plain", "bf16", "halfstep-packed", "halfstep-offload"],
+        device="cuda",
+        timeout=240,
+    )
 
 
 @pytest.mark.cuda
 @pytest.mark.parametrize("name", ["plain-graphed", "halfstep-graphed", "halfstep-graphed-fused"])
 def test_graphed_contenders_are_replayed_on_new_data(ranks, name):
     ranks.run(0, train_like_the_reference, [name], device="cuda", timeout=240)
+
+
+def fraction_for_24_gib():
+    from benchmarks.gpu.measure import cap_the_card
+
+    card = {"mem_get_info": lambda: (79 * 2**30, 80 * 2**30), "set_per_process_memory_fraction": (cap := mock.Mock())}
+    with mock.patch.multiple(torch.cuda, **card):
+        cap_the_card(24)
+    return cap.call_args.args
+
+
+def test_a_capped_card_loses_what_its_context_takes(ranks):
+    assert ranks.run(0, fraction_for_24_gib, timeout=180) == [(23 / 80,)]
 
 
 def types_of_weights():

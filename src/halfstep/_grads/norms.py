@@ -85,8 +85,8 @@ class Norms:
         with phase("halfstep.norm"):
             for sums in lone:
                 sums.measure()
-            for sums in store.grad_storage.values():
-                sums.wait()
+            for storage in store.grad_storage.values():
+                storage.wait()
 
         numbers = torch.empty(sum(self.sizes), dtype=torch.float64, device=device)
         totals = Totals(*numbers.split(self.sizes))
