@@ -1,4 +1,4 @@
-"""Which stream waits for which at stage 3, and memory that the allocator hands out again."""
+"""Which stream waits for which, and memory that the allocator hands out again."""
 
 from unittest import mock
 
@@ -7,8 +7,11 @@ import pytest
 import torch
 from harness import DeviceFault, pretend_cuda
 from internals import nccl_branches, torch_kernels, using_kernels
+from reference import Probe
 from sharded_models import Twins, build, loss_of
 from small import sgd
+
+import halfstep
 
 pytestmark = pytest.mark.cuda
 
@@ -76,3 +79,16 @@ def overlaps():
 
 def test_all_of_a_units_reduction_overlaps_the_next_units_backward(ranks):
     assert ranks.run(2, on_a_busy_card, overlaps, device="cuda") == [[6]] * 2  # each of its tensors travels alone
+
+
+def skips_a_large_whole_parameter():
+    model = Probe(large=(16, 16)).to(harness.device)
+    opt = halfstep.Optimizer(model, torch.optim.Adafactor(model.parameters()), precision="fp32", bucket_mb=1e-4)
+    opt.skip()
+    torch.zeros(1, device=harness.device)
+    opt.step()
+    assert opt.last_step.reason == "requested"
+
+
+def test_what_a_skipping_rank_receives_outlives_the_wires_use_of_it(ranks):
+    ranks.run(2, on_a_busy_card, skips_a_large_whole_parameter, device="cuda")

@@ -93,7 +93,8 @@ class StreamWire:
                 summed = torch.cuda.Event()
                 summed.record(self._stream)
                 # These belong to the main stream, so they must live until it has waited for the sum.
-                self.flying.append((summed, (transfer.data, *transfer.sums), transfer.sent))
+                in_use = (transfer.data, *transfer.sums, *([] if room is None else [room]))
+                self.flying.append((summed, in_use, transfer.sent))
 
     def poll(self) -> None:
         """A graph cannot ask what has arrived. There, backward waits for old chunks, to have their buffers back."""
