@@ -1,6 +1,7 @@
 """Process groups: starting the default one, a wrapper's private ones, and the step's only calls of them."""
 
 import os
+import re
 import time
 import weakref
 from collections import defaultdict
@@ -163,7 +164,7 @@ def waiting_for(what: str) -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        if not isinstance(error, dist.DistError) and "gloo" not in str(error).lower():
+        if not (isinstance(error, dist.DistError) or re.search("gloo|pair closure", str(error), re.IGNORECASE)):
             raise
         raise dist.DistBackendError(
             f"halfstep was waiting for {what}, and the connection failed or timed out. Usually a rank has died: look "
