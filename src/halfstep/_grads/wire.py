@@ -20,13 +20,13 @@ class Transfer(NamedTuple):
     bounds: tuple[int, ...]
     data: Tensor
     add_up: Callable[[Tensor], None]  # is given this rank's terms
-    sums: tuple[Tensor, ...]  # the memory that it writes
+    sums: tuple[Tensor, ...]  # the memory that it reads or writes
     sent: Callable[[], None]  # is called once `data` is free
 
     @property
     def terms_shape(self) -> tuple[int, int]:
         pg, bounds = self.pg, self.bounds
-        return pg.scatter_rows(self.data.dtype, bounds), bounds[pg.position + 1] - bounds[pg.position]
+        return pg.scatter_rows(self.data.dtype), bounds[pg.position + 1] - bounds[pg.position]
 
     def start(self, terms: Tensor) -> Any:
         return self.pg.start_scatter(self.data, self.bounds, terms)
@@ -93,7 +93,8 @@ class StreamWire:
                 summed = torch.cuda.Event()
                 summed.record(self._stream)
                 # These belong to the main stream, so they must live until it has waited for the sum.
-                self.flying.append((summed, (transfer.data, *transfer.sums), transfer.sent))
+                in_use = (transfer.data, *transfer.sums, *([] if room is None else [room]))
+                self.flying.append((summed, in_use, transfer.sent))
 
     def poll(self) -> None:
         """A graph cannot ask what has arrived. There, backward waits for old chunks, to have their buffers back."""

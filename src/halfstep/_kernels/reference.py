@@ -10,10 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._utils.regions import RUN_LENGTH
 from . import decision
 from .interface import (
     PLACE_STEP,
-    WITH_FP32_LEAD,
     Action,
     Adam,
     Draw,
@@ -111,8 +111,11 @@ def _run(operand: Operand, row: Segment, start: int | None = None) -> Tensor:
 
 
 def _rows(segments: Segments, lead: Operand) -> Iterator[Segment]:
-    """Each row that has elements and is not left out."""
-    return (row for row in segments.rows if row.length and lead.tensors[row.slot] is not None)
+    """Each row that is not left out, in pieces: the arithmetic makes a dozen copies of what it works on."""
+    for row in (row for row in segments.rows if row.length and lead.tensors[row.slot] is not None):
+        for at in range(0, row.length, RUN_LENGTH):
+            length = min(RUN_LENGTH, row.length - at)
+            yield row._replace(first=row.first + at, owned=row.owned + at, column=row.column + at, length=length)
 
 
 @contextmanager
@@ -188,32 +191,32 @@ class TorchKernels(Kernels):
         draw: Draw | None = None,
     ) -> None:
         for row in _rows(segments, grad):
-            stored = _run(grad, row)
-            if parts is not None:
-                total = stored.float()  # the same tensor, if it is fp32
-                for rank, part in enumerate(parts.narrow(1, row.column, row.length)):
-                    if add or rank:
-                        total.add_(part)
-                    else:
-                        total.copy_(part)
-                if total is not stored:
-                    noise = random_bits(row, checked_draw(draw, grad), total.device, Noise.SUMS)
-                    stored.copy_(_round_to_bf16(total, noise))
-            squares[row.slot].add_(stored.double().square_().sum())
+            grad.check_place("grad", squares.device, offloadable=True)
+            with _fetched([_run(grad, row)], squares.device, written=parts is not None) as (stored,):
+                if parts is not None:
+                    total = stored.float()  # the same tensor, if it is fp32
+                    for rank, part in enumerate(parts.narrow(1, row.column, row.length)):
+                        if add or rank:
+                            total.add_(part)
+                        else:
+                            total.copy_(part)
+                    if total is not stored:
+                        noise = random_bits(row, checked_draw(draw, grad), total.device, Noise.SUMS)
+                        stored.copy_(_round_to_bf16(total, noise))
+                squares[row.slot].add_(stored.double().square_().sum())
 
     @torch.no_grad()
     def update(
         self, action: Action, segments: Segments, weights: Weights, lead: Operand,
         table: Any = None, state: State = (), draw: Draw | None = None,
     ) -> None:  # fmt: skip
-        extras, moves_masters = [weights.extra] if weights.extra else [], action in WITH_FP32_LEAD
+        extras = [weights.extra] if weights.extra else []
         writes_masters = action not in (Action.READ, Action.EMA)
         for row in _rows(segments, lead):
             weight = _run(weights.values, row, row.first)
             device = weight.device
-            lead.check_place("lead", device, offloadable=moves_masters)
-            for operand in (*extras, *state):
-                operand.check_place("a master or state", device, offloadable=True)
+            for operand in (lead, *extras, *state):
+                operand.check_place("a gradient, master or state", device, offloadable=True)
             values = _run(lead, row)
             with _fetched([_run(extra, row) for extra in extras], device, writes_masters) as rest:
                 if action == Action.READ:
@@ -223,8 +226,8 @@ class TorchKernels(Kernels):
                 elif action == Action.EMA:
                     _move_ema(values, _load(weight, *rest), weights.rest)
                 else:
-                    c = table[row.slot].unbind()
-                    master = _step(action, c, _load(weight, *rest), values.float(), row, state, draw)
+                    c, grad = table[row.slot].unbind(), values.to(device, non_blocking=True).float()
+                    master = _step(action, c, _load(weight, *rest), grad, row, state, draw)
                     _store(master, row, weights.draw, c[Adam.ACTIVE] != 0, weight, *rest)
                     if weights.average:
                         _move_ema(_run(weights.average, row), master, weights.rest * (c[Adam.ACTIVE] != 0))
@@ -273,7 +276,8 @@ def _adam(c: Sequence[Tensor], active: Tensor, w: Tensor, g: Tensor, *state: Ten
         _assign(peaks[0], u, active & amsgrad)
     _assign(mean, m, active)
     _assign(square, v, active)
-    return w * c[Adam.DECAY] - c[Adam.STEP_SIZE] * m / (u.sqrt() / c[Adam.ROOT_BIAS2] + c[Adam.EPS])
+    root = u.double().sqrt().float() if u.is_cpu else u.sqrt()  # a CPU's vector library may miss the nearest by a bit
+    return w * c[Adam.DECAY] - c[Adam.STEP_SIZE] * m / (root / c[Adam.ROOT_BIAS2] + c[Adam.EPS])
 
 
 def _sgd(c: Sequence[Tensor], active: Tensor, w: Tensor, g: Tensor, *state: Tensor) -> Tensor:

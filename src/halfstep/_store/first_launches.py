@@ -28,7 +28,7 @@ def load_kernels(store: Store) -> None:
 def _load_writes(store: Store, flat: FlatBuffer) -> None:
     """A gradient, or a fused layer's product, goes into the accumulator or a send buffer."""
     sums, device = store.grad_storage[flat], store.plan.device
-    sources = {flat.specs.weights.dtype, store.plan.settings.precision}
+    sources = {flat.specs.weights.dtype, store.plan.settings.precision, *[torch.float32] * flat.family.gathered}
     targets = {flat.specs.gradients.dtype, *(sources if flat.is_alone else ())} | (
         {flat.family.wire_dtype} if flat.travels else set()
     )
@@ -40,7 +40,7 @@ def _load_writes(store: Store, flat: FlatBuffer) -> None:
             out, value = _scratch(device, target, out_skew, length), _scratch(device, source, value_skew, length)
             sums.write([out], [value], [add])
             sums.write([out, _scratch(device, target).view(8, -1).t()], [value, square], [add] * 2)  # one by one
-    for source in sources if flat.specs.gradients.code is Encoding.STOCHASTIC else ():
+    for source in sources if flat.specs.gradients.code is Encoding.STOCHASTIC or flat.offloads_gradients else ():
         _load_sum(store, flat, source)
     for source in sources:  # for a loss whose weight may be 0
         torch.where(torch.ones((), dtype=torch.bool, device=device), _scratch(device, source), 0)
