@@ -79,3 +79,7 @@ def fused_names(watched):
 
 def checkpoint_reader():
     return resolve_name(CHECKPOINT)
+
+
+def muon_in_fp32():
+    return mock.patch("halfstep._muon.iteration.exact_type", lambda device: torch.float32)

@@ -119,7 +119,7 @@ def _bytes(store: Store, buffer_bytes: int) -> list[str]:
         *_savings(plan),
         *(
             f"NCCL: the all-to-all among {len(ranks)} ranks takes up to {all_to_all_bytes(len(ranks)) / 2**20:,.0f} "
-            "MiB more, outside torch's allocator (reduce_dtype=torch.float32 avoids it for element-wise optimizers)"
+            "MiB more, outside torch's allocator (reduce_dtype=torch.float32 avoids it)"
             for ranks in sorted(plan.all_to_all)
         ),
         f"kernels: {store.kernels.description}",
@@ -132,9 +132,8 @@ def _savings(plan: Plan) -> list[str]:
     if plan.settings.grad_dtype:
         lines.append("grad_dtype: bf16, rounded stochastically")
     if plan.settings.offload:
-        lines.append(
-            "offload: " + ("on" if plan.offloads else f"nothing to move, as the model is on {plan.device.type}")
-        )
+        on = "on, for gradients too" if plan.settings.offload_gradients else "on"
+        lines.append(f"offload: {on if plan.offloads else f'nothing to move, as the model is on {plan.device.type}'}")
     return lines
 
 

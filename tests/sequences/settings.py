@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 import torch
-from small import STAGES, TINY_BUCKETS
+from small import STAGES, TINY_BUCKETS, rank_and_world
 
 import halfstep
 
@@ -79,6 +79,8 @@ def draw_options(rng, **fixed):
         options = _draw(rng, OPTIONS) | fixed
         if options["zero_stage"] == 3 and rng.random() < 0.9:
             options |= {"fuse_wgrad": False, "overlap_gather": False}
+        may_offload = options["offload"] and (options["zero_stage"] >= 2 or rank_and_world()[1] == 1)
+        options["offload_gradients"] = may_offload and rng.random() < 0.6
         if not any(ruled_out(options) for ruled_out in RULED_OUT):
             return options
 

@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
-from internals import as_on_nccl
+from internals import as_on_nccl, muon_in_fp32
 from small import sgd
 
 import halfstep
@@ -30,7 +30,8 @@ def place_of(seed):
 
 
 def play_trials(seeds, directory):
-    play(Trial, sequence, seeds, directory)
+    with muon_in_fp32():  # as the oracle's is, on its CPU
+        play(Trial, sequence, seeds, directory)
 
 
 def sequence(t):

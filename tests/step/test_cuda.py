@@ -153,6 +153,18 @@ def connections(rule, options):
     return {(call.op, call.channels) for call in log if call.channels}, re.findall(r"([\d,]+) MiB", opt.summary())
 
 
+def muon_channels():
+    model = nn.Linear(8, 8, bias=False).to(harness.device)
+    with mock.patch.multiple(dist, create=True, is_nccl_available=lambda: True, ProcessGroupNCCL=mock.Mock()):
+        opt = wrap(model, halfstep.Muon(model.parameters()), "fp32")
+    opt.minimize(model(torch.ones(8, device=harness.device)).sum())
+    return {call.channels for call in harness.collective_log() if call.op == "all_to_all"}
+
+
+def test_muons_all_to_all_is_bounded_too(ranks):
+    assert ranks.run(4, muon_channels, device="cuda") == [{16}] * 4
+
+
 BOUNDED = {("all_to_all", 16)}, ["576"]  # 16 channels x 3 peers x 12 MiB
 
 

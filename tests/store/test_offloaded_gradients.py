@@ -46,6 +46,11 @@ def train(rule, options):
     return seen, masters(opt, model), [opt.full_state(p) for p in model.parameters()]
 
 
+def muon(params):
+    params = list(params)
+    return [halfstep.Muon([p for p in params if p.ndim == 2], lr=0.01), adamw([p for p in params if p.ndim != 2])]
+
+
 def changes_no_bit(rule, options):
     assert_equal(train(rule, options | {"offload_gradients": True}), train(rule, options))
 
@@ -56,10 +61,10 @@ def changes_no_bit(rule, options):
         (0, adamw, LEAN),
         (0, momentum, {"storage": "auto", "ema_decay": 0.5}),
         (0, torch.optim.RMSprop, {"precision": "fp16", "loss_scale": 4.0, "grad_dtype": "bf16"}),
-        (2, momentum, {"zero_stage": 2}),
+        (2, muon, {"zero_stage": 2}),
         (2, momentum, {"zero_stage": 3}),
     ],
-    ids=["lean", "fp32 weights", "fp16 and a stock rule", "stage 2", "stage 3"],
+    ids=["lean", "fp32 weights", "fp16 and a stock rule", "Muon at stage 2", "stage 3"],
 )
 def test_it_changes_no_bit_and_never_waits(ranks, world, rule, options):
     ranks.run(world, on_the_card, changes_no_bit, rule, options, device="cuda")

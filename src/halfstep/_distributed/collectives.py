@@ -113,7 +113,7 @@ class ProcessGroup:
     def exchange(self, sent: Tensor, sent_sizes: list[int], received_sizes: list[int]) -> Tensor:
         """Send each rank so many elements, in order, and return what they send this one."""
         received = sent.new_empty(sum(received_sizes))
-        dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self.group)
+        dist.all_to_all_single(received, sent, received_sizes, sent_sizes, group=self.pairwise)
         return received
 
     def start_gather(self, flat: Tensor, bounds: Sequence[int], may_outlive: bool = False) -> list[Any]:

@@ -84,9 +84,11 @@ class Plan:
 
     @cached_property
     def all_to_all(self) -> set[Ranks]:
-        """The exchanges in which some gradients travel by NCCL's all-to-all."""
+        """The exchanges in which gradients, or Muon's matrices, travel by NCCL's all-to-all."""
         narrow = (param for param in self.params if self.nccl and not sums_on_the_way(param.flat.family.wire_dtype))
         senders = {param.shard.ranks if param.shard else param.flat.family.exchange for param in narrow}
+        dealt = (param for param in self.params if self.nccl and self.optimizers.is_muon(param.flat.family.optimizer))
+        senders |= {param.role.sharing.stage for param in dealt}
         return {ranks for ranks in senders if len(ranks) > 1}
 
     @cached_property
