@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor
 
 from .._distributed.collectives import together
+from .._optim.own_format import own_state_dicts
 from .._optim.state import is_elementwise
 from .._plan.flat_buffer import Param
 from .._plan.quantised import not_by_element, refuse_subclasses
@@ -39,8 +40,9 @@ class StateCheck:
 
 
 def state_prints(store: Store) -> Prints:
-    """Of the parameters whose update this rank shares with others. Refuses state that is not in plain tensors."""
-    prints = {}
+    """Of the parameters whose update this rank shares with others, or repeats. Refuses tensor subclasses."""
+    prints: Prints = {}
+    besides = _tensors_besides(store)
     for param in _with_unknown_state(store):
         optimizer, state = _kept(store, param)
         refuse_subclasses(optimizer, param.name, state)
@@ -49,6 +51,9 @@ def state_prints(store: Store) -> Prints:
                 key: value.dtype if is_elementwise(key, value, (param.owned_size,)) else [*map(_print, leaves(value))]
                 for key, value in state.items()
             }
+        elif _is_repeated(param):
+            state = state | besides.pop(param.flat.family.optimizer, {})
+            prints[param.role.name] = {key: [*map(_print, leaves(value))] for key, value in state.items()}
     return prints
 
 
@@ -59,13 +64,40 @@ def refuse_differing(store: Store, prints_by_rank: list[Prints]) -> None:
         for prints in prints_by_rank:
             if (theirs := prints.get(param.role.name, mine)) != mine:
                 key = next(key for key in mine | theirs if mine.get(key) != theirs.get(key))
-                raise not_by_element(_kept(store, param)[0], param.name, key)
+                error = _shards_itself if _is_repeated(param) else not_by_element
+                raise error(_kept(store, param)[0], param.name, key)
+
+
+def _is_repeated(param: Param) -> bool:
+    """Several ranks run its whole update, and a checkpoint takes the state for one and the same."""
+    sharing = param.role.sharing
+    return not sharing.sharded and len(sharing.copies) > 1 and param.owned_size == math.prod(param.role.shape)
+
+
+def _shards_itself(optimizer: Any, name: str, key: str) -> ValueError:
+    return ValueError(
+        f"{type(optimizer).__name__}'s state {key!r} for {name!r} differs between ranks that all run its whole update, "
+        "so a checkpoint could not resume it. If it shards or communicates by itself, pass its single-device form: "
+        "halfstep averages the gradients. If it draws random numbers, give it the same seed on every rank."
+    )
 
 
 def _with_unknown_state(store: Store) -> list[Param]:
     """Torch's classes that are not element-wise are never given part of a parameter."""
     known = [type(optimizer).__module__.startswith("torch.optim.") for optimizer in store.plan.optimizers.stock]
     return [param for param in store.plan.params if not known[param.flat.family.optimizer]]
+
+
+def _tensors_besides(store: Store) -> dict[int, dict[str, list[Tensor]]]:
+    """By an optimizer's position, those that it keeps under no parameter. They are compared with its first one's."""
+    if not store.plan.topology.independent:
+        return {}
+    own, found = own_state_dicts(store.plan), {}
+    for position, optimizer in enumerate(store.plan.optimizers.stock):
+        loose: dict[Any, Any] = {key: value for key, value in optimizer.state.items() if not isinstance(key, Tensor)}
+        loose["state_dict()"] = own.get(position)
+        found[position] = {key: [x for x in leaves(value) if isinstance(x, Tensor)] for key, value in loose.items()}
+    return found
 
 
 def _kept(store: Store, param: Param) -> tuple[Any, dict[str, Any]]:
