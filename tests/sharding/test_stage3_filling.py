@@ -261,7 +261,7 @@ def from_bad_folders(path):
     with mock.patch.object(Saved, "read_into", autospec=True, side_effect=Saved.read_into) as read:
         twins.opt.load_weights(path / "good")
     held = sum(p.to_local().numel() for p in twins.model.parameters())
-    assert sum(call.args[1].values.numel() for call in read.call_args_list) == held
+    assert sum(call.args[1].values.numel() for call in read.call_args_list) == 2 * held  # to check, and to load
     twins.plain.load_state_dict(build("llama", seed=1).state_dict())
     for how in ("truncated", "absent", "zeroed", "pointer", "index", "unindexed"):  # fetched again
         if rank:

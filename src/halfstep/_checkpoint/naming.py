@@ -1,56 +1,70 @@
-"""Which saved tensor is which of the model's, as from_pretrained and PEFT would have it."""
+"""Which saved tensor is which of the model's, and what stands in for one that is not saved, as in from_pretrained."""
 
+import re
 import sys
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from .._fsdp.fsdp2 import in_own_classes
 from .._plan.model import Model
+from .adapters import base_name
 from .format.pretrained import Saved, joined
 
 
-class Naming:
-    def __init__(self, model: Model, names: Sequence[str], saved: Mapping[str, Saved]) -> None:
-        modules = dict(model.modules())
-        self._adapters = tuple(f"{name}.{key}." for name, module in modules.items() for key in _adapter_names(module))
-        self._found = dict(saved)
-        # A file may be of a Hugging Face model within this one, as of the base within a PeftModel.
-        for prefix, module in _outermost_pretrained(modules).items():
-            own = {name: _without_peft(name.removeprefix(prefix)) for name in names if name.startswith(prefix)}
-            converted = _converted(module, set(own.values()), saved)
-            for name, key in own.items():
-                if key in converted and not (name != key and name in saved):
-                    self._found[name] = converted[key]
-
-    def find(self, name: str) -> Saved | None:
-        return self._found.get(name)
-
-    def is_adapter(self, name: str) -> bool:
-        """Its base's file does not hold it."""
-        return name.startswith(self._adapters) and ".modules_to_save." not in name
+def by_own_names(model: Model, names: Sequence[str], saved: Mapping[str, Saved]) -> dict[str, Saved]:
+    """A file may be of a Hugging Face model within this one, as of the base within a PeftModel."""
+    found = dict(saved)
+    for prefix, module in _outermost_pretrained(dict(model.modules())).items():
+        own = {name: base_name(name.removeprefix(prefix)) for name in names if name.startswith(prefix)}
+        converted = _converted(module, set(own.values()), saved)
+        for name, key in own.items():
+            if key in converted and not (name != key and name in saved):
+                found[name] = converted[key]
+    return found
 
 
-def _adapter_names(module: nn.Module) -> tuple[str, ...]:
-    """Of the submodules and buffers that PEFT adds to a layer."""
-    is_peft = hasattr(type(module), "adapter_layer_names")
-    return (*module.adapter_layer_names, *module.other_param_names) if is_peft else ()  # type: ignore[misc]
+def computed(model: Model, name: str) -> Tensor | None:
+    """What a Hugging Face model expects no file to hold, as Marian's positions, unless it would be drawn at random."""
+    modules, (path, _, key) = dict(model.modules()), name.rpartition(".")
+    owners: list[Any] = [m for at, m in modules.items() if _is_pretrained(m) and name.startswith(f"{at}.".lstrip("."))]
+    patterns = (pattern for owner in owners for pattern in owner._keys_to_ignore_on_load_missing or ())
+    if not any(re.search(pattern, base_name(name)) for pattern in patterns):
+        return None
+    initialiser, shape = _Initialiser(owners[-1], modules[path]), getattr(modules[path], key).shape
+    tensors = [
+        *initialiser.named_parameters(remove_duplicate=False),
+        *initialiser.named_buffers(remove_duplicate=False),
+    ]
+    untouched = {at: torch.empty(tensor.shape, dtype=tensor.dtype, device="meta") for at, tensor in tensors}
+    first, second = (torch.full(shape, torch.nan, dtype=torch.float32, device="cpu") for _ in range(2))
+    with torch.random.fork_rng([]), in_own_classes(owners[-1]):
+        for values in (first, second):
+            torch.func.functional_call(initialiser, untouched | {f"module.{key}": values}, tie_weights=False)
+    return first if first.equal(second) else None
 
 
-def _without_peft(name: str) -> str:
-    parts = name.split(".")
-    if "modules_to_save" in parts:  # a copy of the base's module, under an adapter's name
-        del parts[(at := parts.index("modules_to_save")) : at + 2]
-    return ".".join(part for part in parts if part not in ("base_layer", "original_module"))
+class _Initialiser(nn.Module):
+    """As a module, so that `functional_call` can lend it other tensors."""
+
+    def __init__(self, owner: Any, module: nn.Module) -> None:
+        super().__init__()
+        self.module, self.forward = module, lambda: owner._init_weights(module)
+
+
+def _is_pretrained(module: nn.Module) -> bool:
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(module, library.PreTrainedModel)
 
 
 def _outermost_pretrained(modules: Mapping[str, nn.Module]) -> dict[str, nn.Module]:
     """By the prefix of their tensors' names."""
-    library, found = sys.modules.get("transformers.modeling_utils"), dict[str, nn.Module]()
-    for name, module in modules.items() if library else ():
-        if isinstance(module, library.PreTrainedModel) and not name.startswith(tuple(found)):  # type: ignore[union-attr]
+    found: dict[str, nn.Module] = {}
+    for name, module in modules.items():
+        if _is_pretrained(module) and not name.startswith(tuple(found)):
             found[f"{name}.".lstrip(".")] = module
     return found
 

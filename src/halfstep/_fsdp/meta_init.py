@@ -231,7 +231,8 @@ class Unfilled:
             raise RuntimeError(
                 f"The model was built on the meta device, and nothing has filled {', '.join(map(repr, names[:10]))}"
                 f"{more}. Call opt.load_weights(path) or opt.load(path) before the first forward. For what no file "
-                "holds, such as a buffer that is not persistent, wrap with init_weights=."
+                "holds, such as a buffer that is not persistent, wrap with init_weights=. A weight that was filled "
+                "with a NaN counts as unfilled."
             )
 
 

@@ -14,7 +14,15 @@ from safetensors import SafetensorError, safe_open
 from ..._utils.regions import Regions, ShardRegion, slabs
 from .index import INDEX_FILE
 
-_USUAL = ("model.safetensors.index.json", "model.safetensors")
+ADAPTER_FILE = "adapter_model.safetensors"
+_USUAL = ("model.safetensors.index.json", "model.safetensors", ADAPTER_FILE)
+# Without those, the first of these that a folder has. Files saved with a `variant` come last.
+_OTHERS = (
+    "*.safetensors.index.json",
+    "diffusion_pytorch_model.safetensors",
+    "*.safetensors.index.*.json",
+    "*.safetensors",
+)
 
 
 @dataclass
@@ -25,6 +33,9 @@ class Saved(Regions):
     key: str
     code: str  # the file's name for its type
 
+    def __str__(self) -> str:
+        return f"{self.key!r} in {self.file}"
+
     @property
     def keys(self) -> list[str]:
         return [self.key]
@@ -32,6 +43,10 @@ class Saved(Regions):
     @property
     def is_float(self) -> bool:
         return self.code.startswith(("F", "BF"))
+
+    @property
+    def is_short_float(self) -> bool:
+        return self.code.startswith(("F8", "F6_", "F4"))
 
     def read_into(self, wanted: ShardRegion) -> None:
         for offset, values in slabs(wanted):
@@ -42,7 +57,7 @@ class Saved(Regions):
 
 @dataclass
 class _Joined(Saved):
-    """Tensors side by side along a dimension, which is a new one if they are stacked. It is named for the first."""
+    """Tensors side by side along a dimension, which is a new one if they are stacked. It is named for one of them."""
 
     parts: Sequence[Saved]
     dim: int
@@ -66,6 +81,21 @@ class _Joined(Saved):
             start = stop
 
 
+@dataclass
+class _Rows(Saved):
+    source: Saved
+    rows: Sequence[int]
+
+    def read_into(self, wanted: ShardRegion) -> None:
+        for row, values in zip(self.rows[wanted.offset[0] :], wanted.values.split(1)):
+            self.source.read_into(ShardRegion((row % self.source.shape[0], *wanted.offset[1:]), values))
+
+
+def rows_of(whole: Saved, rows: Sequence[int]) -> Saved:
+    """As `whole[rows]` would give."""
+    return _Rows((len(rows), *whole.shape[1:]), whole.dtype, (), whole.file, whole.key, whole.code, whole, rows)
+
+
 def joined(parts: Sequence[Saved], dim: int, stacks: bool) -> Saved:
     """As `torch.stack` or `torch.cat` would give, without reading anything."""
     first, blanks = parts[0], [torch.empty(part.shape, device="meta") for part in parts]
@@ -75,10 +105,11 @@ def joined(parts: Sequence[Saved], dim: int, stacks: bool) -> Saved:
         usual, _ = Counter(part.shape for part in parts).most_common(1)[0]
         odd = next((part for part in parts if part.shape != usual), first)
         raise ValueError(
-            f"{odd.key!r} in {odd.file} comes to shape {odd.shape}, and those that it is joined with to {usual}. "
+            f"{odd} comes to shape {odd.shape}, and those that it is joined with to {usual}. "
             "One is missing or misshapen: download the model again."
         ) from None
-    return _Joined(shape, first.dtype, (), first.file, first.key, first.code, parts, dim % len(shape), stacks)
+    named = next((part for part in parts if part.is_short_float or not part.is_float), first)
+    return _Joined(shape, named.dtype, (), named.file, named.key, named.code, parts, dim % len(shape), stacks)
 
 
 def read_headers(path: Path) -> dict[str, Saved]:
@@ -104,10 +135,11 @@ def read_headers(path: Path) -> dict[str, Saved]:
 def _entry(folder: Path) -> Path:
     usual = [folder / name for name in _USUAL if (folder / name).is_file()]
     if len(usual) > 1:
-        raise ValueError(f"{folder} has both {' and '.join(_USUAL)}, and one may be stale. Pass the one to read.")
+        raise ValueError(
+            f"{folder} has both {usual[0].name} and {usual[1].name}, and one may be stale. Pass the one to read."
+        )
     visible = [file for file in sorted(folder.iterdir()) if not file.name.startswith(".")]
-    indexes = [file for file in visible if file.name.endswith(".safetensors.index.json")]
-    found = usual or indexes or [file for file in visible if file.suffix == ".safetensors"]
+    found = usual or next(filter(None, ([file for file in visible if file.match(name)] for name in _OTHERS)), [])
     if len(found) > 1:
         raise ValueError(
             f"{folder} has {found[0].name} and {found[1].name}, but no {_USUAL[0]}. Download that too, or pass the "
