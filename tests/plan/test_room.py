@@ -84,32 +84,27 @@ def refusal(run, **settings):
     return str(caught.value)
 
 
-def takes_what_fits(size, words, settings):
-    run = Run()
-    with card_of(size):
-        message = refusal(run)
-        first_that_fits = re.search(r"With ([^,]*?) it needs ([^,]*), which fits", message)
-        assert first_that_fits[1] == words
-        if settings == PACKED:
-            assert (
-                f"needs {14 * SIZE / 2**20:.2f} MiB" in message and first_that_fits[2] == f"{8 * SIZE / 2**20:.2f} MiB"
-            )
-        run.train_with(**settings)
+def takes_what_fits(size, host, advised):
+    for settings in advised:
+        run = Run()
+        with card_of(size), mock.patch("halfstep._plan.footprint.free_host_bytes", return_value=host * SIZE):
+            message = refusal(run)
+            words, needs = zip(*re.findall(r"With ([^,]*?) it needs ([\d.]+) MiB[^,]*, which fits", message))
+            assert list(words) == [" and ".join(f"{k}={v!r}" for k, v in one.items()) for one in advised]
+            if settings == PACKED:
+                assert f"needs {14 * SIZE / 2**20:.2f} MiB" in message and needs[-1] == f"{8 * SIZE / 2**20:.2f}"
+            run.train_with(**settings)
 
 
-PACKED, BF16_SUMS = {"moments": "packed"}, {"grad_dtype": torch.bfloat16}
+PACKED, BF16_SUMS, OFFLOAD = {"moments": "packed"}, {"grad_dtype": torch.bfloat16}, {"offload": True}
 
 
 @pytest.mark.parametrize(
-    ("world", "size", "words", "settings"),
-    [
-        (0, 9, "moments='packed'", PACKED),
-        (0, 5, "moments='packed' and offload=True", PACKED | {"offload": True}),
-        (2, 5, "moments='packed' and grad_dtype=torch.bfloat16", PACKED | BF16_SUMS),
-    ],
+    ("world", "size", "host", "advised"),
+    [(0, 9, 99, [OFFLOAD, PACKED]), (0, 5, 5, [PACKED | OFFLOAD]), (2, 5, 0, [PACKED | BF16_SUMS])],
 )
-def test_the_settings_that_are_said_to_fit_train(ranks, world, size, words, settings):
-    ranks.run(world, as_on_nccl, takes_what_fits, size, words, settings, device="cuda")
+def test_the_settings_that_are_said_to_fit_train(ranks, world, size, host, advised):
+    ranks.run(world, as_on_nccl, takes_what_fits, size, host, advised, device="cuda")
 
 
 def freezes():

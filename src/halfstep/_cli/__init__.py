@@ -2,9 +2,10 @@
 
 import argparse
 from collections.abc import Callable, Sequence
+from importlib.metadata import version
 from typing import NoReturn
 
-from halfstep._cli import launch, offline, settings
+from halfstep._cli import estimate, launch, offline, settings
 from halfstep._cli.errors import UserError, exit_status
 
 
@@ -15,6 +16,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="halfstep", description="The whole training step, for any PyTorch model.")
+    parser.add_argument("--version", action="version", version=f"halfstep {version('halfstep')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
     def add(name: str, run: Callable[..., int], summary: str, description: str) -> argparse.ArgumentParser:
@@ -41,7 +43,14 @@ def _parser() -> argparse.ArgumentParser:
         "print what a checkpoint holds, and verify it",
         "Print what a checkpoint holds, and check every byte of it against its checksums.",
     )
+    fit = add(
+        "estimate",
+        estimate.estimate,
+        "say which settings fit a Hugging Face model on a card",
+        "Trace a training step from a Hugging Face model's config alone, and say which settings fit.",
+    )
     settings.add_flags(train)
+    estimate.add_flags(fit)
     for command in (export, inspect):
         command.add_argument("checkpoint", metavar="CHECKPOINT", help="a directory that opt.save wrote")
     export.add_argument("out", metavar="OUT.safetensors", help="the file to write, or to replace")

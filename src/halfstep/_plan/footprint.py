@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-import torch
-
+from .._utils.pinned import free_host_bytes
 from .._utils.private import local_part
+from .choices import Options, choices, spelled
 from .flat_buffer import BufferSpec, FlatBuffer
 from .model import Precision
 from .moments import can_pack
@@ -16,13 +16,11 @@ from .optimizers import fused_state_keys
 from .plan import Plan
 
 KINDS = ("weights", "frozen weights", "masters", "optimizer state", "gradients", "accumulator")
-# Each saves more, on top of those before it.
-_SAVINGS: dict[str, Any] = {"storage": "master", "moments": "packed", "grad_dtype": torch.bfloat16, "offload": True}
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """Bytes on one rank, by kind, without activations or the buffers that gradients travel in."""
+    """Bytes on one rank, by kind. Only that of a traced step has activations, and the gradients in flight."""
 
     trained: int  # parameters
     on_device: Counter[str]
@@ -63,7 +61,7 @@ def footprint(plan: Plan, accumulating: bool) -> Estimate:
     for named in map(plan.tensors.__getitem__, plan.frozen):
         on_device["frozen weights"] += named.local.numel() * plan.precision.dtype_of(named.tensor).itemsize
     if plan.gathers:
-        on_device["gathered units"] = _gathered(plan)
+        on_device["gathered units"] = gathered_bytes(plan)
     trained = sum(local_part(param.shard.gathered).numel() if param.shard else param.size for param in plan.params)
     return Estimate(trained, on_device, on_host)
 
@@ -79,24 +77,25 @@ def with_advice(plan: Plan, accumulating: bool) -> Estimate:
 def _with(plan: Plan, **changes: Any) -> Plan:
     settings = copy.copy(plan.settings)
     vars(settings).update(changes)
+    vars(settings)["offload"] |= settings.offload_gradients
     return replace(plan, settings=settings, precision=Precision(plan.model, dict(plan.tensors), settings), earlier=())
 
 
-def _gathered(plan: Plan) -> int:
+def gathered_bytes(plan: Plan, with_gradients: bool = True) -> int:
     """What a backward holds whole: the weights and gradients of the root and of a block, and the next block."""
     weights, gradients = Counter[Any](), Counter[Any]()
     for named in plan.tensors.values():
         if shard := named.shard:
             size = shard.padded_size * len(shard.ranks) * plan.precision.dtype_of(named.tensor).itemsize
             weights[shard.unit] += size
-            gradients[shard.unit] += size * (named.kind == "trained")
+            gradients[shard.unit] += size * (with_gradients and named.kind == "trained")
     roots = {root for _, root in plan.model.roots}
     blocks = [2 * weights[unit] + gradients[unit] for unit in weights if unit not in roots]
     return sum(weights[root] + gradients[root] for root in roots) + max(blocks, default=0)
 
 
 def _buffers(plan: Plan, flat: FlatBuffer, accumulating: bool) -> Iterator[tuple[str, BufferSpec, int]]:
-    weights, masters, gradients, state, average = flat.specs
+    weights, masters, _, state, average = flat.specs
     yield "weights", weights, flat.size
     if masters:
         yield "masters", masters, flat.owned_size
@@ -106,37 +105,47 @@ def _buffers(plan: Plan, flat: FlatBuffer, accumulating: bool) -> Iterator[tuple
         optimizer = plan.optimizers.stock[flat.family.optimizer]
         count = max(len(fused_state_keys(optimizer, param.options)) for param in flat.params)
         yield "optimizer state", state, flat.owned_size * (min(count, 1) if flat.packs_moments else count)
-    stays_narrow = flat.is_alone and (flat.narrows_sums or not flat.family.gathered)
-    if stays_narrow and not accumulating and weights.dtype.itemsize < gradients.dtype.itemsize:
-        gradients = weights
-    yield "gradients", gradients, flat.owned_size
+    yield "gradients", (gradients := gradient_spec(flat, accumulating)), flat.owned_size
     if flat.travels and (plan.gathers or (accumulating and plan.optimizers.stage != 2)):
         yield "accumulator", gradients, flat.size
 
 
+def gradient_spec(flat: FlatBuffer, accumulating: bool) -> BufferSpec:
+    """One that arrives once, and has no peers, stays as narrow as it came."""
+    weights, gradients = flat.specs.weights, flat.specs.gradients
+    stays_narrow = flat.is_alone and (flat.narrows_sums or not flat.family.gathered) and not accumulating
+    is_narrower = weights.dtype.itemsize < gradients.dtype.itemsize and not flat.offloads_gradients
+    return weights if stays_narrow and is_narrower else gradients
+
+
 def out_of_room(plan: Plan, room: float | None) -> str:
     """What the plan needs, and which settings would fit in `room` bytes of the device."""
-    changed, lines = dict[str, Any](), []
-    needed = smallest = footprint(plan, accumulating=False).total
-    is_open = {"storage": plan.settings.storage == "auto", "moments": can_pack(plan.optimizers)}
-    for name, value in _SAVINGS.items():
-        leaner = footprint(_with(plan, **changed, **{name: value} if is_open.get(name, True) else {}), False)
-        if leaner.total < smallest:
-            smallest, changed[name] = leaner.total, value
-            host = f" and {_size(leaner.host)} of host memory" if leaner.host else ""
-            fits = "" if room is None else ", which fits" if leaner.total <= room else ", which is still too much"
-            options = " and ".join(f"{name}={value!r}" for name, value in changed.items())
-            lines.append(f"With {options} it needs {_size(leaner.total)}{host}{fits}.")
-    available = "" if room is None else f", and {plan.device} has room for {_size(room)}"
+    needed, lines = footprint(plan, accumulating=False).total, []
+    for options, leaner in _advised(plan, room):
+        host = f" and {in_units(leaner.host)} of host memory" if leaner.host else ""
+        fits = "" if room is None else ", which fits" if leaner.total <= room else ", which is still too much"
+        lines.append(f"With {spelled(options, ' and ')} it needs {in_units(leaner.total)}{host}{fits}.")
+    available = "" if room is None else f", and {plan.device} has room for {in_units(room)}"
     return " ".join(
         [
-            f"halfstep needs {_size(needed)} on each rank for weights, gradients and state, "
+            f"halfstep needs {in_units(needed)} on each rank for weights, gradients and state, "
             f"before activations{available}.",
             *lines,
             f"More data-parallel ranks{'' if plan.gathers else ' with zero_stage=3'}, or freezing weights, also help: "
-            "halfstep.estimate gives the bytes of any settings.",
+            "halfstep.choose picks settings that leave room for activations, and halfstep.estimate gives their bytes.",
         ]
     )
+
+
+def _advised(plan: Plan, room: float | None) -> list[tuple[Options, Estimate]]:
+    """The first that fits, as `choose` would take it, and the first that does without the host. Or else the least."""
+    now = footprint(plan, accumulating=False)
+    host = now.host + free_host_bytes() / plan.hosts.count(plan.hosts[plan.rank])
+    needs = ((options, footprint(_with(plan, **options), accumulating=False)) for options in choices(plan))
+    leaner = [(options, need) for options, need in needs if need.total < now.total and need.host <= host]
+    if not (fitting := [(options, need) for options, need in leaner if need.total <= (room or 0)]):
+        return sorted(leaner, key=lambda pair: pair[1].total)[:1]
+    return fitting[:1] + [pair for pair in fitting if not pair[1].host][: bool(fitting[0][1].host)]
 
 
 def pinning_less(plan: Plan) -> str:
@@ -145,5 +154,5 @@ def pinning_less(plan: Plan) -> str:
     return " Wrapping with moments='packed' needs less." if packed < now and can_pack(plan.optimizers) else ""
 
 
-def _size(size: float) -> str:
+def in_units(size: float) -> str:
     return f"{size / 2**30:,.2f} GiB" if size >= 2**30 else f"{size / 2**20:,.2f} MiB"
