@@ -59,8 +59,8 @@ def estimate(
     try:
         rows = _rows(budget, tokens)
         answers = _answers(budget, rows, tokens)
-    except ValueError as error:
-        raise UserError(f"cannot trace {model}: {error}") from None
+    except (RuntimeError, TypeError, ValueError) as error:  # the forward, too, meets the config's values
+        raise UserError(f"cannot trace {model}: {error} (check its config.json)") from None
     print(
         json.dumps(_record(model, budget, tokens, rows, answers)) if as_json else _text(budget, tokens, rows, answers)
     )
@@ -124,7 +124,7 @@ def _answers(budget: Budget, rows: list[Row], tokens: int) -> list[Answer]:
     if fitting := [answer for answer in needs if budget.fits(answer.need)]:
         return fitting[:1]
     nearest = min((one for one in needs if budget.fits_the_host(one.need.host)), key=lambda one: one.need.card)
-    if nearest.need.card - nearest.need.peak.on_device["activations"] > 1.1 * budget.memory:
+    if nearest.need.peak.total - nearest.need.peak.on_device["activations"] > budget.memory:
         return []
     need = _at(budget, tokens, nearest.checkpointing, keeps_outputs=False).need(nearest.need.options)
     dropping = [nearest._replace(need=need, keeps_outputs=False)] * budget.fits(need)
