@@ -218,7 +218,7 @@ def ours(
 MASTER: dict[str, Any] = {"storage": "master"}
 PACKED: dict[str, Any] = {"moments": "packed"}
 UNFUSED: dict[str, Any] = {"fuse_wgrad": False}
-MUON: dict[str, Any] = {"optimizer": "muon"}  # `estimate`'s keyword
+MUON: dict[str, Any] = {"optimizer": "muon", "bucket_mb": 8}  # `estimate`'s keyword, and a CPU's batch
 CONTENDERS = {
     "floor": Contender("floor", floor, peer=False, on_one_rank=True),
     "plain": Contender("plain loop", plain, on_one_rank=True, on_many_ranks=False),

@@ -1,13 +1,24 @@
+import gc
 import os
 
 import pytest
 import torch
+from harness import compiling
 from harness.pool import Ranks
 
 # With more ranks than cores, gloo's thread preempts the one that holds its lock, and then spins. Under this policy,
 # which ranks inherit, a thread that wakes preempts nothing: jobs on ranks take a third less time.
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+compiling.take_turns()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each collection walks all of torch and transformers
+
+
+def pytest_unconfigure():
+    gc.unfreeze()
 
 
 @pytest.fixture(scope="session")

@@ -5,6 +5,7 @@ from pkgutil import resolve_name
 from unittest import mock
 
 import harness
+import torch
 from harness import pretend_cuda, stands_for_nccl
 
 IS_NCCL = "halfstep._distributed.collectives.is_nccl"

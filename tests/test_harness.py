@@ -67,7 +67,7 @@ def rank_one_breaks(how):
 def test_a_broken_rank_is_reported_and_the_pool_recovers(ranks, how, report):
     ranks.run(2, summed)  # so that importing this module is not what takes the second
     with pytest.raises(RanksFailed, match=report):
-        ranks.run(2, rank_one_breaks, how, timeout=1 if how == "hang" else 60)
+        ranks.run(2, rank_one_breaks, how, timeout=3 if how == "hang" else 60)
     assert ranks.run(2, summed)[1].tolist() == [3, 3]
 
 

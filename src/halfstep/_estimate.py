@@ -19,9 +19,10 @@ def estimate(
     *,
     ranks: int = 1,
     accumulating: bool = False,
+    optimizer: str = "adamw",
     **options: Any,
 ) -> Estimate:
-    """Bytes on a rank by kind, for AdamW on a GPU, without allocating or communicating.
+    """Bytes on a rank by kind, on a GPU, without allocating or communicating.
 
     >>> import torch
     >>> layer = torch.nn.Linear(1024, 1024, bias=False, device="meta", dtype=torch.bfloat16)
@@ -34,6 +35,7 @@ def estimate(
             The result is then the peak of a step, with activations. The model's outputs count as kept.
         ranks: how many data-parallel ranks there are.
         accumulating: whether a step has several micro-batches.
+        optimizer: "adamw", or "muon" for what `muon_with_adamw` gives.
         options: keywords of `Optimizer`. `precision` is "bf16" unless it is given.
 
     The result prints as a table. `.total` is the bytes on the device, and `.host` those in pinned host memory.
@@ -45,7 +47,8 @@ def estimate(
                 f"estimate cannot follow {name} without the other ranks. Leave it out, and pass one rank's part of "
                 "the model with the number of data-parallel ranks."
             )
-    lasting = with_advice(plan := plan_for(model, ranks, options), accumulating)
+    plan = plan_for(model, ranks, options, one_of("optimizer", optimizer, ("adamw", "muon")) == "muon")
+    lasting = with_advice(plan, accumulating)
     return lasting if step is None else at_the_peak(plan, lasting, trace(plan, step), accumulating)
 
 

@@ -23,7 +23,7 @@ import torch.distributed as dist
 from _pytest.assertion.rewrite import rewrite_asserts
 
 import harness
-from harness import pretend_cuda, pretend_graphs, streams, strict
+from harness import compiling, pretend_cuda, pretend_graphs, streams, strict
 
 TESTS = Path(__file__).resolve().parents[1]
 MAX_WORLD = 8
@@ -58,6 +58,7 @@ def serve(pipe, device_type, rank, port, stack_file):
         harness.device = torch.device("cuda", card)
         torch.cuda.set_device(harness.device)
     strict.register(device_type)
+    compiling.take_turns()
     gc.freeze()
     pipe.send("ready")
     with contextlib.suppress(EOFError, ConnectionError):

@@ -14,6 +14,7 @@ import torch.distributed as dist
 from internals import nccl_branches, torch_kernels, using_kernels
 from muon_reference import ExactMuon
 from reference import ROUNDOFF, Probe, assert_close, assert_equal, exact_gradient, stock_step
+from small import summary_rows
 from torch import nn
 from torch.distributed.tensor import Shard, distribute_tensor
 from torch.utils.flop_counter import FlopCounterMode
@@ -293,3 +294,17 @@ def shaping_goes_astray():
 
 def test_a_split_that_differs_between_ranks_or_reaches_adamw_is_refused(ranks):
     ranks.run(2, shaping_goes_astray, strict=True)
+
+
+def test_the_estimate_and_the_summary_count_one_momentum_and_a_bounded_batch():
+    model = nn.Sequential(*(nn.Linear(64, 64, bias=False) for _ in range(5))).bfloat16()
+    options = {"precision": "bf16", "bucket_mb": 2 * 64 * 64 * 4 / 2**20}
+    planned = halfstep.estimate(model, optimizer="muon", **options)
+    assert planned.on_device["optimizer state"] == (4 * 4 + 8) * 64 * 64
+    assert planned.total == (4 * 10 + 14 + 2 * 18) * 64 * 64
+    assert (
+        halfstep.estimate(model, lambda net: net(torch.ones(1, 64)).sum(), optimizer="muon", **options).total
+        == planned.total
+    )
+    held, _ = summary_rows(halfstep.Optimizer(model, halfstep.muon_with_adamw(model, 0.1), **options))
+    assert (held["optimizer state"], held["Muon's batch, in step()"]) == (24 * 64 * 64, 2 * 27 * 64 * 64)

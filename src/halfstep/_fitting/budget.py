@@ -24,10 +24,10 @@ HOST_SHARE = 0.9  # the rest is for the system and the processes
 RANKS_ON_A_HOST = 8
 
 
-def plan_for(model: Any, ranks: int, options: dict[str, Any]) -> Plan:
+def plan_for(model: Any, ranks: int, options: dict[str, Any], with_muon: bool = False) -> Plan:
     call = inspect.signature(Optimizer).bind(model, None, **{"precision": "bf16"} | options)
     call.apply_defaults()
-    return imagine_plan(call.arguments, ranks, torch.device("cuda", 0))
+    return imagine_plan(call.arguments, ranks, torch.device("cuda", 0), with_muon)
 
 
 class Need(NamedTuple):

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from .._plan.flat_buffer import Bucket, Param
-from .._plan.footprint import Estimate, gathered_bytes, gradient_spec
+from .._plan.footprint import MUON_BATCH, Estimate, gathered_bytes, gradient_spec
 from .._plan.plan import Plan
 from .._utils.tensors import bytes_in
 from .trace import Trace
@@ -21,7 +21,10 @@ def at_the_peak(plan: Plan, lasting: Estimate, trace: Trace, accumulating: bool)
     if plan.gathers:
         kinds["gathered units"] = gathered_bytes(plan, with_gradients=False)
     kinds["buffers"] = bytes_in([named.tensor for named in plan.tensors.values() if not named.is_parameter])
-    kinds.update(max(_moments(plan, trace, accumulating), key=lambda moment: sum(moment.values())))
+    moments = list(_moments(plan, trace, accumulating))
+    if batch := kinds.pop(MUON_BATCH, 0):  # by then the activations are gone
+        moments.append({"gradients": sum(_kept(param, accumulating) for param in plan.params), MUON_BATCH: batch})
+    kinds.update(max(moments, key=lambda moment: sum(moment.values())))
     return replace(lasting, on_device=kinds)
 
 

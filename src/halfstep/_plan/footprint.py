@@ -1,21 +1,24 @@
 """How many bytes a plan takes on a rank, by kind and by place."""
 
 import copy
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .._muon.matrices import is_stack
 from .._utils.pinned import free_host_bytes
 from .._utils.private import local_part
 from .choices import Options, choices, spelled
 from .flat_buffer import BufferSpec, FlatBuffer
 from .model import Precision
 from .moments import can_pack
-from .optimizers import fused_state_keys
+from .optimizers import fused_state_keys, muon_budget
 from .plan import Plan
 
 KINDS = ("weights", "frozen weights", "masters", "optimizer state", "gradients", "accumulator")
+MUON_BATCH = "Muon's batch, in step()"
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,8 @@ def footprint(plan: Plan, accumulating: bool) -> Estimate:
         on_device["frozen weights"] += named.local.numel() * plan.precision.dtype_of(named.tensor).itemsize
     if plan.gathers:
         on_device["gathered units"] = gathered_bytes(plan)
+    if batch := _muon_batch(plan):
+        on_device[MUON_BATCH] = batch
     trained = sum(local_part(param.shard.gathered).numel() if param.shard else param.size for param in plan.params)
     return Estimate(trained, on_device, on_host)
 
@@ -92,6 +97,15 @@ def gathered_bytes(plan: Plan, with_gradients: bool = True) -> int:
     roots = {root for _, root in plan.model.roots}
     blocks = [2 * weights[unit] + gradients[unit] for unit in weights if unit not in roots]
     return sum(weights[root] + gradients[root] for root in roots) + max(blocks, default=0)
+
+
+def _muon_batch(plan: Plan) -> int:
+    """At most: the directions, what travels, and the iteration's temporaries, which are fp32 on a CPU."""
+    params = [param for param in plan.params if plan.optimizers.is_muon(param.flat.family.optimizer)]
+    largest = max((math.prod(p.role.shape[is_stack(p.role.shape, p.options) :]) for p in params), default=0)
+    total = sum(math.prod(param.role.shape) for param in params)
+    elements = max(largest, min(total, muon_budget(plan.settings, plan.device)))
+    return elements * (18 if plan.device.type == "cuda" else 27)
 
 
 def _buffers(plan: Plan, flat: FlatBuffer, accumulating: bool) -> Iterator[tuple[str, BufferSpec, int]]:

@@ -224,7 +224,8 @@ def warn_about_unknown(optimizers: Optimizers) -> None:
             warnings.warn(
                 f"halfstep does not know {type(optimizer).__name__}, so every rank runs its whole update "
                 "(zero_stage=0). To shard it, pass update_scope='element' if it treats each element alone, "
-                "or 'parameter' if it needs whole tensors; 'model' keeps this and silences the warning.",
+                "or 'parameter' if it needs whole tensors; 'model' keeps this and silences the warning. "
+                "If it communicates by itself, pass its single-device form.",
                 stacklevel=5,
             )
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from .._distributed.collectives import ProcessGroups, together
 from .._fsdp.units import find_shards, implied_arguments, sharded_units
 from .._kernels.interface import INDEX_DIMS
+from .._muon.grouping import muon_with_adamw
 from .._muon.matrices import check_split
 from .._utils.private import local_part
 from .._utils.tensors import checksum
@@ -79,15 +80,15 @@ def extend_plan(earlier: Plan, process_groups: ProcessGroups) -> Plan:
     )
 
 
-def imagine_plan(arguments: dict[str, Any], ranks: int, device: torch.device) -> Plan:
-    """The first rank's plan for AdamW, if every rank had this model on such a device."""
+def imagine_plan(arguments: dict[str, Any], ranks: int, device: torch.device, with_muon: bool) -> Plan:
+    """The first rank's plan for AdamW, alone or with Muon, if every rank had this model on such a device."""
     if sharded_units(Model(arguments["model"], pipelined=False)):
         raise ValueError("estimate takes the model before it is sharded. Build another, on the meta device.")
     settings, model = Settings(arguments, ranks), Model(arguments["model"], pipelined=False)
     trained = {id(p): p for module in model.listed for p in module.parameters() if p.requires_grad}
-    optimizers = Optimizers(
-        torch.optim.AdamW([{"params": list(trained.values())}]), arguments["update_scope"], settings.zero_stage
-    )
+    whole = model.listed[0] if len(model.listed) == 1 else torch.nn.ModuleList(model.listed)
+    stock = muon_with_adamw(whole, 0.0) if with_muon else torch.optim.AdamW([{"params": list(trained.values())}])
+    optimizers = Optimizers(stock, arguments["update_scope"], settings.zero_stage)
     tensors = model.tensors(trained)
     precision = Precision(model, tensors, settings)
     find_shards(model, tensors, precision, settings, 0)

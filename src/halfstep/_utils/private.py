@@ -13,6 +13,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch._subclasses import fake_tensor
+from torch.utils import _python_dispatch
 from torch.utils import _pytree as pytree
 
 FSDP_RECORDS: "weakref.WeakValueDictionary[int, Any]" = weakref.WeakValueDictionary()  # by the id of their shards
@@ -39,6 +41,17 @@ FOREACH_IN_CLIPS: dict[Any, Any] = {
 }
 leaves, map_leaves = pytree.tree_leaves, pytree.tree_map_only  # of nested containers
 flatten, unflatten = pytree.tree_flatten, pytree.tree_unflatten
+FakeTensor, FakeTensorMode = fake_tensor.FakeTensor, fake_tensor.FakeTensorMode
+TorchDispatchMode = _python_dispatch.TorchDispatchMode
+NEEDS_VALUES = fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException
+
+
+def written_by(operator: Any, args: Any, kwargs: Mapping[str, Any]) -> list[Tensor]:
+    """The arguments that an operator changes in place."""
+    declared = operator._schema.arguments
+    given = dict(zip([one.name for one in declared], args)) | dict(kwargs)
+    written = [given.get(one.name) for one in declared if one.alias_info and one.alias_info.is_write]
+    return [leaf for leaf in leaves(written) if isinstance(leaf, Tensor)]
 
 
 def phase(name: str) -> AbstractContextManager[Any]:
