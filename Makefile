@@ -1,6 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet -c constraints.txt
+TOOL_INSTALL = $(@D)/bin/python -m pip install --quiet -c constraints.txt
 # Each of the JOBS has its own pool of up to 8 ranks. With several, threads would only wait for each other.
 JOBS ?= 2
 PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n $(JOBS) --dist worksteal
@@ -9,7 +10,7 @@ FAST := tests/plan tests/store tests/gradients tests/update tests/torch_api test
 	tests/checkpoint/test_checkpoint_format.py tests/checkpoint/test_checkpoint_resume.py \
 	--deselect tests/gradients/test_rounds.py::test_random_schedules_give_the_right_gradient
 
-.PHONY: train test test-fast test-benchmarks test-downstream test-pretrained bench
+.PHONY: train test test-fast test-benchmarks test-downstream test-tools test-pretrained bench
 
 train: .venv/.plot-installed
 	$(BIN)/halfstep train --nproc 2 --out runs/demo --overwrite
@@ -30,6 +31,14 @@ test-benchmarks: .venv/.dev-installed
 # TRL and sentence-transformers, with tiny models that the tests build.
 test-downstream: .venv/.downstream-installed
 	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/integrations/check_*.py
+
+# axolotl and ms-swift, through their own commands. axolotl pins the oldest transformers and Accelerate that we accept,
+# so the tests of those two run beside it as well.
+test-tools: .venv-axolotl/.installed .venv-ms-swift/.installed
+	OMP_NUM_THREADS=1 .venv-axolotl/bin/python -m pytest tests/integrations/tools/check_axolotl.py
+	OMP_NUM_THREADS=1 .venv-ms-swift/bin/python -m pytest tests/integrations/tools/check_ms_swift.py
+	OMP_NUM_THREADS=1 .venv-axolotl/bin/python -m pytest tests/integrations/test_*transformers*.py \
+		tests/integrations/test_*accelerate*.py
 
 # Downloads four models from Hugging Face, about 1 GB.
 test-pretrained: .venv/.dev-installed
@@ -62,4 +71,13 @@ bench: .venv/.plot-installed .venv/.deepspeed-installed
 
 .venv/.downstream-installed: .venv/.dev-installed
 	$(INSTALL) -e '.[dev-downstream]'
+	touch $@
+
+# Each tool pins its own libraries, so it has its own environment. A test compares that with the list from before halfstep.
+.venv-%/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv --clear $(@D)
+	$(TOOL_INSTALL) torch
+	$(TOOL_INSTALL) $* pytest pytest-timeout
+	$(@D)/bin/python -m pip freeze > $(@D)/before-halfstep.txt
+	$(TOOL_INSTALL) -e '.[transformers]'
 	touch $@

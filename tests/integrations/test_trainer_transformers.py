@@ -4,6 +4,7 @@ import ast
 import copy
 import importlib
 import os
+import shutil
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -12,6 +13,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.distributed as dist
+from probes import says
 from safetensors.torch import load_file
 from scripted import has_low_bits, reset_accelerate
 from small import NARROW
@@ -121,6 +123,64 @@ def test_fp32_equals_the_stock_trainer_also_resumed_and_trained_twice(ranks, tmp
     ranks.run(world, equals_stock, tmp_path, timeout=240)
 
 
+def forgets_the_line(folder):
+    stock, ours = start()
+    short = dict(max_steps=3, eval_strategy="no")
+    with mock.patch("logging.Logger.handle") as handle:
+        trained(ours, folder, keywords={"halfstep_options": {"zero_stage": 2}}, **short)
+    (line,) = [call.args[0].getMessage() for call in handle.call_args_list if call.args[0].name == "halfstep"]
+    assert line.startswith("halfstep is on: fp32") and "zero_stage 2" in line
+    with says("halfstep wrote this checkpoint", "Put back the line"):
+        trained(stock, folder, resume=folder / "checkpoint-2", **short)
+
+    (folder / "checkpoint-2" / "optimizer.pt").unlink()  # as earlier releases wrote it
+    assert trained(ours, folder, resume=folder / "checkpoint-2", **short).lr_scheduler.last_epoch == 3
+
+    expected = outcome(trained(stock, folder, learning_rate=0.1, **short))  # which overwrites all but our folder
+    with says("two runs", "Delete the older one"):
+        trained(ours, folder, resume=folder / "checkpoint-2", **short)
+    shutil.rmtree(folder / "checkpoint-2" / "halfstep")
+    assert_same(outcome(trained(ours, folder, resume=folder / "checkpoint-2", learning_rate=0.1, **short)), expected)
+
+
+def test_the_trainer_says_that_it_is_on_and_the_stock_one_refuses_its_checkpoint(ranks, tmp_path):
+    ranks.run(0, forgets_the_line, tmp_path, timeout=240)
+
+
+def saves_16_bits(folder):
+    def make():
+        (model := llama()).model.layers[0].mlp.requires_grad_(False)
+        model._keep_in_fp32_modules_strict = {"input_layernorm"}
+        return model
+
+    _, ours = start()
+    options = {"save_dtype": "bf16", "zero_stage": 3, "keep_fp32": ["model.norm"]}
+    settings = dict(keywords={"halfstep_options": options}, max_steps=3, eval_strategy="no")
+    trainer = trained(ours, folder, make(), **settings)
+    trainer.save_model(str(folder / "end"))
+    dist.barrier()
+    masters = trainer.model.state_dict()
+    assert all(has_low_bits(value) for value in masters.values())
+    wide = ("model.norm.weight", "model.layers.0.input_layernorm.weight")
+    expected = {key: value if key in wide else value.bfloat16() for key, value in masters.items()}
+    del expected["lm_head.weight"]  # it is tied
+    for name in ("end", "checkpoint-3"):
+        torch.testing.assert_close(load_file(folder / name / "model.safetensors"), expected, rtol=0, atol=0)
+        assert type(trainer.model).from_pretrained(folder / name).lm_head.weight.dtype == torch.bfloat16
+    resumed = trained(ours, folder / "on", make(), resume=folder / "checkpoint-2", **settings)
+    torch.testing.assert_close(outcome(resumed), outcome(trainer), rtol=0, atol=0)
+
+    (huge := llama()).lm_head.weight.data[0, 0] = 1e5
+    trainer = build(ours, folder, huge, {"halfstep_options": {"save_dtype": torch.float16}})
+    if dist.get_rank() == 0:
+        with says("too large", "bf16"):
+            trainer.save_model(str(folder / "huge"))
+
+
+def test_save_dtype_narrows_the_files_and_a_resume_stays_exact(ranks, tmp_path):
+    ranks.run(2, saves_16_bits, tmp_path, timeout=240)
+
+
 def other_arguments(folder):
     stock, ours = start()
     settings = dict(
@@ -148,7 +208,9 @@ def at_stage_3(folder):
     import peft
 
     def adapted():
-        return peft.get_peft_model(llama(), peft.LoraConfig(r=3, task_type="CAUSAL_LM"))
+        """With an adapted embedding, PEFT saves the frozen one too."""
+        targets = ["q_proj", "v_proj", "embed_tokens"]
+        return peft.get_peft_model(llama(), peft.LoraConfig(r=3, task_type="CAUSAL_LM", target_modules=targets))
 
     def partly_frozen():
         (model := llama()).model.norm.requires_grad_(False)

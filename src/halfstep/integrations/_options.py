@@ -1,14 +1,19 @@
 """From other libraries' settings to the keywords of `Optimizer`."""
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
+from torch import nn
 
-from halfstep import LossScale, Optimizer
+from halfstep import LossScale, Optimizer, estimate
 
 _MESH_OPTIONS = ("mesh", "placements", "tied")
+_TRAINING_ARGUMENTS = {
+    "precision": "TrainingArguments(bf16=) or (fp16=)",
+    "max_grad_norm": "TrainingArguments(max_grad_norm=)",
+}
 # What `TrainingArguments(optim=)` builds, by package and class. A subclass may compute anything, so it is not known.
 _SCOPES = {
     ("transformers", "Adafactor"): "parameter",
@@ -18,11 +23,17 @@ _SCOPES = {
 }
 
 
-def read_options(options: Mapping[str, Any], trainers_own: Mapping[str, str]) -> dict[str, Any]:
-    """Check keywords for `Optimizer`. `trainers_own` names the trainer's argument for those that it sets itself."""
+def read_options(
+    options: Mapping[str, Any], trainers_own: Mapping[str, str], further: Collection[str] = ()
+) -> dict[str, Any]:
+    """Check keywords for `Optimizer`, and return them without the `further` ones that only this trainer has.
+
+    `trainers_own` names the trainer's argument for those that it sets itself.
+    """
     if not isinstance(options, Mapping):
         raise TypeError(f"halfstep's options must be a dict such as {{'zero_stage': 2}}, not {options!r}.")
     keywords = [name for name, p in inspect.signature(Optimizer).parameters.items() if p.kind is p.KEYWORD_ONLY]
+    keywords += further
     for name in options:
         if name in trainers_own:
             raise ValueError(f"The trainer sets halfstep's {name}. Use {trainers_own[name]} instead.")
@@ -31,7 +42,26 @@ def read_options(options: Mapping[str, Any], trainers_own: Mapping[str, str]) ->
         if name not in keywords:
             known = ", ".join(known for known in keywords if known not in (*trainers_own, *_MESH_OPTIONS))
             raise TypeError(f"{name!r} is not one of halfstep's options, which are {known}. Leave it out.")
-    return dict(options)
+    return {name: value for name, value in options.items() if name not in further}
+
+
+class TrainerOptions:
+    """The `halfstep_options` of Hugging Face's trainer: the `wrappers`, and the trainer's own."""
+
+    def __init__(self, given: Mapping[str, Any]) -> None:
+        self.wrappers, self.given = read_options(given, _TRAINING_ARGUMENTS, ("save_dtype",)), dict(given)
+        asked = given.get("save_dtype")
+        self.save_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(str(asked), asked)
+        if self.save_dtype not in (None, torch.bfloat16, torch.float16):
+            raise ValueError(f"save_dtype must be 'bf16', 'fp16' or None, not {asked!r}.")
+
+
+def check_values(options: Mapping[str, Any], precision: str) -> None:
+    """Refuse now what the wrapper would refuse for any model, by planning for a tiny one."""
+    patterns = [name for name in ("keep_fp32", "shard_units") if isinstance(options.get(name), str | list)]
+    fitted = {name: "0" for name in patterns if all(isinstance(pattern, str) for pattern in options[name])}
+    model = nn.Sequential(*(nn.Linear(8, 8, device="meta") for _ in range(2)))
+    estimate(model, ranks=2, precision=precision, **{**options, **fitted})
 
 
 def known_scope(stock: torch.optim.Optimizer) -> str | None:

@@ -50,13 +50,17 @@ class Wrapping:
         self.optimizer.wait_for_params()
         if not self.has_masters:
             return {}
-        # Frozen weights are sharded too, but a trainer saves none of a PEFT model's.
-        trainable_only = not self.is_sharded or (for_a_trainer and hasattr(type(self.model), "peft_config"))
-        whole = self.optimizer.export(trainable_only=trainable_only, clean_names=False, rank0_only=not everywhere)
+        # Frozen weights are sharded too, but of a PEFT model's a trainer saves at most the embeddings.
+        adapters_only = self.is_sharded and for_a_trainer and is_peft(self.model)
+        whole = self.optimizer.export(
+            trainable_only=adapters_only or not self.is_sharded, clean_names=False, rank0_only=not everywhere
+        )
+        frozen = _frozen_embeddings(self.model) if adapters_only else []
+        embeddings = {id(p): self.optimizer.full_param(p).to(p.dtype).cpu() for p in frozen}
         if not whole:
             return self.blanks()
         prefixes = [f"{number}." if isinstance(self.model, list) else "" for number in range(len(self.modules))]
-        return {
+        return embeddings | {
             id(p): whole[prefix + key]
             for prefix, module in zip(prefixes, self.modules)
             for key, p in module.state_dict(keep_vars=True).items()
@@ -149,6 +153,17 @@ def moves_by_itself(model: nn.Module, options: Mapping[str, Any]) -> bool:
     """Whether a trainer must leave it to the wrapper to put this model on the device, where it may not fit whole."""
     has_gpus = dist.is_initialized() and dist.get_world_size() > 1 and "cpu:" not in dist.get_backend_config()
     return (options.get("zero_stage") == 3 and has_gpus) or any(p.is_meta for p in model.parameters())
+
+
+def is_peft(model: Any) -> bool:
+    return hasattr(type(model), "peft_config")
+
+
+def _frozen_embeddings(model: Any) -> list[Tensor]:
+    """PEFT saves them beside the adapters if they were resized, or are adapted."""
+    getters = (getattr(model, f"get_{end}_embeddings", None) for end in ("input", "output"))
+    layers = nn.ModuleList(layer for get in getters if get and (layer := get()) is not None)
+    return [p for p in layers.parameters() if not p.requires_grad]
 
 
 def holds_gradients(stocks: list[torch.optim.Optimizer]) -> bool:

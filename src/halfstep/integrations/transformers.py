@@ -1,8 +1,9 @@
 """`transformers.Trainer`, with halfstep in place of DDP, autocast and the gradient scaler."""
 
 import json
+import logging
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,16 +11,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from ._configs import recording_fp32
-from ._options import read_options
+from halfstep import Optimizer
+
+from ._model_files import narrowing, recording
+from ._options import TrainerOptions
+from ._replacing import replaced
 from ._shares import ids_in, parameters_of, refuse_outsiders
+from ._state_files import FOLDER, has_stock_state, stop_the_stock_trainer
 from ._unfreezing import Unfreezing
-from ._wrapping import Wrapping, moves_by_itself, share_statistics
+from ._wrapping import Wrapping, is_peft, moves_by_itself, share_statistics
 
 try:
     import accelerate
     import transformers
-    from transformers.trainer import OPTIMIZER_NAME, SCHEDULER_NAME
+    from transformers.trainer import SCHEDULER_NAME
 
     from .accelerate import Accelerator
 except ModuleNotFoundError as error:
@@ -30,38 +35,37 @@ except ModuleNotFoundError as error:
 
 __all__ = ["Trainer"]
 
-_FOLDER = "halfstep"
+_LOG = logging.getLogger("halfstep")
 _UNFROZEN_FILE = "halfstep_unfrozen.json"
 _FORWARD_OPTIONS = (
     *("precision", "storage", "keep_fp32", "output_dtype", "autocast", "fuse_wgrad"),
     *("zero_stage", "shard_units"),
 )
-_OWN_OPTIONS = {
-    "precision": "TrainingArguments(bf16=) or (fp16=)",
-    "max_grad_norm": "TrainingArguments(max_grad_norm=)",
-}
 
 
 class Trainer(transformers.Trainer):
     """Takes what `transformers.Trainer` takes. `halfstep_options` are further keywords for `halfstep.Optimizer`.
 
+    Among them, `save_dtype` is the trainer's own: "bf16" or "fp16" writes the model's files in that type.
+
     The model is wrapped only while `train` runs. `self.optimizer` is then the wrapper.
     """
 
     model: Any
+    halfstep_options: Mapping[str, Any] = {}  # for a subclass that somebody else's code constructs
 
     def __init__(self, *args: Any, halfstep_options: Mapping[str, Any] | None = None, **kwargs: Any) -> None:
-        self._halfstep_options = read_options({} if halfstep_options is None else halfstep_options, _OWN_OPTIONS)
+        self._options = TrainerOptions(self.halfstep_options if halfstep_options is None else halfstep_options)
         self._wrapping: Wrapping | None = None
         self._unfreezing: Unfreezing | None = None
         super().__init__(*args, **kwargs)
 
     def create_accelerator_and_postprocess(self) -> None:
-        _refuse_arguments(self.args, self._halfstep_options)
+        _refuse_arguments(self.args, self._options.wrappers)
         super().create_accelerator_and_postprocess()
         # Trainer names the class itself. Subclasses reach the step through it, so that is where halfstep goes.
         self.accelerator.__class__ = _Accelerator
-        self.accelerator._take_over(self._halfstep_options, open_ended=False)
+        self.accelerator._take_over(self._options.wrappers, open_ended=False)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._release()
@@ -81,12 +85,12 @@ class Trainer(transformers.Trainer):
             super().save_model(output_dir, _internal_call)
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
-        if not moves_by_itself(model, self._halfstep_options):
+        if not moves_by_itself(model, self._options.wrappers):
             super()._move_model_to_device(model, device)
 
     def _prepare_for_training(self, max_steps: int, train_dataloader: Any, resume_from_checkpoint: str | None) -> Any:
         self._release()  # auto_find_batch_size comes here again
-        _refuse_arguments(self.args, self._halfstep_options)
+        _refuse_arguments(self.args, self._options.wrappers)
         self.model_wrapped = self.model
         self.accelerator.preparing = self.model, partial(self._wrap_to_train, resume_from_checkpoint)
         try:
@@ -105,9 +109,13 @@ class Trainer(transformers.Trainer):
             self._unfreezing = Unfreezing(self.model, [stock])
         if checkpoint and (record := Path(checkpoint, _UNFROZEN_FILE)).exists():
             self._unfreezing.replay(json.loads(record.read_text()))
-        return self._wrap(stock)
+        wrapper = self._wrap(stock)
+        if self.args.process_index == 0:  # as a warning, since logging hides anything less
+            settings = wrapper.summary().partition("\n")[0].removeprefix("halfstep: ")
+            _LOG.warning("halfstep is on: %s. Options: %s", settings, self._options.given or "none")
+        return wrapper
 
-    def _wrap(self, stock: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    def _wrap(self, stock: torch.optim.Optimizer) -> Optimizer:
         loop, reference = self.accelerator._loop, getattr(self, "ref_model", None)
         loop.add_model(self.model)
         loop.add_optimizer(stock)
@@ -164,18 +172,14 @@ class Trainer(transformers.Trainer):
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> None:
         self.accelerator.wait_for_everyone()  # a slow callback on one rank must not count as absence
-        save_model, own = self.save_model, vars(self).get("save_model")
+        save_model = self.save_model
 
         def save_masters(output_dir: str, *args: Any, **kwargs: Any) -> None:
             with self._saving(None, output_dir):
                 save_model(output_dir, *args, **kwargs)
 
-        vars(self)["save_model"] = save_masters  # a subclass's own may never call this class's
-        try:
+        with replaced(self, "save_model", save_masters):  # a subclass's own may never call this class's
             super()._save_checkpoint(*args, **kwargs)
-        finally:
-            del vars(self)["save_model"]
-            vars(self).update({"save_model": own} if own else {})
 
     def _save(self, output_dir: str | None = None, state_dict: dict | None = None) -> None:
         if not self._wrapping or state_dict is not None:
@@ -186,23 +190,35 @@ class Trainer(transformers.Trainer):
 
     @contextmanager
     def _saving(self, member: str | None, folder: str | None) -> Iterator[None]:
-        """Within, whatever reads a `state_dict` gets the masters."""
-        # Trainer writes on one rank. A subclass may write on all, as that of sentence-transformers does.
+        """Within, whatever reads a `state_dict` gets the masters, in `save_dtype` if there is one."""
+        everywhere, writes = self._saves_on_every_rank(), self.args.should_save
+        with self.accelerator._loop.showing_masters(member, everywhere), ExitStack() as stack:
+            if everywhere or writes:
+                stack.enter_context(self._in_saved_type(folder or self.args.output_dir or "", writes))
+            yield
+
+    def _saves_on_every_rank(self) -> bool:
+        """Trainer writes on one rank. A subclass may write on all, as that of sentence-transformers does."""
         others = [kind for kind in type(self).__mro__ if kind not in (Trainer, transformers.Trainer)]
-        everywhere = any(name in vars(kind) for kind in others for name in ("_save", "save_model"))
-        with self.accelerator._loop.showing_masters(member, everywhere):
-            if self._wrapping and self._wrapping.has_masters and (everywhere or self.args.should_save):
-                with recording_fp32(self.model, Path(folder or self.args.output_dir or ""), self.args.should_save):
-                    yield
-            else:
-                yield
+        return any(name in vars(kind) for kind in others for name in ("_save", "save_model"))
+
+    @contextmanager
+    def _in_saved_type(self, folder: str, writes: bool) -> Iterator[None]:
+        with ExitStack() as stack:
+            if dtype := self._options.save_dtype:
+                stack.enter_context(narrowing(self.model, dtype, self._options.wrappers.get("keep_fp32", ())))
+            if dtype or (self._wrapping and self._wrapping.has_masters):
+                stack.enter_context(recording(dtype or torch.float32, self.model, Path(folder), writes))
+            yield
 
     def _save_optimizer_and_scheduler(self, output_dir: str) -> None:
         if not self._wrapping:
             return super()._save_optimizer_and_scheduler(output_dir)
         if self.control.should_training_stop or self.control.should_epoch_stop:
             self._wrapping.optimizer.zero_grad()  # a callback may have cut the accumulation short
-        self._wrapping.optimizer.save(Path(output_dir, _FOLDER), trainable_only=True)
+        if self.args.should_save:
+            stop_the_stock_trainer(Path(output_dir))
+        self._wrapping.optimizer.save(Path(output_dir, FOLDER), trainable_only=not self._rounds_frozen_weights())
         if self.args.should_save and self._unfreezing:
             Path(output_dir, _UNFROZEN_FILE).unlink(missing_ok=True)
             if record := self._unfreezing.record():
@@ -210,11 +226,16 @@ class Trainer(transformers.Trainer):
         if self.args.should_save and self.lr_scheduler is not None:
             torch.save(self.lr_scheduler.state_dict(), Path(output_dir, SCHEDULER_NAME))
 
+    def _rounds_frozen_weights(self) -> bool:
+        """Then a resume must not take them from the model's file. That of a PEFT model has none."""
+        others = (p for p in self.model.parameters() if not p.requires_grad and p.dtype != self._options.save_dtype)
+        return bool(self._options.save_dtype) and not is_peft(self.model) and next(others, None) is not None
+
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
-        if checkpoint is None:
+        if checkpoint is None or getattr(self.args, "resume_only_model", False):  # which is ms-swift's
             return
-        state, schedule = Path(checkpoint, _FOLDER), Path(checkpoint, SCHEDULER_NAME)
-        if not state.exists() and (Path(checkpoint, OPTIMIZER_NAME).exists() or not schedule.exists()):
+        state, schedule = Path(checkpoint, FOLDER), Path(checkpoint, SCHEDULER_NAME)
+        if has_stock_state(Path(checkpoint)) or not (state.exists() or schedule.exists()):
             return super()._load_optimizer_and_scheduler(checkpoint)  # the stock trainer's, or save_only_model
         assert self._wrapping and self.lr_scheduler is not None
         self._wrapping.optimizer.load(state)
@@ -264,6 +285,7 @@ def _refuse_arguments(args: Any, options: Mapping[str, Any]) -> None:
         (args.mixed_precision == "fp8", f"mixed_precision={args.mixed_precision!r}", "use bf16 or fp16."),
         ("lomo" in optim or "layerwise" in optim, f"optim={optim!r}", "it steps during backward. Choose another."),
         (args.enable_jit_checkpoint, "enable_jit_checkpoint", "each rank would save at its own time. Use save_steps."),
+        (getattr(args, "use_flash_ckpt", False), "use_flash_ckpt", "halfstep writes its own state. Leave it out."),
         (several and args.save_on_each_node, "save_on_each_node", "ranks save together. Use a shared output_dir."),
         (args.ddp_bucket_cap_mb and "bucket_mb" in options, "ddp_bucket_cap_mb", "bucket_mb is set too. Keep one."),
     ):
