@@ -181,6 +181,47 @@ def test_save_dtype_narrows_the_files_and_a_resume_stays_exact(ranks, tmp_path):
     ranks.run(2, saves_16_bits, tmp_path, timeout=240)
 
 
+def with_muon(folder):
+    """The reference is the stock trainer under DDP, with the two optimizers unwrapped."""
+    stock, ours = start()
+    muon, adamw = halfstep.muon_with_adamw(model := llama(), 1e-2, weight_decay=0.2, momentum=0.8)
+    for group in adamw.param_groups:
+        group.update(betas=(0.7, 0.9), eps=1e-4)
+
+    def step_both(scheduled, *_):
+        for optimizer in (muon, adamw):
+            for group in optimizer.param_groups:
+                group["lr"] = scheduled.param_groups[0]["lr"]
+            optimizer.step()
+        model.zero_grad()  # which leaves nothing for SGD
+
+    (both := torch.optim.SGD(model.parameters(), 1e-2)).register_step_pre_hook(step_both)
+    settings = dict(max_steps=4, eval_strategy="no", weight_decay=0.2, adam_beta1=0.7, adam_beta2=0.9)
+    expected = outcome(trained(stock, folder / "stock", model, {"optimizers": (both, None)}, **settings))
+
+    def run(name, stage, **more):
+        options = {"muon": {"momentum": 0.8}, "zero_stage": stage}
+        return trained(ours, folder / name, keywords={"halfstep_options": options}, **settings | more)
+
+    got = outcome(trainer := run("ours", 3))
+    torch.testing.assert_close(got, expected, rtol=1e-4, atol=1e-5)
+    torch.testing.assert_close(
+        outcome(run("on", 1, resume=folder / "ours" / "checkpoint-2")), got, rtol=1e-4, atol=1e-5
+    )
+    assert {len(state) for state in trainer.optimizer.state.values()} == {1, 3}  # Muon's and AdamW's
+
+    with says("muon", "adamw_torch"):
+        run("other", 1, optim="sgd")
+    with says("muon", "Keep one"):
+        trained(ours, folder, model, {"optimizers": (both, None), "halfstep_options": {"muon": True}})
+    with says("muon must be", "ns_steps"):
+        build(ours, folder, keywords={"halfstep_options": {"muon": {"lr": 1}}})
+
+
+def test_one_option_trains_with_muon_at_stage_3_and_resumes_at_another(ranks, tmp_path):
+    ranks.run(2, with_muon, tmp_path, timeout=240)
+
+
 def other_arguments(folder):
     stock, ours = start()
     settings = dict(

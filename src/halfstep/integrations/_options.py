@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from halfstep import LossScale, Optimizer, estimate
+from halfstep import LossScale, Muon, Optimizer, estimate
 
 _MESH_OPTIONS = ("mesh", "placements", "tied")
 _TRAINING_ARGUMENTS = {
@@ -49,11 +49,24 @@ class TrainerOptions:
     """The `halfstep_options` of Hugging Face's trainer: the `wrappers`, and the trainer's own."""
 
     def __init__(self, given: Mapping[str, Any]) -> None:
-        self.wrappers, self.given = read_options(given, _TRAINING_ARGUMENTS, ("save_dtype",)), dict(given)
+        self.wrappers, self.given = read_options(given, _TRAINING_ARGUMENTS, ("muon", "save_dtype")), dict(given)
         asked = given.get("save_dtype")
         self.save_dtype = {"bf16": torch.bfloat16, "fp16": torch.float16}.get(str(asked), asked)
         if self.save_dtype not in (None, torch.bfloat16, torch.float16):
             raise ValueError(f"save_dtype must be 'bf16', 'fp16' or None, not {asked!r}.")
+        self.muon = _read_muon(given.get("muon"))
+
+
+def _read_muon(value: Any) -> dict[str, Any] | None:
+    if value is None or isinstance(value, bool):
+        return {} if value else None
+    known = [name for name in inspect.signature(Muon).parameters if name not in ("params", "lr", "weight_decay")]
+    if not (isinstance(value, Mapping) and set(value) <= set(known)):
+        raise ValueError(
+            f"muon must be True, or a dict of {', '.join(known)}, not {value!r}. The trainer sets its rate and decay."
+        )
+    Muon([torch.zeros(2, 2)], **value)  # which checks the values
+    return dict(value)
 
 
 def check_values(options: Mapping[str, Any], precision: str) -> None:

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from halfstep import Optimizer
 
+from ._muon import Bundle
 from ._shares import parameters_of
 
 STATE_KEY = "halfstep_state"  # one level down, so that a stock optimizer cannot take it for its own
@@ -27,6 +28,8 @@ class Wrapping:
     def __init__(self, model: nn.Module | list[nn.Module], stock: Any, options: Mapping[str, Any]) -> None:
         self.model, self.modules = model, model if isinstance(model, list) else [model]
         self.stocks: list[torch.optim.Optimizer] = stock if isinstance(stock, list) else [stock]
+        if isinstance(stock, Bundle):
+            stock, options = stock.members, {**options, "update_scope": options["update_scope"] * len(stock.members)}
         self.optimizer = Optimizer(model, stock, **options)
         self.emas = options.get("ema_decay") is not None
         self.alone = not dist.is_initialized() or dist.get_world_size() == 1

@@ -14,6 +14,7 @@ from torch import nn
 from halfstep import Optimizer
 
 from ._model_files import narrowing, recording
+from ._muon import Bundle, in_place_of
 from ._options import TrainerOptions
 from ._replacing import replaced
 from ._shares import ids_in, parameters_of, refuse_outsiders
@@ -46,7 +47,8 @@ _FORWARD_OPTIONS = (
 class Trainer(transformers.Trainer):
     """Takes what `transformers.Trainer` takes. `halfstep_options` are further keywords for `halfstep.Optimizer`.
 
-    Among them, `save_dtype` is the trainer's own: "bf16" or "fp16" writes the model's files in that type.
+    Two more are the trainer's own. `save_dtype`, "bf16" or "fp16", is the type of the model's files. `muon`, True or
+    a dict of Muon's keywords, trains with `halfstep.muon_with_adamw` in place of AdamW.
 
     The model is wrapped only while `train` runs. `self.optimizer` is then the wrapper.
     """
@@ -66,6 +68,22 @@ class Trainer(transformers.Trainer):
         # Trainer names the class itself. Subclasses reach the step through it, so that is where halfstep goes.
         self.accelerator.__class__ = _Accelerator
         self.accelerator._take_over(self._options.wrappers, open_ended=False)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        if self._options.muon is None:
+            return super().create_optimizer(*args, **kwargs)
+        if self.optimizer is None and self.optimizer_cls_and_kwargs is None:
+            super().create_optimizer(*args, **kwargs)
+            adamw: Any = self.optimizer
+            self.optimizer = in_place_of(adamw, self.model, self.args, self._options.muon)
+        elif not (self._wrapping or isinstance(self.optimizer, Bundle)):
+            raise ValueError("halfstep's muon chooses the optimizer, and the trainer was given another. Keep one.")
+        return self.optimizer
+
+    def create_scheduler(self, num_training_steps: int, *args: Any, **kwargs: Any) -> Any:
+        if self._options.muon is not None and not args and kwargs.get("optimizer") is None:
+            kwargs["optimizer"] = self.optimizer  # ms-swift would take the AdamW that it built
+        return super().create_scheduler(num_training_steps, *args, **kwargs)
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
         self._release()

@@ -36,7 +36,9 @@ def train(folder, name, world, fails=False, variables=None, **settings):
     (folder / f"{name}.yaml").write_text(yaml.safe_dump(BASE | settings))
     ranks = ["torchrun", "--", f"--nproc-per-node={world}", "--master-addr=127.0.0.1", f"--master-port={free_port()}"]
     command = ["axolotl", "train", f"{name}.yaml", "--launcher", *(ranks if world > 1 else ["python"])]
-    return launch(folder, *command, fails=fails, PYTHONPATH=str(Path(__file__).parent), **variables or {})
+    # axolotl resets Accelerate's state, which without this variable would take each CPU rank for a job of its own.
+    variables = {"ACCELERATE_USE_CPU": "true", "PYTHONPATH": str(Path(__file__).parent)} | (variables or {})
+    return launch(folder, *command, fails=fails, **variables)
 
 
 def test_installing_halfstep_changed_no_pin():
@@ -59,8 +61,9 @@ def test_fp32_equals_stock_axolotl_also_resumed(folder, world, tuning):
 
 
 def test_the_manuals_lines_survive_ctrl_c_and_a_forgotten_line(folder):
-    settings = dict(halfstep=MANUALS["halfstep"] | {"save_dtype": "bf16"}, save_steps=4)
+    settings = dict(halfstep=MANUALS["halfstep"] | {"save_dtype": "bf16", "muon": True}, save_steps=4)
     train(folder, "unbroken", 2, **settings)
+    assert "Muon" in launch(folder, "halfstep", "inspect", "unbroken/checkpoint-4/halfstep")
     variables = {"CTRL_C": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "200"}
     train(folder, "cut", 2, fails=True, variables=variables, **settings)  # torchrun reports the signal
     assert [path.name for path in folder.glob("cut/checkpoint-*")] == ["checkpoint-3"]
@@ -108,6 +111,7 @@ def plugin():
         ("halfstep: {stage: 3}", "'stage' is not"),
         ("halfstep: {moments: small}", "moments must"),
         ("halfstep: {save_dtype: int8}", "save_dtype must"),
+        ("halfstep: {muon: {ns_steps: many}}", "ns_steps"),
         ("halfstep: {keep_fp32: [3]}", "keep_fp32 must"),
         ("halfstep: {shard_units: ['*.mlp']}", "zero_stage=3"),
     ],

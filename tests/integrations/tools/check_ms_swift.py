@@ -59,7 +59,11 @@ def test_fp32_equals_stock_ms_swift_also_resumed(folder, world, tuning):
     torch.testing.assert_close(outcome(folder / resumed / "checkpoint-4"), got, rtol=0, atol=0)
 
 
-def test_a_forgotten_line_stops_the_run(folder):
-    train(folder, "first", 1, {}, tuner_type="full")
+def test_muon_follows_the_schedule_and_a_forgotten_line_stops_the_run(folder):
+    train(folder, "first", 1, {"muon": True}, tuner_type="full", warmup_steps=1)
+    early, late = (saved_weights(folder / name) for name in ("llama", "first/checkpoint-4"))
+    assert not any(value.equal(late[key]) for key, value in early.items())
+    # ms-swift logs the scheduler's rate, and the checkpoint holds the optimizer's, which has decayed to nothing.
+    assert "Muon" in launch(folder, "halfstep", "inspect", "first/checkpoint-4/halfstep")
     output = train(folder, "forgotten", 1, fails=True, tuner_type="full", resume_from_checkpoint="first/checkpoint-2")
     assert "halfstep wrote this checkpoint" in output
