@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
+from operator import attrgetter, is_
 from typing import Any
 
 import torch
@@ -15,7 +16,11 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from .._utils.private import FSDP_RECORDS
+from .._utils.private import FSDP_RECORDS, local_part, without_torch_function
+
+_shard, _gathered = attrgetter("sharded_param"), attrgetter("_unsharded_param")
+_FORMS = "sharded_param", "_unsharded_param", "_sharded_post_forward_param"
+next_node = torch.autograd._get_sequence_nr  # the number of the next one that autograd records on this thread
 
 
 def is_sharded(module: nn.Module) -> bool:
@@ -66,7 +71,26 @@ class Weight:
         if not record.is_dtensor:
             return local
         spec = getattr(record, "_unsharded_dtensor_spec", None) or record._tp_spec
-        return type(self.shard)(local, spec, requires_grad=False)
+        return sys.modules["torch.distributed.tensor"].DTensor(local, spec, requires_grad=False)
+
+    def own_part(self) -> Tensor:
+        """Of the gathered weight, what this rank's shard holds."""
+        whole, info = local_part(self.gathered).detach(), self._record.mesh_info
+        start = min(info.shard_mesh_rank * self._record.padded_sharded_param_size[self.axis], whole.shape[self.axis])
+        return whole.narrow(self.axis, start, local_part(self.shard).shape[self.axis])
+
+    @property
+    def memory(self) -> int:
+        """The address that it is gathered to."""
+        return self._record.all_gather_outputs[0].data_ptr()
+
+    def renew_memory(self) -> None:
+        """Move the gathered weight to new memory, for FSDP2 to free and fill. Its aliases keep the old."""
+        outputs, gathered = self._record.all_gather_outputs, self.gathered
+        with making_normal_tensors():
+            outputs[0] = torch.empty_like(outputs[0])
+            home = outputs[0][: gathered.numel()].view(gathered.shape).copy_(gathered)
+        Tensor.data.__set__(gathered, home)  # type: ignore[attr-defined]
 
 
 class Unit:
@@ -78,7 +102,23 @@ class Unit:
         self.weights = [Weight(record) for record in group.fsdp_params]
         self.param_dtype: torch.dtype | None = group.mp_policy.param_dtype
         self.reduce_dtype: torch.dtype | None = group.mp_policy.reduce_dtype
+        places = [
+            (record, module._parameters, name)
+            for record in group.fsdp_params
+            for info in [record._module_info]
+            for module, name in zip([info.module, *info.shared_modules], [info.param_name, *info.shared_param_names])
+        ]
+        self._records, self._tables, self._keys = zip(*places)
         self.gathers = 0  # begun while it is watched
+
+    @property
+    def shards(self) -> list[Any]:
+        return list(map(_shard, self._group.fsdp_params))
+
+    @property
+    def gathered(self) -> list[Any]:
+        """Once it has been gathered."""
+        return list(map(_gathered, self._group.fsdp_params))
 
     @property
     def mesh(self) -> DeviceMesh:
@@ -103,8 +143,23 @@ class Unit:
         return self._group._training_state.name == "IDLE"
 
     @property
+    def is_in_forward(self) -> bool:
+        return self._group._training_state.name == "FORWARD"
+
+    @property
     def is_in_backward(self) -> bool:
         return self._group._training_state.name == "PRE_BACKWARD"
+
+    def replaced(self) -> list[tuple[Tensor, dict[str, Any], str]]:
+        """The shards in whose place a module holds something else, with that module's parameters and the key there."""
+        shown = list(map(dict.get, self._tables, self._keys))
+        if all(map(is_, shown, map(_gathered if self.is_gathered else _shard, self._records))):
+            return []
+        return [
+            (record.sharded_param, own, key)
+            for record, own, key, now in zip(self._records, self._tables, self._keys, shown)
+            if now is None or not any(now is getattr(record, form, None) for form in _FORMS)
+        ]
 
     def unusual(self) -> str | None:
         """The option, if any, by which FSDP2 was told to keep shards elsewhere or to reduce in a way of its own."""
@@ -124,20 +179,55 @@ class Unit:
 
         `waiting` makes a context around its gathers.
         """
-        for method, callback in zip(("pre_forward", "pre_backward", "post_backward"), callbacks):
+        for method, callback in zip(("pre_forward", "pre_backward"), callbacks):
             patch(self._group, method, partial(_after_calling, callback))
-        patch(self._group, "wait_for_unshard", _outside_inference_mode)
+        patch(self._group, "post_backward", self._leaving, callbacks[2])
         patch(self._group, "unshard", self._counting, waiting)
 
-    def _counting(self, method: Callable[..., None], waiting: Callable[[], Any], /, *args: Any, **kwargs: Any) -> None:
-        pending = self._group._all_gather_result
-        with waiting():
-            method(*args, **kwargs)
-        self.gathers += self._group._all_gather_result is not pending
+    def _leaving(self, _: Any, callback: Callable[[], None], /, *unused: Any) -> None:
+        """The callback takes the gradients. This is what then remains of FSDP2's `post_backward`."""
+        callback()
+        self._group._training_state = type(self._group._training_state).POST_BACKWARD
+        if self._group.reshard_after_backward:
+            self._group.reshard()
 
-    def filter_output(self, patch: Callable[..., None], change: Callable[[Any], Any]) -> None:
-        """After the user's forward hooks, and before FSDP2 puts its own hook on the output."""
-        patch(self._group, "post_forward", lambda method, *args: change(method(*args)))
+    def watch_memory(self, patch: Callable[..., None], filled: Callable[[], None], freeing: Callable[[], None]) -> None:
+        """Call back once the gathered weights have their values, and before they lose them."""
+        patch(self._group, "wait_for_unshard", _outside_inference_mode)
+        patch(self._group, "_to_unsharded", self._filling, filled)
+        for method in ("_to_sharded", "_to_sharded_post_forward"):
+            patch(self._group, method, self._freeing, freeing)
+
+    def _filling(self, method: Callable[[], None], filled: Callable[[], None], /) -> None:
+        method() if self.is_in_forward else self._sparing_replaced(method)  # a forward has just refused them
+        filled()
+
+    def _freeing(self, method: Callable[[], None], freeing: Callable[[], None], /) -> None:
+        if not self.is_gathered:
+            return method()
+        freeing()
+        self._sparing_replaced(method)
+
+    def _sparing_replaced(self, swap: Callable[[], None]) -> None:
+        """FSDP2 puts its own parameters in the modules, whatever the user has put there."""
+        replaced = [(own, key, own.get(key)) for _, own, key in self.replaced()]
+        swap()
+        for own, key, value in replaced:
+            own[key] = value
+
+    def _counting(self, method: Callable[..., None], waiting: Callable[[], Any], /, *args: Any, **kwargs: Any) -> None:
+        if self._group._all_gather_result is None:  # or it has been prefetched
+            with waiting():
+                method(*args, **kwargs)
+            self.gathers += self._group._all_gather_result is not None
+
+    def filter_output(self, patch: Callable[..., None], change: Callable[[Any, Any], Any]) -> None:
+        """`change(inputs, output)` runs before FSDP2 frees the weights, and puts its own hook on the output."""
+
+        def changing(method: Callable[..., Any], module: Any, inputs: Any, output: Any) -> Any:
+            return method(module, inputs, change(inputs, output))
+
+        patch(self._group, "post_forward", changing)
 
     def gather(self) -> None:
         """Outside its own forward. Give `expect_backward` what is computed from it."""
@@ -147,9 +237,21 @@ class Unit:
     def expect_backward(self, output: Any) -> None:
         self._state._register_pre_backward_hook(output)
 
+    def begin_backward(self, *_: Any) -> None:
+        """What FSDP2's hook on an output does."""
+        self._state._pre_backward(None)
+
+    def gather_after_this(self) -> None:
+        """Make the streams that gather wait for what has just been written to the shards."""
+        event = self._group.device_handle.Event()
+        event.record()
+        self._group._wait_all_gather_streams_on_event(event)
+
     def reshard(self) -> None:
-        self._group.wait_for_unshard()  # a prefetch that nothing used would bring old weights to the next forward
-        self._group._to_sharded()
+        if self._group._all_gather_result is not None:
+            self._group.wait_for_unshard()  # a prefetch that nothing used would bring old weights to the next forward
+        if not self._group.is_sharded:
+            self._group._to_sharded()
 
     def forget_gathered(self) -> None:
         """FSDP2 allocates the gathered weights once, in the type that the shards had then."""
@@ -167,8 +269,31 @@ def _after_calling(callback: Callable[[], None], method: Callable[..., Any], /, 
 
 def _outside_inference_mode(method: Callable[[], None], /) -> None:
     """The first gather makes the weights that all later ones fill, so it must make ones that can be trained."""
-    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
+    is_plain = not torch.is_inference_mode_enabled()
+    with torch.set_grad_enabled(False) if is_plain else making_normal_tensors(), without_torch_function():
         method()
+
+
+@contextmanager
+def making_normal_tensors() -> Iterator[None]:
+    with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext(), torch.no_grad():
+        yield
+
+
+def nodes_of(tensor: Tensor, since: int) -> list[Any]:
+    """The newer nodes by which backward may reach it. An in-place operation on a view leaves only its base's."""
+    nodes = tensor.grad_fn, None if tensor._base is None else tensor._base.grad_fn
+    return [node for node in nodes if node is not None and node._sequence_nr() >= since]
+
+
+def has_forward_hooks(module: nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
+    """The arguments that an operator edits."""
+    given = dict(zip((argument.name for argument in operator._schema.arguments), args)) | kwargs
+    return [given.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
 
 
 def units_of(module: Any) -> list[Unit]:
