@@ -1,6 +1,7 @@
 """TRL's trainers with and without halfstep's Trainer, on real ranks. `make test-downstream` runs this."""
 
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -62,6 +63,59 @@ def equals_stock(folder, method, stage):
 @pytest.mark.parametrize("method", KEYS)
 def test_fp32_equals_trl_also_resumed(ranks, tmp_path, method, stage):
     ranks.run(2, offline, equals_stock, tmp_path, method, stage, timeout=280)
+
+
+def follows_the_policy(folder):
+    sync = dict(sync_ref_model=True, ref_model_sync_steps=1, ref_model_mixup_alpha=0.5, save_strategy="no")
+    expected = run("DPO", False, folder, "stock", **sync)
+    assert not expected["loss"].equal(run("DPO", False, folder, "still", save_strategy="no")["loss"])
+    assert_same(run("DPO", True, folder, "ours", keywords={"halfstep_options": {"zero_stage": 3}}, **sync), expected)
+
+
+def test_sync_ref_model_equals_trl_at_stage_3(ranks, tmp_path):
+    ranks.run(2, offline, follows_the_policy, tmp_path, timeout=280)
+
+
+def sent_to_vllm(folder, ours, keywords):
+    """The weights that a mock of vLLM's client gets before each step, and the run's outcome."""
+    sent, client = [], mock.MagicMock()
+
+    def receive(metadata, weights):
+        sent.append(received := {})
+        for (name, weight), (_, _, shape) in zip(weights, metadata, strict=True):
+            assert type(weight) is torch.Tensor and list(weight.shape) == shape
+            received[name] = weight.clone()
+
+    def generate(prompts, n, **_):
+        completions = [[2 + 9 * copy, 3 + number, 1] for number in range(len(prompts)) for copy in range(n)]
+        return {"prompt_ids": prompts, "completion_ids": completions, "logprobs": [[[-2.0]] * 3] * len(completions)}
+
+    client.update_named_params, client.generate = receive, generate
+    client.get_server_info.return_value = {"lora_config": None}
+    mocks = {"VLLMClient": lambda **_: client, "is_vllm_available": lambda min_version=None: min_version is None}
+    vllm = dict(use_vllm=True, vllm_mode="server", vllm_importance_sampling_correction=False, save_strategy="no")
+    with mock.patch.multiple("trl.generation.vllm_generation", **mocks):
+        return sent, run("GRPO", ours, folder, NAMES[ours], keywords=keywords, **vllm)
+
+
+def sends_whole_weights(folder, case):
+    import peft
+
+    def keywords():
+        lora = peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"], use_dora=case == "DoRA")
+        return {"peft_config": lora} if case in ("LoRA", "DoRA") else {}
+
+    options = {"zero_stage": 2, "overlap_gather": True} if case == "overlap_gather" else {"zero_stage": 3}
+    expected = sent_to_vllm(folder, False, keywords())
+    assert_same(sent_to_vllm(folder, True, keywords() | {"halfstep_options": options}), expected)
+    if dist.get_rank() == 0:
+        first, _, last = (weights["model.layers.0.self_attn.v_proj.weight"] for weights in expected[0])
+        assert not first.equal(last)
+
+
+@pytest.mark.parametrize("case", ["full", "LoRA", "DoRA", "overlap_gather"])
+def test_vllm_gets_the_whole_weights_that_it_gets_from_trl(ranks, tmp_path, case):
+    ranks.run(2, offline, sends_whole_weights, tmp_path, case, timeout=280)
 
 
 def tracks(folder):

@@ -1,10 +1,12 @@
 """What the Trainer refuses, and training once that is mended. Imports are slow, so only ranks make them."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 import torch.distributed as dist
 from probed import GRADIENTS, as_launched, plainly, room_for
-from probes import one_group, probe, says, warns
+from probes import one_group, probe, says, warns, wrap
 from reference import assert_close, weights
 from safetensors.torch import load_file
 
@@ -77,6 +79,26 @@ def on_ranks(folder):
     assert_close(saved(folder / "model"), plainly())
 
 
-@pytest.mark.parametrize(("world", "case"), [(0, arguments), (2, on_ranks)])
+def older_trl(folder):
+    """Earlier releases of TRL walk `p.data` as it is, or send it from the first rank alone."""
+    from halfstep.integrations.transformers import Trainer
+
+    class Sender(Trainer):
+        def __init__(self, generation):
+            self.vllm_generation = generation
+            super().__init__(model, args, halfstep_options={"zero_stage": 3})
+
+    model, args = probe(), trained(folder).args
+    with says("shards to vLLM", "Upgrade trl"):
+        Sender(SimpleNamespace(sync_weights=None))
+    Sender(generation := SimpleNamespace(_iter_named_params=lambda: ((n, p.data) for n, p in model.named_parameters())))
+    before, opt = weights(model), wrap(model, precision="fp32", zero_stage=3)
+    sent = dict(generation._iter_named_params())
+    assert {type(weight) for weight in sent.values()} == {torch.Tensor}
+    assert_close(sent, before)
+    opt.unwrap()
+
+
+@pytest.mark.parametrize(("world", "case"), [(0, arguments), (2, on_ranks), (2, older_trl)])
 def test_a_refused_trainer_trains_once_mended(ranks, tmp_path, world, case):
     ranks.run(world, as_launched, case, tmp_path, timeout=120)

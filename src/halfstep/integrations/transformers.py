@@ -20,6 +20,7 @@ from ._replacing import replaced
 from ._shares import ids_in, parameters_of, refuse_outsiders
 from ._state_files import FOLDER, has_stock_state, stop_the_stock_trainer
 from ._unfreezing import Unfreezing
+from ._vllm import send_whole_weights
 from ._wrapping import Wrapping, is_peft, moves_by_itself, share_statistics
 
 try:
@@ -61,6 +62,8 @@ class Trainer(transformers.Trainer):
         self._wrapping: Wrapping | None = None
         self._unfreezing: Unfreezing | None = None
         super().__init__(*args, **kwargs)
+        if self._options.wrappers.get("zero_stage") == 3 and (generation := getattr(self, "vllm_generation", None)):
+            send_whole_weights(generation)
 
     def create_accelerator_and_postprocess(self) -> None:
         _refuse_arguments(self.args, self._options.wrappers)
