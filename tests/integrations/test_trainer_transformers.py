@@ -229,7 +229,7 @@ def other_arguments(folder):
         max_grad_norm=0,
         learning_rate=1e-3,
         lr_scheduler_type="cosine",
-        activation_checkpointing=True,
+        gradient_checkpointing=True,
         label_smoothing_factor=0.1,
         load_best_model_at_end=True,
         greater_is_better=True,
@@ -383,7 +383,7 @@ def lora(folder):
 
     def run(kind, name, **kwargs):
         model = peft.get_peft_model(llama().bfloat16(), peft.LoraConfig(r=2, target_modules=["q_proj", "v_proj"]))
-        return outcome(trained(kind, folder / name, model, bf16=True, activation_checkpointing=True, **kwargs))
+        return outcome(trained(kind, folder / name, model, bf16=True, gradient_checkpointing=True, **kwargs))
 
     expected, got = run(stock, "stock"), run(ours, "ours")
     torch.testing.assert_close(got["loss"], expected["loss"], rtol=0.002, atol=0)

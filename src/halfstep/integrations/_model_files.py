@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ._shares import matching
-from ._wrapping import HALVES
+from ._wrapping import HALVES, is_peft
 
 _RECORD = re.compile(r'^  "dtype": "b?float\d+"', re.MULTILINE)  # not parsed: another rank may be writing a file
 
@@ -22,6 +22,7 @@ def narrowing(model: nn.Module, dtype: torch.dtype, keep_fp32: Sequence[str]) ->
     words = {word for module in model.modules() for name in lists for word in vars(module).get(name) or ()}
     kept = matching(keep_fp32, [model])
     kept.update(id(p) for name, p in model.named_parameters() if any(re.search(word, name) for word in words))
+    kept.update(id(p) for p in model.parameters() if is_peft(model) and not p.requires_grad)  # a resume needs its base
     hook, hooks = partial(_narrow, dtype, kept, {}), ExitStack()
     for module in model.modules():
         hooks.callback(module.register_state_dict_post_hook(hook).remove)

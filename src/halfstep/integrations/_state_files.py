@@ -25,15 +25,16 @@ def stop_the_stock_trainer(checkpoint: Path) -> None:
     torch.save(_Notice(), checkpoint / _STOCK_FILE)
 
 
-def has_stock_state(checkpoint: Path) -> bool:
-    if not (path := checkpoint / _STOCK_FILE).exists():
-        return False
+def stock_state(checkpoint: str) -> Path | None:
+    """The stock trainer's file, if it wrote this checkpoint."""
+    if not (path := Path(checkpoint, _STOCK_FILE)).exists():
+        return None
     with path.open("rb") as file:
         if _NOTICE.split(",")[0].encode() in file.read(1024):
-            return False
-    if (checkpoint / FOLDER).exists():
+            return None
+    if Path(checkpoint, FOLDER).exists():
         raise ValueError(
             f"{checkpoint} holds the optimizer state of two runs: halfstep's in {FOLDER}/, and the stock trainer's in "
             f"{_STOCK_FILE}. Delete the older one."
         )
-    return True
+    return path

@@ -18,7 +18,7 @@ from ._muon import Bundle, in_place_of
 from ._options import TrainerOptions
 from ._replacing import replaced
 from ._shares import ids_in, parameters_of, refuse_outsiders
-from ._state_files import FOLDER, has_stock_state, stop_the_stock_trainer
+from ._state_files import FOLDER, stock_state, stop_the_stock_trainer
 from ._unfreezing import Unfreezing
 from ._vllm import send_whole_weights
 from ._wrapping import Wrapping, is_peft, moves_by_itself, share_statistics
@@ -255,11 +255,14 @@ class Trainer(transformers.Trainer):
     def _load_optimizer_and_scheduler(self, checkpoint: str | None) -> None:
         if checkpoint is None or getattr(self.args, "resume_only_model", False):  # which is ms-swift's
             return
-        state, schedule = Path(checkpoint, FOLDER), Path(checkpoint, SCHEDULER_NAME)
-        if has_stock_state(Path(checkpoint)) or not (state.exists() or schedule.exists()):
-            return super()._load_optimizer_and_scheduler(checkpoint)  # the stock trainer's, or save_only_model
+        state, schedule, stock = Path(checkpoint, FOLDER), Path(checkpoint, SCHEDULER_NAME), stock_state(checkpoint)
+        if not (state.exists() or schedule.exists()):
+            return super()._load_optimizer_and_scheduler(checkpoint)  # save_only_model
         assert self._wrapping and self.lr_scheduler is not None
-        self._wrapping.optimizer.load(state)
+        if stock:  # by way of the host: a device may have room only for this rank's part
+            self._wrapping.optimizer.load_state_dict(torch.load(stock, map_location="cpu", weights_only=True))
+        else:
+            self._wrapping.optimizer.load(state)
         self.lr_scheduler.load_state_dict(torch.load(schedule, weights_only=True))
 
     def _load_scaler(self, checkpoint: str | None) -> None:

@@ -62,7 +62,8 @@ def test_fp32_equals_stock_axolotl_also_resumed(folder, world, tuning):
 
 def test_the_manuals_lines_survive_ctrl_c_and_a_forgotten_line(folder):
     settings = dict(halfstep=MANUALS["halfstep"] | {"save_dtype": "bf16", "muon": True}, save_steps=4)
-    train(folder, "unbroken", 2, **settings)
+    assert "stays sharded" in train(folder, "unbroken", 2, variables={"NO_ROOM": "1"}, **settings)
+    assert_same(saved_weights(folder / "unbroken"), saved_weights(folder / "unbroken" / "checkpoint-4"))
     assert "Muon" in launch(folder, "halfstep", "inspect", "unbroken/checkpoint-4/halfstep")
     variables = {"CTRL_C": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": "200"}
     train(folder, "cut", 2, fails=True, variables=variables, **settings)  # torchrun reports the signal

@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 import yaml
-from commands import assert_pins_are_kept, free_port, from_the_manual, launch, outcome, prepare
+from commands import assert_pins_are_kept, free_port, from_the_manual, launch, outcome, prepare, saved_weights
 from downstream import assert_same, sentences
 
 pytestmark = pytest.mark.timeout(1200)
@@ -60,10 +60,12 @@ def test_fp32_equals_stock_ms_swift_also_resumed(folder, world, tuning):
 
 
 def test_muon_follows_the_schedule_and_a_forgotten_line_stops_the_run(folder):
-    train(folder, "first", 1, {"muon": True}, tuner_type="full", warmup_steps=1)
-    early, late = (saved_weights(folder / name) for name in ("llama", "first/checkpoint-4"))
-    assert not any(value.equal(late[key]) for key, value in early.items())
-    # ms-swift logs the scheduler's rate, and the checkpoint holds the optimizer's, which has decayed to nothing.
+    train(folder, "first", 1, {"muon": True}, tuner_type="full", warmup_steps=1, save_steps=1)
+    start, first, last = (
+        saved_weights(folder / name) for name in ("llama", "first/checkpoint-1", "first/checkpoint-4")
+    )
+    torch.testing.assert_close(first, start, rtol=0, atol=0)  # the first rate is 0
+    assert not any(value.equal(last[key]) for key, value in start.items())
     assert "Muon" in launch(folder, "halfstep", "inspect", "first/checkpoint-4/halfstep")
     output = train(folder, "forgotten", 1, fails=True, tuner_type="full", resume_from_checkpoint="first/checkpoint-2")
     assert "halfstep wrote this checkpoint" in output

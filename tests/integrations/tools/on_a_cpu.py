@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from unittest import mock
 
 import torch
 from axolotl.integrations.base import BasePlugin
@@ -21,6 +22,8 @@ class Plugin(BasePlugin):
         torch.manual_seed(0)
 
     def add_callbacks_post_trainer(self, cfg, trainer):
+        if "NO_ROOM" in os.environ:  # so that the model stays sharded after training
+            mock.patch("halfstep.integrations._wrapping._free_bytes", return_value=0).start()
         return [CtrlC(trainer)] if "CTRL_C" in os.environ else []
 
 
