@@ -112,7 +112,7 @@ def plugin():
         ("halfstep: {stage: 3}", "'stage' is not"),
         ("halfstep: {moments: small}", "moments must"),
         ("halfstep: {save_dtype: int8}", "save_dtype must"),
-        ("halfstep: {muon: {ns_steps: many}}", "ns_steps"),
+        ("halfstep: {muon: {adjust_lr_fn: big}}", "adjust_lr_fn"),
         ("halfstep: {keep_fp32: [3]}", "keep_fp32 must"),
         ("halfstep: {shard_units: ['*.mlp']}", "zero_stage=3"),
     ],
