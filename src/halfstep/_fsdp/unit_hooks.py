@@ -38,6 +38,7 @@ from . import fsdp2
 from .gathered_edits import Freed, GatheredEdits
 from .reduction import own_term
 from .results import Results
+from .save_pretrained import refuse_saving_shards
 from .units import sharded_units
 
 HEARD_BY_ALL = "heard_by_all_ranks"  # an attribute of an error
@@ -75,6 +76,7 @@ class UnitHooks:
             undo.set(accumulation, "units_run", self._units_run)
             undo.set(accumulation, "on_units_compared", partial(setattr, self, "_checksum", 0))
             self._install(undo)
+            refuse_saving_shards(store.plan.model.distinct_modules(), undo)
 
     def _install(self, undo: Undo) -> None:
         from .outside_use import OutsideUse  # DTensor is slow to import
