@@ -159,11 +159,70 @@ def test_what_only_some_ranks_do_to_a_weight_is_refused(ranks):
     ranks.run(2, refusing)
 
 
-def merging():
+def mixing(name):
+    twins, use = Twins(), MIXING[name]
+    weight, number = twins.model.blocks[0].up.weight, dist.get_rank()
+    with says("'blocks.0.up.weight'", "same numbers"):
+        use(weight, number), twins.opt.export()
+    for _ in range(2):  # after which only a checksum is compared
+        twins.opt.minimize(loss_of(twins.model, 0))
+    with says("DETAIL"):
+        use(weight, number), twins.opt.export()
+
+
+MIXING = {
+    "scaled": lambda p, number: p.data.mul_(number),
+    "column": lambda p, number: p.data[:, 0].fill_(number),
+    "one rank": lambda p, number: number or p.data.zero_(),
+    "threshold": lambda p, number: p.data > number,
+}
+
+
+@pytest.mark.parametrize("name", MIXING)
+def test_numbers_that_differ_between_ranks_are_refused(ranks, name):
+    ranks.run(2, mixing, name)
+
+
+def communicating():
+    twins = Twins()
+    dist.broadcast(twins.model.row.data, 0)
+    with says("'row'", "allreduce", "full_param"):
+        dist.all_reduce(twins.model.row.data)
+    twins.step()
+
+
+def test_a_collective_that_would_write_to_a_shard_is_refused(ranks):
+    ranks.run(2, communicating)
+
+
+def holding_aliases():
+    twins, seen = Twins(), []
+    for model, backward in ((twins.model, twins.opt.backward), (twins.plain, torch.Tensor.backward)):
+        loss = loss_of(model, 0)
+        seen.append([model.row.data, model.head.weight.detach()])
+        model.embed.weight.detach().numpy()  # which forbids resizing its memory
+        backward(loss)
+    twins.finish()
+    assert type(seen[0][0]) is not torch.Tensor  # or reading it would end the process
+    for model, (row, _) in zip((twins.model, twins.plain), seen):
+        row.mul_(0.5)
+        loss_of(model, 0)
+        row.add_(1)  # it has memory again
+    twins.step()
+    assert_close(*([alias.sum() for alias in aliases] for aliases in seen))
+
+
+def test_an_alias_of_a_gathered_weight_outlives_its_memory(ranks):
+    ranks.run(2, holding_aliases)
+
+
+def merging(folder):
     twins = Twins(build("lora")).step()
     for model in (twins.model, twins.plain):
         model.merge_adapter()
     twins.validate().check()
+    with says("unmerge_adapter"):
+        twins.opt.load_weights(folder)
     for model in (twins.model, twins.plain):
         model.unmerge_adapter()
     twins.step()
@@ -173,8 +232,9 @@ def merging():
     assert_close(weights(twins.opt.unwrap()[0]), weights(twins.plain))
 
 
-def test_merged_adapters_reach_the_export(ranks):
-    ranks.run(2, merging)
+def test_merged_adapters_reach_the_export(ranks, tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    ranks.run(2, merging, tmp_path)
 
 
 # Reading
@@ -209,8 +269,9 @@ def following():
 
     torch.save(twins.model.state_dict(), file := io.BytesIO())
     twins.model.load_state_dict(torch.load(io.BytesIO(file.getvalue()), weights_only=True))
-    assert_close(copy.deepcopy(twins.model.row.data).full_tensor(), twins.plain.row)
     twins.step()
+    assert_close(*(copy.deepcopy(model.head)(values(2, 7)) for model in (twins.model, twins.plain)))
+    assert f"{twins.model.head.weight[0, 1]:.3f}" == f"{twins.plain.head.weight[0, 1]:.3f}"
 
 
 def test_a_teacher_and_an_average_follow_the_weights(ranks):
@@ -379,3 +440,30 @@ def leaving():
 
 def test_results_may_leave_a_unit_by_other_ways(ranks):
     ranks.run(2, leaving)
+
+
+class Collecting(Leaking):
+    def forward(self, x, state):
+        state["losses"].append(self.second(x).square().mean())
+        state["x"] = self.first(x)
+
+
+class Collector(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.blocks = nn.ModuleList(Collecting(None) for _ in range(3))
+
+    def forward(self, x):
+        state = {"x": x, "losses": []}
+        for block in self.blocks:
+            block(state["x"], state=state)
+        assert len(state["losses"]) == 3
+        return sum(state["losses"], state["x"].mean())
+
+
+def collecting():
+    train(seeded(Collector), by_output, steps=2)
+
+
+def test_a_block_may_write_to_lists_and_dicts_among_its_arguments(ranks):
+    ranks.run(2, collecting)

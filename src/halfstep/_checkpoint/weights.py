@@ -39,6 +39,8 @@ def load_weights(store: Store, path: Any, finish: Callable[[], None]) -> None:
         background.finish()
         folder, model = read_path(path), store.plan.model
         saved = read_headers(folder)
+        if any(vars(module).get("merged_adapters") for module in model.distinct_modules()):
+            raise ValueError("The model's adapter is merged into its weights. Call model.unmerge_adapter() first.")
         contents = _contents(store.plan)
         if file := next((one.file for one in saved.values() if one.file.name == ADAPTER_FILE), None):
             found, made = _match_adapter(model, contents, file, saved), dict[str, Tensor]()

@@ -221,6 +221,16 @@ class Unit:
                 method(*args, **kwargs)
             self.gathers += self._group._all_gather_result is not None
 
+    def watch_inputs(self, patch: Callable[..., None], callback: Callable[[Any, Any], None]) -> None:
+        """It gets the values of a forward's arguments as they were given, and as FSDP2 passes them on."""
+
+        def watching(method: Callable[..., Any], module: Any, args: Any, kwargs: Any) -> Any:
+            passed = method(module, args, kwargs)
+            callback((*args, *kwargs.values()), (*passed[0], *passed[1].values()))
+            return passed
+
+        patch(self._group, "pre_forward", watching)
+
     def filter_output(self, patch: Callable[..., None], change: Callable[[Any, Any], Any]) -> None:
         """`change(inputs, output)` runs before FSDP2 frees the weights, and puts its own hook on the output."""
 

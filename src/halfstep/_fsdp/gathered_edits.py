@@ -6,11 +6,13 @@ from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .._utils.private import edit_count, is_dtensor, local_part, map_leaves, without_torch_function
 from .._utils.tensors import fingerprint
 from . import fsdp2
 
+_ALIASES: Any = WeakIdKeyDictionary()  # by the `.data` or `detach()` of a gathered weight, that weight
 _DATA: Any = Tensor.data
 _FINGERPRINTS: dict[int, Tensor] = {}  # by the id of a gathered weight, whose `.data` was taken since it was gathered
 _REDIRECTED = {"requires_grad", "T", "mT", "H", "mH", "real"}
@@ -23,7 +25,7 @@ class Gathered(nn.Parameter):
     @property
     def data(self) -> Tensor:
         self._remember()
-        return _DATA.__get__(self)
+        return self._follow(_DATA.__get__(self))
 
     @data.setter
     def data(self, value: Tensor) -> None:
@@ -35,13 +37,21 @@ class Gathered(nn.Parameter):
         self._remember()
         _DATA.__set__(self, value)
 
+    def detach(self) -> Tensor:
+        return self._follow(Tensor.detach(self))
+
+    def _follow(self, alias: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling() and (weight := _WEIGHTS.get(id(self))):
+            _ALIASES[alias] = weight
+        return alias
+
     def _remember(self) -> None:
         if id(self) in _WEIGHTS and id(self) not in _FINGERPRINTS:  # a copy has this class too
             _FINGERPRINTS[id(self)] = _fingerprint(self)
 
 
-class Freed(nn.Parameter):
-    """A script may hold one, as from `model.parameters()` after a forward. It has no memory."""
+class Freed(Tensor):
+    """A script may hold one, as from `model.parameters()` after a forward, or its `.data`. It has no memory."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -62,7 +72,13 @@ class Freed(nn.Parameter):
         _shard_of(self).data = value
 
 
+class FreedParameter(Freed, nn.Parameter):
+    pass
+
+
 def _shard_of(freed: Tensor) -> Tensor:
+    if freed in _ALIASES:
+        return _ALIASES[freed].shard.detach()
     if (weight := _WEIGHTS.get(id(freed))) is None:
         raise RuntimeError("This weight is of a model that was sharded at zero_stage=3. Take it from the model again.")
     return weight.shard
@@ -86,6 +102,24 @@ class GatheredEdits:
                 if on_gradient and weight.gathered.requires_grad:
                     weight.gathered.register_post_accumulate_grad_hook(on_gradient)
         self.show_as(Gathered)
+        for alias, weight in self._aliases():
+            alias.__class__ = Tensor
+            weight.gathered._remember()
+
+    def let_go(self) -> None:
+        """Before the unit is freed."""
+        for alias, _ in self._aliases():
+            alias.__class__ = Freed
+        for gathered in self._plain:
+            if gathered.is_cpu and not gathered.untyped_storage().resizable():  # since `numpy()`
+                _WEIGHTS[id(gathered)].renew_memory()
+        self.show_as(FreedParameter)
+
+    def _aliases(self) -> list[tuple[Tensor, fsdp2.Weight]]:
+        """Those that still share a weight's memory."""
+        own = [(alias, weight) for alias, weight in _ALIASES.items() if weight in self._unit.weights]
+        with without_torch_function():
+            return [(alias, weight) for alias, weight in own if alias.data_ptr() == weight.memory]
 
     def show_as(self, kind: type[nn.Parameter]) -> None:
         for gathered in self._plain:

@@ -61,6 +61,10 @@ class OutsideUse:
     def before_gathering(self, name: str, has_backward: bool) -> None:
         self._hooks.before_gathering(f"a use of {name!r} outside its unit", has_backward)
 
+    def note_numbers(self, name: str, operator: str, numbers: Sequence[float]) -> None:
+        """Each rank applies them to its own part. An average makes too many such calls for each to have a message."""
+        self._hooks.note(f"{operator}{numbers} on {name!r}, which needs the same numbers on every rank")
+
     def require_same(self, name: str, values: Sequence[Tensor]) -> None:
         """Each rank takes its own part of the values."""
         number = zlib.crc32(repr([checksum(value) for value in values]).encode())

@@ -31,6 +31,8 @@ class Results:
         modules = list(_outside_units(unit.module) if is_root else unit.module.modules())
         self._attributes, self._untapped = [vars(module) for module in modules], modules[1:]
         self._first_node = 0  # of the running forward
+        self._copies: list[_Copy] = []  # among its arguments
+        unit.watch_inputs(undo.patch, self._on_inputs)
         unit.filter_output(undo.patch, self._on_output)
 
     def begin(self) -> None:
@@ -43,13 +45,18 @@ class Results:
         if self._unit.is_in_forward and torch.is_grad_enabled():
             self._expect(_tensors((inputs, output)))
 
+    def _on_inputs(self, given: Any, passed: Any) -> None:
+        self._copies = list(_copies(given, passed))
+
     def _on_output(self, inputs: Any, output: Any) -> Any:
         """While the unit is still gathered."""
+        copies, self._copies = self._copies, []
+        written = [value for copy in copies for value in copy.write_back()]
         if not torch.is_grad_enabled():
             self._spare_aliases(_tensors([output]))
             return output
         kept = [value for own in self._attributes for value in islice(own.values(), _OF_EVERY_MODULE, None)]
-        objects = [value for value in (output, *(inputs or ())) if type(value) is not Tensor]
+        objects = [value for value in (output, *(inputs or ())) if type(value) is not Tensor] + written
         if unseen := _tensors(kept, depth=2) + (objects and _tensors(objects)):
             self._expect(unseen)
         is_usual = type(output) is Tensor and output.grad_fn and not (unseen or is_view(output) or nodes_since(output))
@@ -69,6 +76,39 @@ class Results:
     def _expect(self, tensors: Iterable[Tensor]) -> None:
         for node in {node for tensor in tensors for node in fsdp2.nodes_of(tensor, since=self._first_node)}:
             node.register_prehook(self._unit.begin_backward)
+
+
+class _Copy:
+    """FSDP2 copies the lists, dicts and dataclasses among the arguments, and what a forward put there would be lost."""
+
+    def __init__(self, given: Any, passed: Any) -> None:
+        self._given, self._passed, self._before = given, passed, _items(passed)
+
+    def write_back(self) -> list[Any]:
+        """Returns what the forward wrote."""
+        given, before, now = self._given, self._before, _items(self._passed)
+        written = {key: value for key, value in now.items() if key not in before or before[key] is not value}
+        for key in [key for key in reversed(before) if key not in now]:
+            del given[key]
+        for key, value in written.items():
+            if isinstance(given, list) and key not in before:
+                given.append(value)
+            else:
+                given[key] = value
+        return list(written.values())
+
+
+def _items(container: Any) -> dict[Any, Any]:
+    return dict(enumerate(container) if isinstance(container, list) else container)
+
+
+def _copies(given: Any, passed: Any) -> Iterator[_Copy]:
+    if isinstance(given, list | dict):
+        yield _Copy(given, passed)
+    for one, other in zip(_contents(given), _contents(passed)):
+        if one is not other and not isinstance(one, Tensor):
+            has_fields = not isinstance(one, list | dict | tuple) and hasattr(one, "__dict__")
+            yield from _copies(vars(one), vars(other)) if has_fields else _copies(one, other)
 
 
 def _safe_to_hook(output: Any) -> Any:

@@ -9,7 +9,7 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, ClassVar, Protocol
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, Replicate, distribute_tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
@@ -32,6 +32,7 @@ class Owner(Protocol):
     def before_use(self, tensors: Sequence[Tensor], edits: bool) -> None: ...
     def after_use(self) -> None: ...
     def before_gathering(self, name: str, has_backward: bool) -> None: ...
+    def note_numbers(self, name: str, operator: str, numbers: Sequence[float]) -> None: ...
     def require_same(self, name: str, values: Sequence[Tensor]) -> None: ...
     def replacing(self, tensor: Tensor) -> Any: ...
     def differentiate(self, func: Any, args: Any, kwargs: Any) -> Any: ...
@@ -103,8 +104,11 @@ class ShardTensor(DTensor):
             return self.__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Any:
-        with as_dtensors([self]):
-            return self.__deepcopy__(memo)
+        copy = self.detach().clone().requires_grad_(self.requires_grad)
+        return nn.Parameter(copy, self.requires_grad) if isinstance(self, nn.Parameter) else copy
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if self.ndim == 0 else super().__format__(spec)
 
 
 class _Call:
@@ -127,9 +131,17 @@ class _Call:
             return self._func(local_part(self._args[0]), *self._args[1:], **self._kwargs)
         if torch.Tag.inplace_view in self._func.tags:
             raise _refusal(self._ours[0], f"{self._operator}()", "Do that before wrapping, or after opt.unwrap().")
+        # Their schemas do not say that they write their first argument. A broadcast writes what is already there.
+        is_collective = self._func.namespace == "c10d" and self._operator != "broadcast_"
+        if is_collective and any(isinstance(leaf, ShardTensor) for leaf in leaves(self._args[0])):
+            advice = "The ranks already share one weight. For a copy that is each rank's own, take opt.full_param(p)."
+            raise _refusal(self._ours[0], f"the collective {self._operator.strip('_')}", advice)
         distributed = [other for other in self._others if isinstance(other, DTensor)]
         if any(other.device_mesh != self._ours[0].device_mesh for other in distributed):
             raise _refusal(self._ours[0], "a DTensor of another mesh", "Call its unit, or choose other shard_units.")
+        numbers = [leaf for leaf in leaves((self._args, self._kwargs)) if isinstance(leaf, int | float)]
+        if self._edited:
+            owner.note_numbers(self._name, self._operator, numbers)
         if self._edited and self._others and not distributed:
             owner.require_same(self._name, self._others)
         if not any(tensor in _VIEWS for tensor in self._ours):
@@ -139,6 +151,8 @@ class _Call:
             # A result that depends on a plain tensor, or on a gradient, is this rank's own, and cannot be a shard.
             is_shared = len(self._others) == len(distributed) and running_backward() < 0
             if self._is_elementwise() and len(cuts) == 1 and (self._edited or is_shared):
+                if numbers and not self._edited:
+                    owner.note_numbers(self._name, self._operator, numbers)
                 return self._on_shards() if self._edited else self._as_dtensors()
         if distributed:
             return self._as_dtensors()

@@ -35,7 +35,7 @@ from .._utils.private import (
     without_torch_function,
 )
 from . import fsdp2
-from .gathered_edits import Freed, GatheredEdits
+from .gathered_edits import GatheredEdits
 from .reduction import own_term
 from .results import Results
 from .units import sharded_units
@@ -178,7 +178,11 @@ class UnitHooks:
     def _note(self, what: str, has_backward: bool = False) -> None:
         """Before a unit's collectives. With neither a gradient nor a root around it, no other message need follow."""
         is_alone = not (self._in_root or has_backward or torch.is_grad_enabled()) and running_backward() < 0
-        if is_alone or self._is_debugged or self.is_watched():
+        self._compare(what) if is_alone else self.note(what)
+
+    def note(self, what: str) -> None:
+        """Of something that every rank must do."""
+        if self._is_debugged or self.is_watched():
             self._compare(what)
         else:
             self._add_to_checksum(what)
@@ -255,7 +259,7 @@ class UnitHooks:
 
     def _free(self, unit: fsdp2.Unit) -> None:
         self._keep_edits(unit)
-        self._edits[unit].show_as(Freed)
+        self._edits[unit].let_go()
 
     def _keep_edits(self, unit: fsdp2.Unit) -> None:
         self._edits[unit].keep(self._is_stale)
