@@ -210,3 +210,14 @@ def test_json_may_come_from_a_windows_editor(base, tmp_path):
     opt.load_weights(base)
     opt.load_weights(tmp_path)
     assert_close(logits(model), want)
+
+
+def test_a_config_that_names_its_own_file_of_weights_is_not_passed_over(tmp_path):
+    (tmp_path / "config.json").write_text('{"transformers_weights": "newer.safetensors"}')
+    for name, value in (("model", 1.0), ("newer", 2.0)):
+        save_file({"weight": torch.full((1, 1), value)}, tmp_path / f"{name}.safetensors")
+    opt = wrap(model := nn.Linear(1, 1, bias=False))
+    with pytest.raises(ValueError, match="transformers_weights"):
+        opt.load_weights(tmp_path)
+    opt.load_weights(tmp_path / "newer.safetensors")
+    assert model.weight.item() == 2

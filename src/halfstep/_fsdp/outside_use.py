@@ -16,10 +16,10 @@ from .._grads.accumulation import Accumulation
 from .._grads.accumulators import plain_gradient
 from .._plan.plan import Plan
 from .._utils.patches import Undo
-from .._utils.private import is_dtensor, like_parameter
+from .._utils.private import before_setting_data, is_dtensor, like_parameter
 from .._utils.tensors import checksum
 from . import fsdp2
-from .shard_tensor import NAME, ShardTensor, adopt, as_dtensors, own_part, release
+from .shard_tensor import NAME, ShardTensor, adopt, as_dtensors, own_part, refuse_as_data, release
 
 if TYPE_CHECKING:
     from .unit_hooks import UnitHooks
@@ -34,6 +34,8 @@ class OutsideUse:
         self._used: list[Tensor] = []  # by the running call, which autograd may have linked to their accumulators
         self._has_edited = False
         self._link = undo.link(self)
+        if units:
+            before_setting_data(refuse_as_data)
         kind = type("DTensor", (ShardTensor,), {"link": self._link, "__slots__": ()})
         self._unit_of: dict[str, fsdp2.Unit] = {}  # by the name of a weight, which its aliases have too
         for unit, weight in self._weights.values():
@@ -60,6 +62,10 @@ class OutsideUse:
 
     def before_gathering(self, name: str, has_backward: bool) -> None:
         self._hooks.before_gathering(f"a use of {name!r} outside its unit", has_backward)
+
+    def note_numbers(self, name: str, operator: str, numbers: Sequence[float]) -> None:
+        """Each rank applies them to its own part. An average makes too many such calls for each to have a message."""
+        self._hooks.note(f"{operator}{numbers} on {name!r}, which needs the same numbers on every rank")
 
     def require_same(self, name: str, values: Sequence[Tensor]) -> None:
         """Each rank takes its own part of the values."""

@@ -64,7 +64,9 @@ class Guarded:
             try:
                 if not is_right(self.current, device, launch):
                     return f"{self._compiler} computed {launch} wrongly {self._setting(device)}"
-            except Unavailable as error:
+            except (MemoryError, torch.OutOfMemoryError):
+                raise
+            except Exception as error:  # nothing of the run's has been written yet
                 cause = _headline(error.__cause__ or error)
                 return f"{self._compiler} could not compile or launch {launch} ({cause}) {self._setting(device)}"
             self._checked.add((device, launch))

@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from datetime import timedelta
+from functools import cache
 from operator import attrgetter
 from types import SimpleNamespace
 from typing import Any
@@ -346,3 +347,19 @@ def run_state_dict_hooks(optimizer: Any, which: str, *state_dict: Any) -> Any:
         if state_dict and result is not None:
             state_dict = (result,)
     return state_dict[0] if state_dict else None
+
+
+@cache
+def before_setting_data(check: Callable[[Tensor, Tensor], None]) -> torch.library.Library:
+    """Have `old.data = new` call `check(old, new)` if either is a subclass: torch itself asks only `old`.
+
+    This lasts for the process, as long as the cache keeps the library alive.
+    """
+    library, operator = torch.library.Library("aten", "IMPL"), torch.ops.aten._has_compatible_shallow_copy_type.default
+
+    def is_compatible(old: Tensor, new: Tensor) -> bool:
+        check(old, new)
+        return operator.decompose(old, new)
+
+    library.impl(operator, is_compatible, "PythonTLSSnapshot")
+    return library

@@ -133,6 +133,8 @@ def read_headers(path: Path) -> dict[str, Saved]:
 
 
 def _entry(folder: Path) -> Path:
+    if (config := folder / "config.json").is_file() and b'"transformers_weights"' in config.read_bytes():
+        raise ValueError(f'{config} says under "transformers_weights" which file has the weights. Pass that file.')
     usual = [folder / name for name in _USUAL if (folder / name).is_file()]
     if len(usual) > 1:
         raise ValueError(
