@@ -61,6 +61,13 @@ def test_a_trace_takes_what_real_tensors_do_and_builds_no_mask():
         torch.set_num_threads(threads)
 
 
+def test_experts_are_traced_in_fp32_too():
+    """torch's fake grouped product takes only bf16, unlike the real one."""
+    model = hf.MixtralForCausalLM(hf.MixtralConfig(**SIZES, intermediate_size=256, num_key_value_heads=1))
+    traced = activations(model, lambda net: outputs(net).loss, precision="fp32")
+    assert traced == pytest.approx(allocated_at_the_peak(lambda: (_ := outputs(model)).loss.backward()), rel=0.1)
+
+
 def test_a_convolution_counts_copies_in_another_layout():
     images = 2**10 * 4 * 8 * 8 * 4  # bytes: the input, the output, its gradient, and copies of the first and last
     taken = activations(nn.Conv2d(4, 4, 1), lambda net: net(torch.ones(2**10, 4, 8, 8)).mean(), precision="fp32")
@@ -134,6 +141,14 @@ def on_the_card(world, checkpointed, accumulating, options):
 )
 def test_the_peak_is_the_allocators(ranks, world, checkpointed, accumulating, options):
     ranks.run(world, as_on_nccl, on_the_card, world, checkpointed, accumulating, options, device="cuda")
+
+
+def test_between_hosts_gradients_travel_in_fp32():
+    def total(ranks, **options):
+        return halfstep.estimate(sketch(), step_of(1), ranks=ranks, **options).total
+
+    assert total(8) < total(8, reduce_dtype=torch.float32)
+    assert total(16) == total(16, reduce_dtype=torch.float32)
 
 
 def routed(model):
@@ -216,6 +231,8 @@ def test_the_command_says_what_fits_and_its_line_trains(tmp_path, capsys):
 
     text = run("--card", str(0.6 * traced / 2**30), "--host", "1e-9")
     assert "None of these fits" in text and 256 <= int(text.split(" tokens fit")[-2].split()[-1]) < 1024
+    assert "Load the model with dtype=torch.bfloat16, and call model.train()" in text
+    assert "A trainer needs" in text  # the host has no room for fp32 weights
     exec(text.splitlines()[-1], names := {"halfstep": halfstep, "torch": torch, "model": model})
     assert not names["opt"].minimize(outputs(model, 4).loss).skipped
 
@@ -230,6 +247,7 @@ def test_the_command_names_what_it_cannot_use(tmp_path, capsys):
         if config:
             (tmp_path / "config.json").write_text(config)
         assert main(["estimate", str(tmp_path), "--card", card]) == 2 and words in capsys.readouterr().err
+    assert main(["estimate", str(tmp_path / "typo"), "--card", "24"]) == 2 and "no such" in capsys.readouterr().err
 
 
 def test_the_command_knows_its_version(capsys):

@@ -72,6 +72,8 @@ def _build(name: str) -> Any:
         import transformers as hf
     except ImportError:
         raise UserError("halfstep estimate needs Transformers: pip install transformers") from None
+    if name.startswith(("/", ".")) and not Path(name).exists():  # no name on the hub starts so
+        raise UserError(f"there is no such folder as {name}")
     if Path(name).is_dir() and not Path(name, "config.json").is_file():
         raise UserError(f"{name} has no config.json: name the folder of a whole model, or of an adapter's base")
     try:
@@ -87,10 +89,14 @@ def _build(name: str) -> Any:
         ) from None
 
 
+def _enabler(model: Any) -> str:
+    return name if hasattr(model, name := "activation_checkpointing_enable") else "gradient_checkpointing_enable"
+
+
 def _loss(tokens: int, checkpointing: bool, model: Any) -> torch.Tensor:
     """Of as many sequences as the model's longest makes of them. `model` is the trace's own copy."""
     if checkpointing:
-        (getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable)()
+        getattr(model, _enabler(model))()
     longest = getattr(model.config.get_text_config(), "max_position_embeddings", None) or tokens
     sequences = math.ceil(tokens / longest) if longest > 0 else 1
     ids = torch.zeros(sequences, math.ceil(tokens / sequences), dtype=torch.long)
@@ -159,7 +165,7 @@ def _text(budget: Budget, tokens: int, rows: list[Row], answers: list[Answer]) -
 
     lines = [
         f"{type(budget.model).__name__}, {rows[0].plain.peak.trained:,} parameters in bf16, with AdamW, at {tokens:,} "
-        f"tokens on each of {budget.ranks} rank(s).",
+        f"unpadded tokens on each of {budget.ranks} rank(s).",
         "GiB at the peak of a traced step, with an allowance for CUDA. The most exact come first, then the fastest.",
         "",
         f"{'card     ':>13}{'checkpointed':>15}{'host':>9}  settings",
@@ -175,7 +181,14 @@ def _text(budget: Budget, tokens: int, rows: list[Row], answers: list[Answer]) -
             f"{length:,} tokens fit in {need.card / GIB:,.1f} GiB of the card and {need.host / GIB:,.1f} of the host, "
             f"{'with' if checkpointing else 'without'} activation checkpointing{drops}."
         )
-    return "\n".join([*lines, "", _line(answers[0].need)] if answers else lines)
+    if answers:
+        if not budget.fits_the_host(answers[0].need.host + (whole := 4 * answers[0].need.peak.trained)):
+            lines.append(f"A trainer needs {whole / GIB:,.1f} GiB more of the host to save, and this one is too small.")
+        # `from_pretrained` gives the type of the files, and a model in eval mode, which does not checkpoint.
+        enable = f" and model.{_enabler(budget.model)}()" * answers[0].checkpointing
+        lines += [f"Load the model with dtype=torch.bfloat16, and call model.train(){enable}.", ""]
+        lines.append(_line(answers[0].need))
+    return "\n".join(lines)
 
 
 def _record(model: str, budget: Budget, tokens: int, rows: list[Row], answers: list[Answer]) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,8 @@ RANKS_ON_A_HOST = 8
 def plan_for(model: Any, ranks: int, options: dict[str, Any], with_muon: bool = False) -> Plan:
     call = inspect.signature(Optimizer).bind(model, None, **{"precision": "bf16"} | options)
     call.apply_defaults()
-    return imagine_plan(call.arguments, ranks, torch.device("cuda", 0), with_muon)
+    plan = imagine_plan(call.arguments, ranks, torch.device("cuda", 0), with_muon)
+    return replace(plan, hosts=[str(rank // RANKS_ON_A_HOST) for rank in range(ranks)])  # between hosts, wires are fp32
 
 
 class Need(NamedTuple):

@@ -58,6 +58,9 @@ class Counting(TorchDispatchMode):
 
     def _run(self, op: Any, args: Any, kwargs: dict[str, Any], given: list[Tensor]) -> Any:
         real = [tensor for tensor in given if not isinstance(tensor, FakeTensor)]
+        if op is torch.ops.aten._grouped_mm.default and (dtype := args[0].dtype) != torch.bfloat16:  # its fake refuses
+            narrow = (self.fake(operand, torch.bfloat16) for operand in args[:2])
+            return self.fake(op(*narrow, *(self.fake(rest) for rest in _tensors(args[2:]))), dtype)
         if given and not real:
             return op(*args, **kwargs)
         if torch.is_grad_enabled() and any(isinstance(t, nn.Parameter) and t.requires_grad for t in real):
