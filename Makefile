@@ -10,16 +10,22 @@ FAST := tests/plan tests/store tests/gradients tests/update tests/torch_api test
 	tests/checkpoint/test_checkpoint_format.py tests/checkpoint/test_checkpoint_resume.py \
 	--deselect tests/gradients/test_rounds.py::test_random_schedules_give_the_right_gradient
 
-.PHONY: train test test-fast test-benchmarks test-downstream test-tools test-pretrained bench
+.PHONY: train test lint pytest test-fast test-benchmarks test-downstream test-tools test-pretrained bench
 
 train: .venv/.plot-installed
 	$(BIN)/halfstep train --nproc 2 --out runs/demo --overwrite
 
+# The linters take one core for most of a minute, so they run beside the tests.
 test: .venv/.dev-installed
+	$(MAKE) --no-print-directory -j 2 lint pytest
+
+lint: .venv/.dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+pytest: .venv/.dev-installed
 	$(PYTEST) --ignore tests/benchmark
 
 test-fast: .venv/.dev-installed

@@ -30,6 +30,13 @@ CLEANUP_SECONDS = 10.0
 PRELOADED = [
     *("torch", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.pipelining", "pytest"),
     *("numba.np.arraymath", "numba.np.linalg", "numba.cpython.charseq", "numba.typed.typeddict"),
+    *(
+        "halfstep",
+        "halfstep._kernels.cpu.kernels",
+        "torch.distributed.fsdp",
+        "transformers.models.llama.modeling_llama",
+    ),
+    *("peft", "transformers.trainer"),
 ]
 
 

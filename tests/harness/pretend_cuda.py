@@ -6,6 +6,7 @@ check it; then its tensors are labelled as the CPU's for as long as the CPU kern
 
 import contextlib
 import ctypes
+import fcntl
 import functools
 import hashlib
 import os
@@ -34,13 +35,15 @@ def build():
     digest = hashlib.sha256(source.read_bytes() + torch.__version__.encode()).hexdigest()[:16]
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "halfstep-tests")
     library = cache / f"pretend_cuda-{digest}.so"
-    if not library.exists():
-        cache.mkdir(parents=True, exist_ok=True)
-        partial = library.with_suffix(f".{os.getpid()}")
-        flags = ["-std=c++20", "-shared", "-fPIC", "-fno-access-control", f"-I{root / 'include'}"]
-        links = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
-        subprocess.run(["g++", *flags, source, *links, "-o", partial], check=True, timeout=280)
-        partial.replace(library)
+    cache.mkdir(parents=True, exist_ok=True)
+    with library.with_suffix(".lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not library.exists():
+            partial = library.with_suffix(".partial")
+            flags = ["-std=c++20", "-shared", "-fPIC", "-fno-access-control", f"-I{root / 'include'}"]
+            links = [f"-L{root / 'lib'}", "-lc10", "-ltorch_cpu"]
+            subprocess.run(["g++", *flags, source, *links, "-o", partial], check=True, timeout=280)
+            partial.replace(library)
     return library
 
 

@@ -253,7 +253,7 @@ def trap(name):
             draws_from(lambda: np.random.default_rng(0), lambda g: g.random()), "'source'"
         ),
         "a list grows": lambda: compare(counts_its_calls, "'losses' keeps changing"),
-        "a stock rule": lambda: compare(doing(lambda *_: None), "AdamW, Adam and SGD", rule=torch.optim.RMSprop),
+        "a stock rule": lambda: compare(doing(lambda *_: None), "only AdamW", rule=torch.optim.RMSprop),
         "one rank fails": lambda: compare(waits_in_backward_on_one_rank, ".item()", **SMALL),
     }
     return list(traps) if name is None else traps[name]() and None

@@ -127,6 +127,8 @@ def peak():
     """In bytes a parameter. Like Triton's, the kernels that stand in here take no memory of their own."""
     if not pretend_cuda.installed():
         pytest.skip("a real card's workspace for products is larger than this model")
+    # An earlier job may have loaded torch.compile's graphs, and beside those no gradient is held for long.
+    mock.patch("halfstep._grads.hooks.graphs_reuse_memory", lambda: False).start()
     gc.collect()
     start, size = torch.cuda.memory_allocated(), LAYERS * WIDTH**2
     pinned_before = sum(pretend_driver.registered.values())
