@@ -30,13 +30,8 @@ CLEANUP_SECONDS = 10.0
 PRELOADED = [
     *("torch", "torch._dynamo", "torch.distributed.checkpoint", "torch.distributed.pipelining", "pytest"),
     *("numba.np.arraymath", "numba.np.linalg", "numba.cpython.charseq", "numba.typed.typeddict"),
-    *(
-        "halfstep",
-        "halfstep._kernels.cpu.kernels",
-        "torch.distributed.fsdp",
-        "transformers.models.llama.modeling_llama",
-    ),
-    *("peft", "transformers.trainer"),
+    *("halfstep", "halfstep._kernels.cpu.kernels", "torch.distributed.fsdp"),
+    *("transformers.models.llama.modeling_llama", "transformers.trainer", "peft"),
 ]
 
 
