@@ -26,7 +26,7 @@ lint: .venv/.dev-installed
 	$(BIN)/lint-imports --no-cache
 
 pytest: .venv/.dev-installed
-	$(PYTEST) --ignore tests/benchmark
+	$(PYTEST) --ignore tests/benchmark $(if $(ALL),,--sample)
 
 test-fast: .venv/.dev-installed
 	$(PYTEST) $(FAST)

@@ -1,5 +1,6 @@
 import gc
 import os
+from collections import Counter
 
 import pytest
 import torch
@@ -11,6 +12,24 @@ from harness.pool import Ranks
 if hasattr(os, "SCHED_BATCH"):
     os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 compiling.take_turns()
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sample", action="store_true", help="leave out slow tests, and some cases of sampled ones")
+
+
+def pytest_collection_modifyitems(config, items):
+    seen = Counter()
+
+    def stays(item):
+        seen[item.function] += 1
+        sampled = item.get_closest_marker("sampled")
+        return (
+            not item.get_closest_marker("slow") and (seen[item.function] - 1) % (sampled.args[0] if sampled else 1) == 0
+        )
+
+    if config.getoption("--sample"):
+        items[:] = filter(stays, items[:])
 
 
 def pytest_collection_finish():

@@ -54,6 +54,7 @@ def assert_holds(path, seed):
 
 
 @pytest.mark.parametrize("dies", [False, True])
+@pytest.mark.sampled(2)
 def test_another_process_keeps_the_path_only_until_it_finishes_or_dies(tmp_path, dies):
     job(0)[1].save(tmp_path, extra=0)
     _, opt = job(2)

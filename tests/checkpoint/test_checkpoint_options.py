@@ -69,6 +69,7 @@ def _tensors(state):
 
 
 @pytest.mark.parametrize(("before", "after"), [(2, 1), (1, 2)])
+@pytest.mark.sampled(2)
 def test_the_exported_state_resumes_on_another_number_of_ranks(ranks, before, after):
     ranks.run(after, resumes_from_state, ranks.run(before, exports_state)[0])
 

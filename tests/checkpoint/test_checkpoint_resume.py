@@ -76,6 +76,7 @@ def resumes_exactly(path, precision, storage, overflows, steps=10, **settings):
         ("fp16", "stochastic", (8, 9), 2),
     ],
 )
+@pytest.mark.sampled(3)
 def test_resumes_bit_for_bit(ranks, tmp_path, precision, storage, overflows, stage):
     ranks.run(2, resumes_exactly, tmp_path, precision, storage, overflows, zero_stage=stage, overlap_gather=stage == 2)
 
@@ -159,6 +160,7 @@ def leg(path, number, rule):
 
 
 @pytest.mark.parametrize("rule", RULES)
+@pytest.mark.sampled(2)
 def test_moves_through_world_sizes_meshes_and_precisions(ranks, tmp_path, rule):
     plain = tied_probe(seed=0)
     stock = RULES[rule](two_groups(plain, lr=0.02))

@@ -191,6 +191,7 @@ halfstep.Optimizer(model, torch.optim.SGD(model.parameters()), precision="fp32")
 """
 
 
+@pytest.mark.slow
 def test_the_end_of_the_program_waits_for_a_save_and_fails_with_it(tmp_path):
     good, bad = (
         subprocess.Popen([sys.executable, "-c", LAST_ACT, tmp_path / how, how], stderr=subprocess.PIPE, text=True)

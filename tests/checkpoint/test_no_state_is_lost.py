@@ -59,6 +59,7 @@ def one_wrapper_after_another(stock, first, second):
     ],
     ids=lambda value: getattr(value, "__name__", str(value)),
 )
+@pytest.mark.sampled(2)
 def test_a_new_wrapper_goes_on_with_state_masters_and_average(ranks, world, stock, first, second):
     ranks.run(world, one_wrapper_after_another, stock, first, second)
 
@@ -234,6 +235,7 @@ def test_an_unknown_optimizer_sees_its_own_parameters_and_resumes(ranks, tmp_pat
 
 @pytest.mark.parametrize("stock", [adamw_of, rmsprop_of])
 @pytest.mark.parametrize("was_dropped", [False, True])
+@pytest.mark.sampled(2)
 def test_a_construction_that_fails_anywhere_changes_nothing(request, stock, was_dropped):
     def build():
         run = Run(was_dropped, lambda: net(norm=True), stock).train(1)

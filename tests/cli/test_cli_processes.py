@@ -55,6 +55,7 @@ def test_importing_loads_no_compiler_and_no_plotting_library(start):
     assert start("-c", program).communicate(timeout=120)[0] == "[]\n"
 
 
+@pytest.mark.slow
 def test_it_runs_under_torchrun(start, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     process = start(*torchrun, "-m", "halfstep", "train", *TINY, "--steps", "3")
@@ -110,6 +111,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_ranks_that_own_nothing_work_without_asserts(start):
     output, _ = start("-O", "-B", "-c", ONE_ELEMENT).communicate(timeout=120)
     assert output.count("debug=False weight=-1.2500") == 4, output  # two clipped steps: 0.5, then 0.5 + 0.25

@@ -144,6 +144,7 @@ def test_files_may_follow_flags(monkeypatch):
     assert [(run.texts, run.seed) for run in started] == [(["a.txt", "b.txt", "c.txt", "-d.txt"], 1)]
 
 
+@pytest.mark.slow
 def test_a_run_in_a_named_encoding_resumes_on_several_ranks(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "polish.txt").write_bytes(PROSE["polish"].encode("cp1250") * 12)

@@ -45,6 +45,7 @@ def clipping(stages, names, **options):
 
 
 @pytest.mark.parametrize(("world", "stages"), [(0, [1]), (2, [0, 1, 2, 3]), (3, [1])])
+@pytest.mark.sampled(2)
 def test_torchs_clips_see_the_unscaled_average(ranks, world, stages):
     ranks.run(world, clipping, stages, list(CLIPS), timeout=120)
 

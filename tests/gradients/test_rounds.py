@@ -114,6 +114,7 @@ def random_schedules(stage, precision, seed, steps):
 
 @pytest.mark.parametrize("stage", STAGES)
 @pytest.mark.parametrize(("world", "precision"), [(2, "bf16"), (3, "fp32")])
+@pytest.mark.sampled(3)
 def test_random_schedules_give_the_right_gradient(ranks, world, precision, stage):
     (outcomes, first), *others = ranks.run(world, random_schedules, stage, precision, world, 30, strict=True)
     for their_outcomes, theirs in others:

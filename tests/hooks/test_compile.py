@@ -93,6 +93,7 @@ def compare(compile_model, before, precision, options, backend="aot_eager"):
 
 @pytest.mark.parametrize("before", [True, False], ids=["before wrapping", "after wrapping"])
 @pytest.mark.parametrize("compile_model", [whole, whole_in_place, blocks, blocks_in_place])
+@pytest.mark.sampled(3)
 def test_compiled_equals_eager(ranks, compile_model, before):
     ranks.run(1, compare, compile_model, before, "bf16", {"fuse_wgrad": True, "keep_fp32": ["head"]})
 

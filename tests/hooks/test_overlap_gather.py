@@ -243,6 +243,7 @@ def run_compiled(compile_model, from_step, stays_on):
 
 @pytest.mark.parametrize("from_step", [None, 2], ids=["before wrapping", "in mid-run"])
 @pytest.mark.parametrize("compile_model", [replace_blocks, compile_in_place, compile_something_else])
+@pytest.mark.sampled(3)
 def test_overlap_stays_on_with_compiled_blocks(ranks, compile_model, from_step):
     ranks.run(2, run_compiled, compile_model, from_step, True, strict=True)
 

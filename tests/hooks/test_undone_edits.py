@@ -92,6 +92,7 @@ def in_and_out(sample):
 
 
 @pytest.mark.parametrize("world", [0, 2])
+@pytest.mark.sampled(2)
 def test_other_weights_in_and_out_leave_no_trace_and_no_copy(ranks, world):
     options = {"precision": ["bf16", "fp16"], "zero_stage": [0, 1, 2], "overlap_gather": [False, True]}
     sample = cases(ways=list(range(len(WAYS))), look=list(LOOKS), **options)
@@ -162,6 +163,7 @@ def casts(precision):
 
 
 @pytest.mark.parametrize(("world", "precision"), [(0, "fp16"), (2, "bf16"), (0, "fp32")])
+@pytest.mark.sampled(3)
 def test_a_cast_that_is_undone_loses_no_gradient(ranks, world, precision):
     ranks.run(world, casts, precision)
 

@@ -55,6 +55,7 @@ def offload_changes_no_bit():
             assert all(map(torch.equal, train(kernels, torch.Tensor.pin_memory, *case), on_device))
 
 
+@pytest.mark.slow
 def test_offload_changes_no_bit_and_never_waits(ranks):
     ranks.run(0, offload_changes_no_bit, device="cuda")
 

@@ -21,6 +21,7 @@ import halfstep
 
 
 @pytest.mark.parametrize(("name", "world"), [("llama", 3), ("lora", 2), ("experts", 4), ("resnet", 2)])
+@pytest.mark.sampled(2)
 def test_models_train_as_in_one_process(ranks, name, world):
     """check_every_world.py has the other pairs."""
     ranks.run(world, train, name)
@@ -75,6 +76,7 @@ def on_a_mesh(names, shards_by_hand, path):
 
 @pytest.mark.parametrize("shards_by_hand", [False, True])
 @pytest.mark.parametrize("names", [("dp", "tp"), ("dp_replicate", "dp_shard")], ids="-".join)
+@pytest.mark.sampled(2)
 def test_meshes_train_as_one_process(ranks, tmp_path, names, shards_by_hand):
     ranks.run(4, on_a_mesh, names, shards_by_hand, tmp_path)
 

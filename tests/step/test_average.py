@@ -61,6 +61,7 @@ def long_run(steps, load, save, oracle, **options):
     return oracle, opt.export(ema=True, rank0_only=False)
 
 
+@pytest.mark.slow
 def test_a_thousand_steps_on_any_layout_and_across_resumes(ranks, tmp_path):
     straight, average = long_run(range(1021), None, tmp_path / "straight", None)
     assert straight.taken == 1000 and (average["a"] - Probe(0, **SHAPES).a).abs().min() > 0.01

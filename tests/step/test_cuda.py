@@ -117,6 +117,7 @@ CASES = {
 
 @pytest.mark.parametrize("case", CASES)
 @pytest.mark.parametrize("world", [1, 2])
+@pytest.mark.sampled(3)
 def test_equals_the_cpu_and_a_fused_step_never_waits(ranks, world, case):
     first, *others = ranks.run(world, train, *CASES[case], device="cuda")
     assert_equal(others, [first] * len(others))

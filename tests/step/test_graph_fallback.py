@@ -96,5 +96,6 @@ def follow(name):
 
 
 @pytest.mark.parametrize("name", CASES)
+@pytest.mark.sampled(3)
 def test_a_mended_function_is_replayed(ranks, name):
     ranks.run(0, follow, name, device="cuda", timeout=120)

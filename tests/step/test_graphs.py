@@ -88,6 +88,7 @@ CASES = {
 
 
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled(3)
 def test_graphed_steps_equal_eager_ones(ranks, case, tmp_path):
     world, *settings = CASES[case]
     ranks.run(world, graphed_equals_eager, tmp_path, *settings, device="cuda", timeout=240)
@@ -260,6 +261,7 @@ def trap(name):
 
 
 @pytest.mark.parametrize("name", trap(None))
+@pytest.mark.sampled(3)
 def test_what_a_replay_would_freeze_is_followed_or_named(ranks, name):
     ranks.run(2 if name in ("one rank fails", "eager steps") else 0, trap, name, device="cuda", timeout=120)
 

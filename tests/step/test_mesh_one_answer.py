@@ -70,6 +70,7 @@ CASES = {
 
 @pytest.mark.parametrize("half", [False, True], ids=["fp32", "16 bits"])
 @pytest.mark.parametrize("case", CASES)
+@pytest.mark.sampled(3)
 def test_equals_one_process(ranks, case, half):
     sizes, shared, full_only, half_only = CASES[case]
     check_training(ranks, sizes, **shared, **(half_only if half else {"precision": "fp32", **full_only}))
@@ -86,6 +87,7 @@ def test_equals_one_process(ranks, case, half):
     ],
     ids=lambda given: " ".join(given) or "defaults",
 )
+@pytest.mark.sampled(3)
 def test_dimensions_combine_in_any_order(ranks, sizes, options):
     check_training(ranks, sizes, "fp32", strict=True, **options)
 

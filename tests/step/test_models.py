@@ -13,5 +13,6 @@ def in_fp32_and_16_bits(name, path):
 
 
 @pytest.mark.parametrize("name", PRECISIONS)
+@pytest.mark.sampled(3)
 def test_a_model_tracks_plain_fp32_and_reloads(ranks, tmp_path, name):
     ranks.run(2, in_fp32_and_16_bits, name, tmp_path, timeout=120)

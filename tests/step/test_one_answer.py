@@ -115,6 +115,7 @@ CASES = covering(world=[1, 2, 3], formats=FORMATS, job=[dictated_gradients, real
 
 
 @pytest.mark.parametrize(("world", "precision", "storage", "job"), [(world, *pair, job) for world, pair, job in CASES])
+@pytest.mark.sampled(3)
 def test_equals_one_process_and_replicas_are_equal(ranks, world, precision, storage, job):
     first, *others = ranks.run(world, job, precision, storage)
     for other in others:

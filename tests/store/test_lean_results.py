@@ -59,6 +59,7 @@ def packed_runs(rule, layouts):
 
 
 @pytest.mark.parametrize("rule", ["AdamW", "SGD"])
+@pytest.mark.sampled(2)
 def test_packed_runs_are_equal_across_worlds_stages_and_buckets(ranks, rule):
     (expected,) = packed_runs(rule, [{}])
     layouts = [{"zero_stage": stage, "bucket_mb": size} for stage in STAGES for size in (None, TINY_BUCKETS)]
@@ -243,6 +244,7 @@ def moved_and_not(path, cases):
         (2, [("AdamW", {"moments": "packed", "zero_stage": 2}), ("RMSprop", {"precision": "fp16", "loss_scale": 8})]),
     ],
 )
+@pytest.mark.sampled(2)
 def test_offload_and_parking_change_no_bit(ranks, tmp_path, world, cases):
     ranks.run(world, as_on_nccl, moved_and_not, tmp_path, cases, device="cuda", timeout=180)
 

@@ -66,6 +66,7 @@ def changes_no_bit(rule, options):
     ],
     ids=["lean", "fp32 weights", "fp16 and a stock rule", "Muon at stage 2", "stage 3"],
 )
+@pytest.mark.sampled(3)
 def test_it_changes_no_bit_and_never_waits(ranks, world, rule, options):
     ranks.run(world, on_the_card, changes_no_bit, rule, options, device="cuda")
 
@@ -128,7 +129,7 @@ def peak():
     if not pretend_cuda.installed():
         pytest.skip("a real card's workspace for products is larger than this model")
     # An earlier job may have loaded torch.compile's graphs, and beside those no gradient is held for long.
-    mock.patch("halfstep._grads.hooks.graphs_reuse_memory", lambda: False).start()
+    mock.patch("halfstep._grads.batcher.graphs_reuse_memory", lambda: False).start()
     gc.collect()
     start, size = torch.cuda.memory_allocated(), LAYERS * WIDTH**2
     pinned_before = sum(pretend_driver.registered.values())

@@ -94,6 +94,7 @@ def train(rule, folder, first, then):
 
 @pytest.mark.parametrize("rule", [halfstep.Muon, torch.optim.Muon], ids=["halfstep", "torch"])
 @pytest.mark.parametrize(("world", "stage", "then"), [(1, 1, 3), (2, 2, 0), (3, 3, 1), (3, 0, 2), (4, 1, 3)])
+@pytest.mark.sampled(3)
 def test_every_stage_gives_the_exact_update(ranks, tmp_path, rule, world, stage, then):
     first = {"zero_stage": stage, "overlap_gather": stage == 2}
     ranks.run(world, train, rule, tmp_path, first, {"zero_stage": then, "bucket_mb": None}, strict=world == 3)
@@ -105,6 +106,7 @@ def on_the_card(*arguments):
 
 
 @pytest.mark.parametrize(("world", "stage"), [(1, 0), (2, 1)])
+@pytest.mark.sampled(2)
 def test_offloaded_and_packed_it_never_waits_for_the_device(ranks, tmp_path, world, stage):
     first = {"zero_stage": stage, "offload": True, "moments": "packed", "ema_decay": 0.5}
     ranks.run(world, on_the_card, halfstep.Muon, tmp_path, first, first | {"zero_stage": 3}, device="cuda")
@@ -157,6 +159,7 @@ def with_muon(model):
     ],
     ids=str,
 )
+@pytest.mark.sampled(2)
 def test_a_language_model_on_a_mesh_equals_one_process(ranks, sizes, options):
     meshes.check_training(ranks, sizes, "fp32", rule=with_muon, **options)
 
@@ -241,6 +244,7 @@ def graphed(rule):
 
 
 @pytest.mark.parametrize(("world", "rule"), [(1, torch.optim.Muon), (2, halfstep.Muon)], ids=["torch", "halfstep"])
+@pytest.mark.sampled(2)
 def test_a_graph_follows_the_options(ranks, world, rule):
     ranks.run(world, graphed, rule, device="cuda")
 

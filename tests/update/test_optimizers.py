@@ -88,6 +88,7 @@ def torch_class(name):
 
 
 @pytest.mark.parametrize("name", TORCH)
+@pytest.mark.sampled(3)
 def test_each_class_of_torch_equals_one_process_at_every_stage_and_keeps_the_state_it_came_with(ranks, name):
     ranks.run(2, torch_class, name)
 
