@@ -44,7 +44,7 @@ def serve_earlier_names() -> None:
     """Once everything is registered."""
     for path, names in _EARLIER.items():
         for part in (path.partition(".")[0], path):
-            module = sys.modules.setdefault(f"halfstep.{part}", ModuleType(f"halfstep.{part}"))
+            module = sys.modules.setdefault(f"{__package__}.{part}", ModuleType(f"{__package__}.{part}"))
         vars(module).update({old: globals()[new] for old, new in names.items()})
 
 

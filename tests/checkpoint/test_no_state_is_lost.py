@@ -337,3 +337,13 @@ def resuming_in_either_order(precision):
 @pytest.mark.parametrize("precision", ["bf16", "fp16"])
 def test_masters_come_back_whichever_state_dict_is_loaded_first(ranks, precision):
     ranks.run(2, resuming_in_either_order, precision)
+
+
+def test_the_average_of_a_layer_that_was_frozen_starts_from_its_exact_master():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    stock, exact = torch.optim.SGD(model.parameters()), model[1].weight.detach().clone()
+    halfstep.Optimizer(model, stock, **LEAN)
+    model[1].requires_grad_(False)
+    halfstep.Optimizer(model, stock, **LEAN).minimize(model(torch.ones(3)).sum())
+    model[1].requires_grad_(True)
+    assert_equal(halfstep.Optimizer(model, stock, **LEAN).export(ema=True)["1.weight"], exact)

@@ -177,7 +177,10 @@ class Store:
             if not one.fits(plan.topology.tensors[name][1]):  # it has been resized
                 continue
             if name in params:
-                self.set_state(params[name], one.values, clears=False)
+                self.set_state(param := params[name], one.values, clears=False)
+                # Another parameter's average may have started this one's, before its master was refined.
+                if EMA not in one.values and (average := self.emas.get(param.flat)) and average.started:
+                    average.write(param, self.master(param).in_regions(param.segments).copied())
             else:
                 self.kept[plan.frozen[frozen[name]]] = Kept.of_frozen(plan, frozen[name], one.values)
         for name, tensor in plan.frozen.items():
