@@ -47,16 +47,17 @@ class MuonRule(FusedRule):
         self._types = (torch.bfloat16,) * 2 if self._like_torch else (torch.float32, iteration.exact_type(self._device))
         self.description = f"Muon, fused, with {'torch' if self._like_torch else 'halfstep'}'s iteration"
         self._params = sorted((param for flat in flats for param in flat.params), key=lambda param: param.role.index)
-        self._planned: tuple[str, list[tuple[Ranks, Turn]]] = "", []
-        self._turns()
+        self._turns: list[tuple[Ranks, Turn]] = []
+        self._planned_for = ""
+        self._follow_options()
 
     def options(self) -> np.ndarray:
-        self._turns()  # refuses a bad option while the step can still be taken again
+        self._follow_options()  # refuses a bad option while the step can still be taken again
         return super().options()
 
     def prepare(self, order: Order, options: Tensor) -> Writers:
         """It writes each batch's weights as it goes, so that no update waits in memory."""
-        turns = [(ranks, turn) for ranks, turn in self._turns() if (order.clips[turn.indices] != UNUSED).any()]
+        turns = [(ranks, turn) for ranks, turn in self._turns if (order.clips[turn.indices] != UNUSED).any()]
         try:
             passes = {flat: self._pass(flat, launch) for flat, launch in self._launches(order, options).items()}
             for ranks, turn in turns:
@@ -130,31 +131,31 @@ class MuonRule(FusedRule):
         return _Pass(launch, applying)
 
     def _scale(self, param: Param) -> float:
-        return matrices.scale(*param.role.shape, param.options) if self._like_torch else 1.0  # type: ignore[call-arg,arg-type]
+        shape = param.role.shape
+        return matrices.scale(shape[0], shape[1], param.options) if self._like_torch else 1.0
 
-    def _turns(self) -> list[tuple[Ranks, Turn]]:
-        """Checked and planned again if a load, or the user, changes the matrices or their iteration."""
-        shaping = repr([[group.get(key) for key in self._rule.host_options] for group in self._groups])
-        if shaping != self._planned[0]:
+    def _follow_options(self) -> None:
+        """Check and plan again if a load, or the user, has changed the matrices or their iteration."""
+        options = repr([[group.get(key) for key in self._rule.host_options] for group in self._groups])
+        if options != self._planned_for:
             for group in self._groups:
                 matrices.check_options(group, self._like_torch)
-            plan, together = self._store.plan, defaultdict(list)
-            for param in self._params:
-                matrices.check_split(param.role.shape, param.options)
-                # A weight that is tied across pipeline stages goes alone, so that each stage rounds alike.
-                sharing = param.role.sharing
-                together[sharing.stage, "" if set(sharing.copies) <= set(sharing.stage) else param.role.name].append(
-                    param
-                )
-            turns = [
-                (ranks, turn)
-                for (ranks, _), params in sorted(together.items())
-                for turn in plan_turns(
-                    params, self._holdings, ranks, plan.rank, muon_budget(plan.settings, plan.device)
-                )
-            ]
-            self._planned = shaping, turns
-        return self._planned[1]
+            self._turns, self._planned_for = self._plan_turns(), options
+
+    def _plan_turns(self) -> list[tuple[Ranks, Turn]]:
+        plan, together = self._store.plan, defaultdict(list)
+        for param in self._params:
+            matrices.check_split(param.role.shape, param.options)
+            # A weight that is tied across pipeline stages goes alone, so that each stage rounds alike.
+            sharing = param.role.sharing
+            is_tied = not set(sharing.copies) <= set(sharing.stage)
+            together[sharing.stage, param.role.name if is_tied else ""].append(param)
+        budget = muon_budget(plan.settings, plan.device)
+        return [
+            (ranks, turn)
+            for (ranks, _), params in sorted(together.items())
+            for turn in plan_turns(params, self._holdings, ranks, plan.rank, budget)
+        ]
 
 
 class _Rows:
