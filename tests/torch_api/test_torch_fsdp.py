@@ -14,6 +14,7 @@ from torch.distributed.fsdp import fully_shard
 from halfstep._fsdp import fsdp2
 from halfstep._utils import private
 from halfstep._utils.patches import Undo
+from halfstep._utils.private import written_by
 
 X = torch.ones(2, 3)
 
@@ -90,7 +91,8 @@ def gathered_and_freed():
 
     first, view = fsdp2.next_node(), (alias * other)[0]
     assert (len(fsdp2.nodes_of(view, first)), fsdp2.nodes_of(view, fsdp2.next_node())) == (2, [])
-    assert fsdp2.written_by(torch.ops.aten.add.out, (1, 2), {"out": 3}) == [3]
+    first, second, out = torch.arange(1, 4)
+    assert written_by(torch.ops.aten.add.out, (first, second), {"out": out}) == [3]
     assert (fsdp2.has_forward_hooks(model), fsdp2.has_forward_hooks(plain)) == (True, False)
 
 

@@ -300,12 +300,6 @@ def has_forward_hooks(module: nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
-    """The arguments that an operator edits."""
-    given = dict(zip((argument.name for argument in operator._schema.arguments), args)) | kwargs
-    return [given.get(a.name) for a in operator._schema.arguments if a.alias_info and a.alias_info.is_write]
-
-
 def units_of(module: Any) -> list[Unit]:
     """Usually one. There is none if its parameters are all within other units."""
     state = module._get_fsdp_state()

@@ -15,7 +15,15 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .._distributed.collectives import waiting_for
 from .._utils.patches import Link
-from .._utils.private import leaves, local_part, map_leaves, point_at, running_backward, without_torch_function
+from .._utils.private import (
+    leaves,
+    local_part,
+    map_leaves,
+    point_at,
+    running_backward,
+    without_torch_function,
+    written_by,
+)
 from . import fsdp2
 
 NAME = "halfstep_weight"  # an attribute: of the weight that a tensor is, or was computed from
@@ -121,7 +129,7 @@ class _Call:
         self._others = [tensor for tensor in tensors if not isinstance(tensor, ShardTensor)]
         self._name, self._operator = getattr(self._ours[0], NAME, ""), func.overloadpacket.__name__
         self._has_backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-        self._edited = [t for t in leaves(fsdp2.written_by(func, args, kwargs)) if isinstance(t, ShardTensor)]
+        self._edited = [t for t in written_by(func, args, kwargs) if isinstance(t, ShardTensor)]
 
     def run(self) -> Any:
         if (owner := self._kind.link.target) is None:
