@@ -8,7 +8,7 @@ import harness
 import torch
 from harness import pretend_cuda, stands_for_nccl
 
-IS_NCCL = "halfstep._distributed.collectives.is_nccl"
+IS_NCCL = "halfstep._distributed.process_groups.is_nccl"
 FSDP_GATHER = "torch.distributed.fsdp._fully_shard._fsdp_param_group.foreach_all_gather"
 SEND_SHARDS = "halfstep._fsdp.reduction.ShardReduction._send"
 RECEIVE_CHUNK = "halfstep._grads.storage.shared.SharedGradStorage.receive"

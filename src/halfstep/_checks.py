@@ -1,28 +1,25 @@
 """What a member of the public class checks before it does its work, and how it agrees with the other ranks."""
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 import torch
 
-from ._checkpoint.plain import Export
+from ._checkpoint.export import Export
 from ._distributed.message import Column, Flag, Local, Message, Row
 from ._distributed.module_buffers import Buffers
+from ._fsdp.roll_call import HEARD_BY_ALL
 from ._fsdp.sharding import check_unsharding
-from ._fsdp.unit_hooks import HEARD_BY_ALL
 from ._grads.accumulation import Accumulation
 from ._optim.guard import Guard
 from ._plan.flat_buffer import Param
 from ._plan.settings import group_limit, one_of
 from ._precision.edits import Edits
 from ._precision.param_views import ParamViews
-from ._precision.temporary import keeping_weights
-from ._store.parking import parking
 from ._store.store import Store
-from ._utils.private import like_parameter, running_backward
-from ._utils.signals import holding_signals
-from ._utils.uploads import Tape
+from ._utils.private import running_backward
+from ._utils.tape import Tape
 
 Groups = list[dict[str, Any]]  # the wrapper's `param_groups`, which the user may have replaced
 
@@ -33,62 +30,11 @@ class Checks:
     ) -> None:
         self._plan, self._counters = store.plan, store.counters
         self._accumulation, self._edits, self._guard = accumulation, edits, guard
-        self._store, self._param_views, self._parked = store, param_views, False
+        self._store, self._param_views = store, param_views
         self.buffers = Buffers(store)
-        self.on_parking: Callable[[], None] = lambda: None
         self.stepping = False  # and perhaps in the step's closure or hooks
-        self.in_closure = False
-        self._temporary = self._in_ema = 0  # how many contexts of `temporary_weights` and `ema_weights` are open
-
-    @contextmanager
-    def temporary_weights(self) -> Iterator[None]:
-        self._counters.require_whole()
-        with ExitStack() as restoring:
-            restoring.callback(setattr, self, "_temporary", self._temporary)
-            self._temporary += 1
-            restoring.enter_context(self._edits.overlooking())
-            restoring.enter_context(keeping_weights(self._plan))
-            try:
-                yield
-            finally:
-                with holding_signals(), self._counters.changing("the end of temporary_weights()"):
-                    restoring.close()
-
-    @contextmanager
-    def ema_weights(self) -> Iterator[None]:
-        self.agree("ema_weights", self._store.require_ema, self.to_read)
-        with self.temporary_weights():
-            with torch.no_grad():
-                for param in self._plan.trained.values():
-                    average = self._store.local(self._store.ema(param))
-                    param.tensor.copy_(like_parameter(param.tensor, average))
-            self._in_ema += 1
-            try:
-                yield
-            finally:
-                self._in_ema -= 1
-
-    @contextmanager
-    def parked(self, weights: bool) -> Iterator[None]:
-        def check() -> None:
-            one_of("weights", weights, (True, False))
-            self.outside_temporary("parked")
-            if self._parked:
-                raise RuntimeError("The optimizer is parked already. Use one `with opt.parked()` block at a time.")
-            if not self._store.parked:  # as it is after an exit that ran out of memory
-                self._edits.follow()
-
-        self.agree("parked", check)
-        try:
-            self._parked = True
-            self.on_parking()
-            with parking(self._store, weights):
-                yield
-        finally:
-            self._parked = False
-            self._param_views.take_note()
-            self._param_views.has_left |= weights
-            self._param_views.bring_back()
+        self.in_closure = self.in_parked = False
+        self.in_temporary = self.in_ema = 0  # how many contexts of `temporary_weights` and `ema_weights` are open
 
     # Checks on this rank
 
@@ -123,21 +69,21 @@ class Checks:
         self._edits.notice()
 
     def outside_temporary(self, member: str) -> None:
-        if self._temporary:
+        if self.in_temporary:
             raise RuntimeError(
                 f"{member} was called inside temporary_weights(), whose weights are about to be undone. "
                 "Call it after the with block: gradients that were made inside stay."
             )
 
     def outside_ema(self) -> None:
-        if self._in_ema:
+        if self.in_ema:
             raise RuntimeError(
                 "Inside ema_weights() the optimizer's state would be saved with the average for its masters. "
                 "Save it after the with block: it holds the average too."
             )
 
     def is_between_steps(self) -> bool:
-        is_within = self._temporary or self.stepping or running_backward() >= 0
+        is_within = self.in_temporary or self.stepping or running_backward() >= 0
         return not (is_within or self._store.parked or self._accumulation.has_gradients())
 
     def between_steps(self, member: str) -> None:
@@ -211,7 +157,7 @@ class Checks:
 
         def describe() -> Local:
             self._counters.require_whole()
-            if self._temporary:
+            if self.in_temporary:
                 return Local(number=otherwise)
             self.to_reduce(groups)
             return Local(options=self._rules(), edited=self._edits.edited, number=number())
@@ -236,7 +182,7 @@ class Checks:
             raise
 
     def _rules(self) -> dict[int, int]:
-        counters, rest = self._counters, self._counters.ema_rest()  # which may refuse what ema_decay returns
+        counters, rest = self._counters, self._counters.ema_decay.rest()  # which may refuse what ema_decay returns
         if len(self._plan.hosts) == 1:
             return {}
         # A state dict of ours brings its steps.

@@ -8,7 +8,7 @@ from weakref import WeakKeyDictionary
 from ._checks import Checks, Groups
 from ._cuda_graphs.foreign_graphs import refuse_foreign_graphs
 from ._cuda_graphs.graphs import Graphs
-from ._distributed.collectives import ProcessGroups, Scatter
+from ._distributed.process_groups import ProcessGroups, Scatter
 from ._distributed.shutdown import finish_before_exit
 from ._fsdp.meta_init import Unfilled
 from ._fsdp.preparing import prepare
@@ -17,11 +17,12 @@ from ._fsdp.unit_hooks import UnitHooks
 from ._grads.accumulation import Accumulation
 from ._grads.linear import FusedLinears
 from ._grads.ungrouped import Ungrouped
+from ._optim.gather import Gather
 from ._optim.guard import Guard
 from ._optim.leftover import Leftover, claiming
 from ._optim.overlap import Overlap
 from ._optim.own_format import widen_inner_state
-from ._optim.updater import Gather, Updater
+from ._optim.updater import Updater
 from ._plan.plan import Plan
 from ._plan.room import failing_cleanly, taking_over
 from ._plan.validate import extend_plan
@@ -30,10 +31,11 @@ from ._precision.edits import Edits
 from ._precision.param_views import ParamViews, widen_statistics
 from ._step import Step
 from ._store.first_launches import load_kernels
+from ._store.handover import leave, take_up
 from ._store.store import Store
 from ._utils.patches import Undo, strip_patches
+from ._utils.tape import after_replay
 from ._utils.tensors import HALVES
-from ._utils.uploads import after_replay
 
 
 def build(arguments: dict[str, Any]) -> "Engine":
@@ -67,11 +69,9 @@ class Engine:
         wanted = {ranks for s in sharings for ranks in (s.exchange, s.summed, s.seeded, s.stage)}
         wanted |= {plan.topology.replicas} | {param.shard.ranks for param in plan.params if param.shard}
         process_groups.open(wanted, plan.all_to_all, plan.device)
-        self.plan, self.store, self.undo = (
-            plan,
-            Store(plan, process_groups, earlier.store if earlier else None, leftovers),
-            Undo(),
-        )
+        self.plan, self.undo = plan, Undo()
+        self.store = Store(plan, process_groups, earlier.store if earlier else None)
+        take_up(self.store, leftovers)
         load_kernels(self.store)
         _connect(plan, process_groups)
         rehearse(self.store)
@@ -117,9 +117,8 @@ class Engine:
         self.guard = guard = Guard(plan, self.undo)
         self.checks = Checks(self.store, self.accumulation, self.param_views, self.edits, guard)
         self.step = Step(self.store, self.accumulation, self.updater, self.checks, guard)
-        self.undo.set(self.unit_hooks, "is_watched", partial(_is_watched, self.checks, self.step))
+        self.undo.set(self.unit_hooks.roll_call, "progress", partial(_progress, self.checks, self.step))
         self.graphs = Graphs(self.store, self.accumulation, self.gather, self.edits, self.checks, self.step)
-        self.undo.set(self.checks, "on_parking", self.graphs.clear)
         self.undo.push(self.graphs.clear)
         refuse_foreign_graphs(plan, self.accumulation, self.undo)
         self._schedules: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()
@@ -136,7 +135,8 @@ class Engine:
         self._schedules[schedule] = weight_fn
 
     def with_unfrozen(self) -> "Engine | None":
-        if not (self.guard.follows_thawing and self.guard.thawed() and self.checks.is_between_steps()):
+        unfreezing = self.guard.unfreezing
+        if not (unfreezing.is_followed and unfreezing.thawed() and self.checks.is_between_steps()):
             return None
         self.checks.agree("the first call after unfreezing", self.checks.to_read)
         return self._extended()
@@ -171,12 +171,11 @@ class Engine:
         """The wrapper was dropped."""
         self.accumulation.abandon()
         self.undo.run(lasting_too=False)
-        self.store.leave(keep_state="sharded", with_masters=True)
+        leave(self.store, keep_state="sharded", with_masters=True)
 
 
-def _is_watched(checks: Checks, step: Step) -> bool:
-    """A model that differs between ranks mostly does so from the start, and a closure's error must reach them all."""
-    return step.begun < 2 or checks.in_closure
+def _progress(checks: Checks, step: Step) -> tuple[int, bool]:
+    return step.begun, checks.in_closure
 
 
 def _call_each(*functions: Callable[[], None]) -> None:

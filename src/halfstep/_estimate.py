@@ -10,7 +10,8 @@ from ._fitting.budget import Budget, plan_for
 from ._fitting.peak import at_the_peak
 from ._fitting.trace import trace
 from ._plan.footprint import Estimate, with_advice
-from ._plan.settings import is_number, one_of
+from ._plan.settings import one_of
+from ._utils.tensors import is_number
 
 
 def estimate(

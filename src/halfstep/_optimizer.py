@@ -12,14 +12,15 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 
-from . import _backward, _inspect, _saving
-from ._checkpoint.plain import Export
+from . import _backward, _contexts, _inspect, _replicas, _saving, _summary
+from ._checkpoint.export import Export
 from ._engine import Engine, build
 from ._optim.guard import STATE_IS_ELSEWHERE, NoState
-from ._plan.settings import DTYPE_NAMES, LossScale, read_limit
+from ._plan.settings import DTYPE_NAMES, read_limit
 from ._plan.validate import TAKEN
 from ._precision.autocast import autocast_of
 from ._precision.cast_like import cast_like
+from ._precision.loss_scale import LossScale
 from ._report import StepReport
 from ._utils.private import outside_compiler
 
@@ -121,7 +122,8 @@ class Optimizer(torch.optim.Optimizer):
         if engine:
             itself._on_drop = weakref.finalize(itself, engine.let_go)
             itself._on_drop.atexit = False
-            engine.guard.watch_thawing(partial(_call_if_alive, weakref.WeakMethod(itself._up_to_date)), engine.undo)
+            follow = partial(_call_if_alive, weakref.WeakMethod(itself._up_to_date))
+            engine.guard.unfreezing.watch(follow, engine.undo)
             vars(itself).update(engine.modes)  # trainers look for train and eval on schedule-free optimizers
 
     def _up_to_date(self) -> Engine:
@@ -172,7 +174,7 @@ class Optimizer(torch.optim.Optimizer):
     @property
     def loss_scale(self) -> float:
         """The scale of the next backward."""
-        return float(self._engine.store.counters.scale)
+        return float(self._engine.store.counters.loss_scale.value)
 
     @outside_compiler
     def backward(self, loss: Tensor, *, weight: float | Tensor | None = None, sync: bool = True, **kw: Any) -> None:
@@ -274,15 +276,15 @@ class Optimizer(torch.optim.Optimizer):
 
         Gradients that are made inside stay. `step` inside is an error.
         """
-        return self._engine.checks.temporary_weights()
+        return _contexts.temporary_weights(self._engine)
 
     def ema_weights(self) -> AbstractContextManager[None]:
         """As `temporary_weights`, with the average of `ema_decay` in the model. Collective."""
-        return self._engine.checks.ema_weights()
+        return _contexts.ema_weights(self._engine)
 
     def parked(self, *, weights: bool = False) -> AbstractContextManager[None]:
         """A context in which masters, state, gradients and, if asked, weights have left the GPU. Collective."""
-        return self._engine.checks.parked(weights)
+        return _contexts.parked(self._engine, weights)
 
     def wait_for_params(self) -> None:
         """With `overlap_gather`, wait until all new weights are in."""
@@ -290,11 +292,11 @@ class Optimizer(torch.optim.Optimizer):
 
     def check_replicas(self) -> None:
         """Raise, naming parameters and ranks, if copies that should be equal are not. Collective."""
-        _inspect.check_replicas(self._engine)
+        _replicas.check_replicas(self._engine)
 
     def summary(self) -> str:
         """Bytes on this rank by kind, bytes sent per step, and which kernels run and why."""
-        return _inspect.summary(self._engine)
+        return _summary.summary(self._engine)
 
     def save(
         self, path: str | PathLike[str], *, extra: Any = None, trainable_only: bool = False, wait: bool = True

@@ -10,7 +10,8 @@ import torch
 
 from ._grads.norms import Reduced
 from ._kernels.decision import Outcome, Reason, Totals
-from ._utils.uploads import Download, Tape
+from ._utils.tape import Tape
+from ._utils.uploads import Download
 
 
 class StepReport:

@@ -9,9 +9,12 @@ from typing import Any, Literal
 
 from torch.optim import Optimizer
 
-from ._checkpoint import plain, stateful, weights
+from ._checkpoint import stateful
+from ._checkpoint.export import Export, export_state, export_weights
 from ._checkpoint.load import load as load_checkpoint
+from ._checkpoint.load_weights import load_weights as load_pretrained
 from ._checkpoint.save import save as save_checkpoint
+from ._checkpoint.unwrap import Plain
 from ._checks import Groups
 from ._engine import Engine
 from ._fsdp.sharding import unshard
@@ -45,7 +48,7 @@ def load(engine: Engine, groups: Groups, path: Path) -> Any:
 def load_weights(engine: Engine, groups: Groups, path: Path) -> None:
     checks = engine.checks
     checks.agree("load_weights", partial(checks.between_steps, "load_weights"), partial(checks.to_reduce, groups))
-    weights.load_weights(engine.store, path, engine.updater.publish_all)
+    load_pretrained(engine.store, path, engine.updater.publish_all)
     engine.unfilled.review()
 
 
@@ -62,7 +65,7 @@ def load_state_dict(engine: Engine, wrapper: Optimizer, state: dict[str, Any]) -
     engine.checks.to_reduce(wrapper.param_groups)
     if not (isinstance(given, Mapping) and "halfstep" in given):
         stateful.load_stock_state_dict(engine.store, given)
-    elif engine.store.counters.scales and engine.accumulation.has_gradients():
+    elif engine.store.counters.loss_scale.is_on and engine.accumulation.has_gradients():
         raise RuntimeError("load_state_dict would change the loss scale under gradients. Call zero_grad() first.")
     elif stateful.load_state_dict(engine.store, given):
         engine.edits.mark_written()
@@ -70,13 +73,13 @@ def load_state_dict(engine: Engine, wrapper: Optimizer, state: dict[str, Any]) -
     run_state_dict_hooks(wrapper, "load_state_dict_post")
 
 
-def export(engine: Engine, wrapper: Optimizer, options: plain.Export) -> dict[str, Any]:
+def export(engine: Engine, wrapper: Optimizer, options: Export) -> dict[str, Any]:
     run_hooks = partial(run_state_dict_hooks, wrapper, "state_dict_pre")
     engine.checks.agree(repr(options).replace("Export", "export"), partial(engine.checks.to_export, options, run_hooks))
     keeps = engine.plan.rank == 0 or not options.rank0_only
     if not options.optimizer_state:
-        return plain.export_weights(engine.store, options, keeps)
-    whole = plain.export_state(engine.store, keeps)
+        return export_weights(engine.store, options, keeps)
+    whole = export_state(engine.store, keeps)
     return whole and run_state_dict_hooks(wrapper, "state_dict_post", whole)
 
 
@@ -85,7 +88,7 @@ def unwrap(
 ) -> tuple[Any, Any]:
     check = partial(engine.checks.to_unwrap, keep_state, widen_frozen, on_cpu)
     engine.checks.agree(f"unwrap(keep_state={keep_state}, widen_frozen={widen_frozen}, on_cpu={on_cpu})", check)
-    taken = plain.Plain(engine.store, keep_state, on_cpu)  # running out of memory here loses nothing
+    taken = Plain(engine.store, keep_state, on_cpu)  # running out of memory here loses nothing
     engine.store.process_groups.close()
     let_go()
     engine.undo.run(lasting_too=True)

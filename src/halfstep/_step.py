@@ -1,6 +1,5 @@
 """One step, top to bottom: first all that the host decides, then all that the device does."""
 
-import math
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
@@ -14,18 +13,18 @@ from ._checkpoint.state_check import StateCheck
 from ._checks import Checks, Groups
 from ._distributed.message import Flag
 from ._grads.accumulation import Accumulation
-from ._grads.norms import Norms, Reduced, clip_factor
+from ._grads.clipping import Clipping
+from ._grads.norms import Norms, Reduced
 from ._grads.p_grad.access import Access
 from ._kernels.decision import Outcome
 from ._optim.guard import Guard
 from ._optim.rule import Order, Rule
 from ._optim.updater import Updater
-from ._plan.settings import read_limit
 from ._report import Reports, StepReport
 from ._store.store import Store
 from ._utils.private import phase
 from ._utils.signals import holding_signals
-from ._utils.uploads import Tape, after_replay
+from ._utils.tape import Tape, after_replay
 
 
 class Step:
@@ -36,8 +35,9 @@ class Step:
         self._accumulation, self._updater, self._checks, self._guard = accumulation, updater, checks, guard
         self._state_check = StateCheck(store)
         self._host, self._values = store.process_groups.host, accumulation.param_grads.values
+        self._clipping = Clipping(store, self._norms, self._values)
         reduce = partial(self.reduce, groups=store.plan.optimizers.groups)
-        accumulation.param_grads.placeholders.access = Access(store, accumulation.param_grads, self._norms, reduce)
+        accumulation.param_grads.placeholders.access = Access(store, accumulation.param_grads, self._clipping, reduce)
         self.count = 0  # of steps, taken or skipped
         self.begun = 0  # ... and of those that all ranks have begun, which one of them may fail to finish
         self.reports = Reports(store.plan.device)
@@ -102,7 +102,7 @@ class Step:
 
     def _finish(self, report: StepReport) -> None:
         self._counters.loaded_alone = False
-        self._counters.note_outcome(lambda: report.skipped)
+        self._counters.ema_decay.note_outcome(lambda: report.skipped)
         self.reports.post(report)
         self.count += 1
         if not (report._used.any() or report._is_requested):
@@ -127,14 +127,7 @@ class Step:
         return reduced
 
     def clip(self, max_norm: float, norm_type: float | str, groups: Groups) -> Tensor:
-        limit = read_limit("max_norm", max_norm)
-        order = read_limit("norm_type", math.inf if norm_type == "inf" else norm_type)
-        reduced, held = self.reduce(f"clip_grad_norm({limit}, {order})", groups), self._values
-        norm = self._norms.shared_norm(reduced, order, held.clips_by_index())
-        factor = clip_factor(norm, limit)
-        if reduced.used.any():
-            held.shared_clip = factor if held.shared_clip is None else factor.minimum(held.shared_clip)
-        return norm.float()
+        return self._clipping.clip(max_norm, norm_type, partial(self.reduce, groups=groups))
 
     def switch_mode(self, mode: str, rules: Sequence[Rule]) -> None:
         self._checks.outside_temporary(mode)

@@ -21,7 +21,7 @@ from halfstep._cli import main, record, train
 from halfstep._cli.batches import BATCH, CONTEXT, MIN_BYTES, WINDOW, Batches
 from halfstep._cli.model import GPT, next_byte_loss, parameter_count
 from halfstep._cli.ranks import Ranks
-from halfstep._cli.settings import Settings
+from halfstep._cli.train_flags import Settings
 
 CPU = torch.device("cpu")
 TINY = ["--layers", "1", "--width", "16", "--steps", "3", "--precision", "fp32"]

@@ -4,6 +4,7 @@ A page's Python blocks run in order in one namespace. `<!-- ranks: N -->` on its
 and `<!-- fragment -->` before a block has that block only compiled.
 """
 
+import ast
 import contextlib
 import inspect
 import re
@@ -63,3 +64,12 @@ def test_the_api_page_names_every_argument_and_member():
     members = [name for name in vars(halfstep.Optimizer) if not name.startswith("_")]
     arguments = [*inspect.signature(halfstep.Optimizer).parameters, *inspect.signature(halfstep.LossScale).parameters]
     assert [name for name in members + arguments if f"`{name}" not in page] == []
+
+
+def test_the_map_has_one_row_for_each_file():
+    source, rows = ROOT / "src/halfstep", []
+    for section in (ROOT / "ARCHITECTURE.md").read_text().split("\n### ")[1:]:
+        folder = re.match(r"`(\w+/)`|", section)[1] or ""
+        rows += [source / folder / name for name in re.findall(r"^\| `(\S+\.py)` \|", section, re.MULTILINE)]
+    has_code = [path for path in source.rglob("*.py") if len(ast.parse(path.read_text()).body) > 1]
+    assert sorted(rows) == sorted(has_code)

@@ -6,7 +6,7 @@ from datetime import timedelta
 import pytest
 import torch.distributed as dist
 
-from halfstep._distributed.collectives import unused_part
+from halfstep._distributed.startup import unused_part
 
 
 def test_restarted_ranks_meet_each_other_and_not_the_dead():

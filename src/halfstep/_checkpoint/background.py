@@ -15,7 +15,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._distributed.collectives import ProcessGroup, is_nccl
+from .._distributed.collectives import ProcessGroup
+from .._distributed.process_groups import is_nccl
 from .._utils.private import default_store, default_timeout
 
 _log = logging.getLogger("halfstep")

@@ -13,7 +13,7 @@ from .._utils.private import local_part
 from .._utils.regions import Regions, Shape, ShardRegion, slabs
 from .._utils.tensors import is_dense
 from .format.index import Key
-from .pieces import WEIGHTS, first_holders, pieces_of
+from .pieces import WEIGHTS, first_holders, piece_of
 
 EXTRA_STATE = "extra state"
 
@@ -99,8 +99,7 @@ def _given_part(store: Store, held: Held, averaged: bool) -> Any:
     if held.kind == EXTRA_STATE:
         return held.item.get_extra_state()
     if param := store.plan.trained.get(id(held.item)):
-        key = EMA if averaged else WEIGHTS
-        return next(piece for piece in pieces_of(store, param) if piece.key == key).given()
+        return piece_of(store, param, EMA if averaged else WEIGHTS).given()
     local = local_part(held.item).detach()
     if type(local) is not Tensor:
         raise TypeError(

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._distributed.collectives import together
+from .._distributed.together import together
 from .._optim.kept import EMA, MASTER, Extra, holds_ema
 from .._store.store import Store
 from .._utils.signals import holding_signals

@@ -63,6 +63,10 @@ def pieces_of(store: Store, param: Param) -> Iterator[Piece]:
             yield Piece(name, param, key, value, gives if isinstance(value, Owned) else is_first)
 
 
+def piece_of(store: Store, param: Param, key: Extra) -> Piece:
+    return next(piece for piece in pieces_of(store, param) if piece.key == key)
+
+
 def state_of(store: Store, param: Param) -> dict[str, Any]:
     """The optimizer's own."""
     return {piece.key: piece.value for piece in pieces_of(store, param) if not isinstance(piece.key, Extra)}

@@ -12,7 +12,8 @@ from typing import Any
 
 import torch
 
-from .._distributed.collectives import ProcessGroup, together
+from .._distributed.collectives import ProcessGroup
+from .._distributed.together import together
 from .._plan.plan import Plan
 from .._plan.settings import one_of
 from .._store.store import Store

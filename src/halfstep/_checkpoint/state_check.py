@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from .._distributed.collectives import together
+from .._distributed.together import together
 from .._optim.own_format import own_state_dicts
 from .._optim.state import is_elementwise
 from .._plan.flat_buffer import Param

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from halfstep._cli import estimate, launch, offline, settings
+from halfstep._cli import estimate, export, inspect, launch, train_flags
 from halfstep._cli.errors import UserError, exit_status
 
 
@@ -19,43 +19,40 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"halfstep {version('halfstep')}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
-    def add(name: str, run: Callable[..., int], summary: str, description: str) -> argparse.ArgumentParser:
+    def add(name: str, flags: Callable[..., None], run: Callable[..., int], summary: str, description: str) -> None:
         # A flag added later would make a script's abbreviation ambiguous.
         command = commands.add_parser(name, help=summary, description=description, allow_abbrev=False)
         command.set_defaults(command=run)
-        return command
+        flags(command)
 
-    train = add(
+    add(
         "train",
-        lambda **flags: launch.start(settings.Settings(**flags)),
+        train_flags.add_flags,
+        lambda **flags: launch.start(train_flags.Settings(**flags)),
         "train a small byte-level GPT",
         "Train a small byte-level GPT, then print its held-out loss and a sample.",
     )
-    export = add(
+    add(
         "export",
-        offline.export,
+        export.add_flags,
+        export.export,
         "write a checkpoint's weights as a safetensors file",
         "Write the model's state dict, from the fp32 masters of a checkpoint, as a safetensors file.",
     )
-    inspect = add(
+    add(
         "inspect",
-        offline.inspect,
+        inspect.add_flags,
+        inspect.inspect,
         "print what a checkpoint holds, and verify it",
         "Print what a checkpoint holds, and check every byte of it against its checksums.",
     )
-    fit = add(
+    add(
         "estimate",
+        estimate.add_flags,
         estimate.estimate,
         "say which settings fit a Hugging Face model on a card",
         "Trace a training step from a Hugging Face model's config alone, and say which settings fit.",
     )
-    settings.add_flags(train)
-    estimate.add_flags(fit)
-    for command in (export, inspect):
-        command.add_argument("checkpoint", metavar="CHECKPOINT", help="a directory that opt.save wrote")
-    export.add_argument("out", metavar="OUT.safetensors", help="the file to write, or to replace")
-    export.add_argument("--dtype", choices=offline.DTYPES, default="fp32", help="of the parameters (default: fp32)")
-    export.add_argument("--ema", action="store_true", help="write the average that ema_decay kept")
     return parser
 
 

@@ -11,7 +11,7 @@ from halfstep._checkpoint.format.index import INDEX_FILE, MARK, OWN_FILE
 from halfstep._checkpoint.format.reader import Checkpoint
 from halfstep._cli.errors import RunError, UserError
 from halfstep._cli.ranks import Ranks
-from halfstep._cli.settings import Settings
+from halfstep._cli.train_flags import Settings
 
 FOLDER = "checkpoints"
 _KEPT = 3

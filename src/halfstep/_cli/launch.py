@@ -20,8 +20,8 @@ from halfstep._cli import checkpoints, parallel, record, text
 from halfstep._cli.errors import UserError, complain, exit_status, handling, signal_status
 from halfstep._cli.model import parameter_count
 from halfstep._cli.ranks import Ranks
-from halfstep._cli.settings import Settings
 from halfstep._cli.train import train
+from halfstep._cli.train_flags import Settings
 
 # SIGINT is reset before torch is imported, so that an early Ctrl-C ends a rank with no traceback.
 _RANK_PROGRAM = (

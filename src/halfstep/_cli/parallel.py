@@ -1,4 +1,4 @@
-"""`--tp` and `--pp`: the GPT split by PyTorch's own tools, and a step on that split."""
+"""A run's step, on the GPT as `--tp` and `--pp` split it with PyTorch's own tools."""
 
 from collections.abc import Callable
 
@@ -10,7 +10,7 @@ from halfstep._cli.batches import IGNORED, Batch, Batches
 from halfstep._cli.errors import UserError
 from halfstep._cli.model import GPT, head_size, next_byte_loss
 from halfstep._cli.ranks import Ranks
-from halfstep._cli.settings import Settings
+from halfstep._cli.train_flags import Settings
 
 TakeStep = Callable[[int], None]  # Is given the step's number.
 

@@ -14,7 +14,7 @@ from halfstep._cli.batches import CONTEXT, Batches
 from halfstep._cli.errors import signal_status
 from halfstep._cli.model import GPT, next_byte_loss, parameter_count
 from halfstep._cli.ranks import Ranks
-from halfstep._cli.settings import Settings
+from halfstep._cli.train_flags import Settings
 from halfstep._utils.tensors import has_instructions_for
 
 _SAMPLE_BYTES = 320

@@ -21,14 +21,14 @@ from torch.optim.lr_scheduler import LRScheduler
 from .._checks import Checks
 from .._distributed.message import Script
 from .._grads.accumulation import Accumulation
-from .._optim.updater import Gather
+from .._optim.gather import Gather
 from .._plan.optimizers import fused_state_keys, host_options
 from .._precision.edits import Edits
 from .._step import Step
 from .._store.store import Store
 from .._utils.private import leaves, note_step, step_hook_keys
 from .._utils.signals import holding_signals
-from .._utils.uploads import Tape
+from .._utils.tape import Tape
 from .capture import before_groups_end
 from .replay import Call, Replay
 from .snapshot import Situation, Snapshot, Watcher, first_difference, host_generators

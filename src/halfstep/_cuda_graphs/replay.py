@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._report import StepReport
 from .._utils.private import edit_count, flatten, unflatten
+from .._utils.tape import Tape
 from .._utils.tensors import unexpanded
-from .._utils.uploads import Tape
 from .capture import capture
 from .snapshot import PLAIN
 

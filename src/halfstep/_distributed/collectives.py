@@ -1,13 +1,9 @@
-"""Process groups: starting the default one, a wrapper's private ones, and the step's only calls of them."""
+"""The step's only calls of `torch.distributed`, and what a rank says when one fails or times out."""
 
-import os
 import re
-import time
-import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -15,32 +11,16 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._utils.private import copy_all, default_timeout, nccl_options
+from .._utils.private import copy_all
 from .._utils.regions import Regions, ShardRegion
-from .._utils.tensors import as_bytes, copied, unexpanded
+from .._utils.tensors import as_bytes, unexpanded
 
 Ranks = tuple[int, ...]
-# NCCL's first all-to-all connects each of its channels to every peer, with buffers that torch's allocator never sees.
-_CHANNELS, _CHANNEL_BYTES, _MOST_CHANNEL_BYTES = 32, 12 * 2**20, 768 * 2**20
-
-
-def all_to_all_channels(ranks: int) -> int:
-    """A power of two: as many as fit, and at least one."""
-    fit = _MOST_CHANNEL_BYTES // (_CHANNEL_BYTES * (ranks - 1))
-    return min(_CHANNELS, 2 ** max(fit.bit_length() - 1, 0))
-
-
-def all_to_all_bytes(ranks: int) -> int:
-    return all_to_all_channels(ranks) * (ranks - 1) * _CHANNEL_BYTES
 
 
 def sums_on_the_way(dtype: torch.dtype) -> bool:
     """Whether NCCL's own reductions will do. They sum in the wire's type."""
     return dtype == torch.float32
-
-
-def is_nccl(group: Any) -> bool:
-    return "nccl" in dist.get_backend_config(group)
 
 
 class ProcessGroup:
@@ -179,217 +159,3 @@ def waiting_for(what: str) -> Iterator[None]:
             "one that a rank cannot run. At zero_stage=3 they must run the same modules: "
             f"TORCH_DISTRIBUTED_DEBUG=DETAIL shows where they part. The back end said: {error}"
         ) from error
-
-
-class Scatter(NamedTuple):
-    pg: ProcessGroup
-    bounds: Sequence[int]
-    dtype: torch.dtype
-
-    def send_zeros(self, device: torch.device) -> None:
-        pg, bounds, new = self.pg, self.bounds, partial(torch.zeros, dtype=self.dtype, device=device)
-        terms = new(pg.scatter_rows(self.dtype), bounds[pg.position + 1] - bounds[pg.position])
-        pg.start_scatter(new(bounds[-1] - bounds[0]), bounds, terms).wait()
-
-
-class _Abandoned(NamedTuple):
-    """The groups of a wrapper that was dropped. Destroying them is collective."""
-
-    groups: list[weakref.ref]
-    progress: object  # ranks for which this is equal have begun the same rounds
-    owed: list[Scatter]
-    device: torch.device
-    world: weakref.ref  # the default group, with which they end
-
-
-_abandoned: dict[str, _Abandoned] = {}  # by their host group's name
-
-
-class ProcessGroups:
-    """One wrapper's process groups. They are private, so its buckets never meet the user's collectives."""
-
-    def __init__(self) -> None:
-        started = dist.is_available() and dist.is_initialized()
-        self.rank = dist.get_rank() if started else 0
-        self.everyone: Ranks = tuple(range(dist.get_world_size() if started else 1))
-        self._process_groups: dict[Ranks, ProcessGroup] = {(self.rank,): ProcessGroup((self.rank,), self.rank)}
-        self._groups: list[Any] = []
-        self._opened: set[Ranks] = set()  # with or without this rank
-        self._bounded: set[Ranks] = set()  # ... and those that have a second group, for the all-to-all
-        self.host = self._process_groups[(self.rank,)]
-        self._has_nccl = len(self.everyone) > 1 and is_nccl(dist.group.WORLD)
-        if len(self.everyone) > 1:
-            self._world: weakref.ref = weakref.ref(dist.group.WORLD)
-            self._timeout = default_timeout(torch.device("cuda" if self._has_nccl else "cpu"))
-            # What the host knows goes over a CPU group, where it does not queue behind the GPU.
-            group = self._new_group(self.everyone, "gloo" if self._has_nccl else None)
-            self.host = ProcessGroup(self.everyone, self.rank, group)
-
-    def __getitem__(self, ranks: Ranks) -> ProcessGroup:
-        return self._process_groups[ranks]
-
-    @property
-    def needs_gpu(self) -> bool:
-        return self._has_nccl and "cpu:" not in dist.get_backend_config()
-
-    def uses_nccl(self, device: torch.device) -> bool:
-        if self.needs_gpu and device.type != "cuda":
-            raise ValueError(
-                f"The model is on {device} but the process group is NCCL. "
-                "Move the model to the device that halfstep.init() returns before wrapping it."
-            )
-        return self._has_nccl and device.type == "cuda"
-
-    def open(self, wanted: Iterable[Ranks], all_to_all: set[Ranks], device: torch.device) -> None:
-        """Create every process group that some rank wants, some for NCCL's all-to-all. All ranks take part in each."""
-        for name in [name for name, one in _abandoned.items() if one.world() is not (dist.group.WORLD or False)]:
-            del _abandoned[name]
-        dropped_here = {(name, dropped.progress) for name, dropped in _abandoned.items()}
-        all_wanted, bounded, dropped = zip(
-            *self.host.gather_objects(({*wanted, self.everyone}, all_to_all, dropped_here))
-        )
-        for name, _ in sorted(set.intersection(*dropped)):
-            groups, _, owed, owed_on, _ = _abandoned.pop(name)
-            with suppress(RuntimeError):  # they may have timed out
-                for scatter in owed:
-                    scatter.send_zeros(owed_on)
-            _destroy(ref() for ref in groups)
-        for ranks in sorted(set.union(*all_wanted)):
-            if len(ranks) > 1 and ranks not in self._opened:
-                self._opened.add(ranks)
-                group = self._new_group(ranks, None)
-                if self.rank in ranks:
-                    self._process_groups[ranks] = ProcessGroup(ranks, self.rank, group, self.uses_nccl(device))
-        # A bound on a group's channels would also throttle its gather of the weights.
-        for ranks in sorted(set.union(*bounded) - self._bounded):
-            if (channels := all_to_all_channels(len(ranks))) < _CHANNELS:
-                self._bounded.add(ranks)
-                group = self._new_group(ranks, None, nccl_options(channels, self._timeout))
-                if self.rank in ranks:
-                    self._process_groups[ranks].pairwise = group
-
-    def close(self) -> None:
-        _destroy(self._groups)
-        self._groups = []
-
-    def abandon(self, progress: object, owed: list[Scatter], device: torch.device) -> None:
-        """Let a later construction destroy these groups, once every rank has dropped them."""
-        if self._groups:
-            _abandoned[self._groups[0].group_name] = _Abandoned(
-                [*map(weakref.ref, self._groups)], progress, owed, device, self._world
-            )
-
-    def _new_group(self, ranks: Ranks, backend: str | None, options: Any = None) -> Any:
-        try:
-            group = dist.new_group(list(ranks), timeout=self._timeout, backend=backend, pg_options=options)
-        except RuntimeError as error:
-            if backend != "gloo":
-                raise
-            raise RuntimeError(
-                "halfstep could not connect the gloo group that it keeps beside NCCL. Unless a rank has died, gloo "
-                "chose an address that other hosts cannot reach, as it does where a host's name resolves to loopback. "
-                "On every rank, set GLOO_SOCKET_IFNAME to the interface that joins the hosts, such as eth0. "
-                f"Gloo said: {error}"
-            ) from error
-        if self.rank in ranks:
-            self._groups.append(group)
-        return group
-
-
-def _destroy(groups: Iterable[Any]) -> None:
-    for group in groups:
-        if group is not None:
-            with suppress(ValueError):  # it went with an earlier default group
-                dist.destroy_process_group(group)
-
-
-def raise_together(host: ProcessGroup, error: Exception | None, payload: Any = None) -> list[Any]:
-    """Gather every rank's payload or, if any rank has an error, raise on all of them."""
-    kind = next(
-        (
-            kind
-            for kind in (TypeError, ValueError, OSError, MemoryError, torch.OutOfMemoryError)
-            if isinstance(error, kind)
-        ),
-        RuntimeError,
-    )
-    replies = host.gather_objects((None if error is None else (kind, str(error)), payload))
-    if error is not None:
-        raise error
-    for rank, (failure, _) in zip(host.ranks, replies):
-        if failure is not None:
-            raise failure[0](f"On rank {rank}: {failure[1]}")
-    return [payload for _, payload in replies]
-
-
-def together(pg: ProcessGroup, work: Callable[[], Any]) -> list[Any]:
-    """Every rank's result or, if `work` fails on any, an error on all."""
-    error = result = None
-    try:
-        result = work()
-    except Exception as failure:  # the other ranks must hear of it, or they would wait for this one
-        error = failure
-    return raise_together(pg, error, result)
-
-
-def put_together(host: ProcessGroup, give: Callable[[], dict[Any, Any]]) -> Iterator[tuple[Any, Any, bool]]:
-    """All that the ranks give, one at a time, and whether it was assembled from regions. Every rank goes through it."""
-    parts: dict[Any, Any] = {}
-
-    def offer() -> dict[Any, Any]:
-        parts.update(give())
-        return {
-            k: Regions(v.shape, v.dtype, []) if isinstance(v, Regions) else copied(v, "cpu") for k, v in parts.items()
-        }
-
-    for key, found in {key: found for theirs in together(host, offer) for key, found in theirs.items()}.items():
-        if isinstance(found, Regions):
-            yield key, host.assemble(parts.get(key, found), found.whole("cpu")), True
-        else:
-            yield key, found, False
-
-
-def init() -> torch.device:
-    """Return this rank's device and, under `torchrun`, start the process group that suits it.
-
-    Optional: any initialised process group works, and with none the world is one rank.
-    """
-    device = torch.device("cpu")
-    if torch.cuda.is_available():
-        index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-        if torch.cuda.device_count() == 1 and os.environ.get("LOCAL_WORLD_SIZE", "1") == "1":
-            index = 0  # the launcher shows each rank only its own card
-        if index >= torch.cuda.device_count():
-            raise RuntimeError(
-                f"Local rank {index} has no GPU: this host shows {torch.cuda.device_count()}. Start one rank "
-                'per GPU, or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
-            )
-        device = torch.device("cuda", index)
-        torch.cuda.set_device(device)
-    if "RANK" in os.environ and "WORLD_SIZE" in os.environ and not dist.is_initialized():
-        store, rank, world = next(dist.rendezvous("env://"))
-        backend = "nccl" if device.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=unused_part(store, rank, world), rank=rank, world_size=world)
-    return device
-
-
-def unused_part(store: Any, rank: int, world: int) -> dist.Store:
-    """A part of `store` that no earlier start of the job has written to.
-
-    torchrun keeps its store when it restarts ranks, and they would dial their dead peers' addresses. Hosts count
-    restarts differently, so the first rank names the part, in reply to a ticket that each other rank draws.
-    """
-    if rank > 0:
-        name = store.get(f"halfstep/reply/{store.add('halfstep/tickets', 1)}").decode()
-        store.add(f"{name}/joined", 1)
-        return dist.PrefixStore(name, store)
-    name, answered = f"halfstep/start/{store.add('halfstep/starts', 1)}", 0
-    deadline = time.monotonic() + store.timeout.total_seconds()
-    while (joined := 1 + store.add(f"{name}/joined", 0)) < world:
-        if time.monotonic() > deadline:
-            raise TimeoutError(f"Only {joined} of {world} ranks called halfstep.init(). Has one of them died?")
-        for _ in range(store.add("halfstep/tickets", 0) - answered):
-            answered += 1
-            store.set(f"halfstep/reply/{answered}", name)
-        time.sleep(0.005)
-    return dist.PrefixStore(name, store)

@@ -12,7 +12,8 @@ import torch
 from .._plan.flat_buffer import Param
 from .._plan.plan import Plan
 from .._utils.private import phase
-from .collectives import ProcessGroup, raise_together, waiting_for
+from .collectives import ProcessGroup, waiting_for
+from .together import raise_together
 
 NEVER = 2**30  # above every number in a message
 TORCHS_CLIP = "torch's "  # how the names of those calls begin

@@ -21,7 +21,7 @@ from .._precision.autocast import cast_tensors
 from .._store.store import Store
 from .._utils.patches import Link, Undo, strip_patches
 from .._utils.private import local_part, phase
-from .collectives import together
+from .together import together
 
 WeightFn = Callable[[Any], float | Tensor] | None
 

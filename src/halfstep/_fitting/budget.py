@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._distributed.collectives import all_to_all_bytes
+from .._distributed.process_groups import all_to_all_bytes
 from .._optimizer import Optimizer
 from .._plan.choices import Options, choices, spelled
 from .._plan.footprint import Estimate, footprint, in_units

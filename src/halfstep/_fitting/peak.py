@@ -7,11 +7,9 @@ from typing import Any
 
 from .._plan.flat_buffer import Bucket, Param
 from .._plan.footprint import MUON_BATCH, Estimate, gathered_bytes, gradient_spec
-from .._plan.plan import Plan
+from .._plan.plan import MOST_IN_FLIGHT, Plan
 from .._utils.tensors import bytes_in
 from .trace import Trace
-
-_IN_FLIGHT = 3  # chunks
 
 
 def at_the_peak(plan: Plan, lasting: Estimate, trace: Trace, accumulating: bool) -> Estimate:
@@ -72,8 +70,8 @@ def _leaving(plan: Plan, param: Param, sizes: list[int]) -> int:
     wire, chunk = flat.family.wire_dtype.itemsize, min(total, flat.family.capacity)
     if param.shard:  # all of the unit is sent, and one chunk at a time is received and summed
         largest = max(chunk, *sizes)
-        return (max(total, _IN_FLIGHT * chunk) + largest) * wire + 4 * largest // len(param.shard.ranks)
+        return (max(total, MOST_IN_FLIGHT * chunk) + largest) * wire + 4 * largest // len(param.shard.ranks)
     if flat.travels:
-        return (total + _IN_FLIGHT * chunk * (plan.optimizers.stage >= 2)) * wire
+        return (total + MOST_IN_FLIGHT * chunk * (plan.optimizers.stage >= 2)) * wire
     behind = min(2 * flat.family.capacity, flat.size // 64)
     return (total + behind) * flat.specs.weights.dtype.itemsize * flat.offloads_gradients

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .._plan.model import Model, Precision
+from .._plan.model import Model
 from .._plan.plan import Plan
+from .._plan.weight_types import Precision
 from .._precision.autocast import install_autocast
 from .._precision.param_views import widen_statistics
 from .._utils.patches import Undo, strip_patches

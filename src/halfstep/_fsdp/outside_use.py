@@ -65,7 +65,7 @@ class OutsideUse:
 
     def note_numbers(self, name: str, operator: str, numbers: Sequence[float]) -> None:
         """Each rank applies them to its own part. An average makes too many such calls for each to have a message."""
-        self._hooks.note(f"{operator}{numbers} on {name!r}, which needs the same numbers on every rank")
+        self._hooks.roll_call.note(f"{operator}{numbers} on {name!r}, which needs the same numbers on every rank")
 
     def require_same(self, name: str, values: Sequence[Tensor]) -> None:
         """Each rank takes its own part of the values."""

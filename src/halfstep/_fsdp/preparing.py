@@ -3,7 +3,8 @@
 import gc
 from typing import Any
 
-from .._distributed.collectives import ProcessGroups, together
+from .._distributed.process_groups import ProcessGroups
+from .._distributed.together import together
 from .._plan.plan import Plan
 from .._plan.room import taking_over
 from .._plan.validate import make_plan

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .._distributed.collectives import ProcessGroup, Ranks, waiting_for
 from .._grads.accumulators import plain_gradient
-from .._grads.buffer import GradBuffer
+from .._grads.grad_buffer import GradBuffer
 from .._grads.wire import PolledWire, StreamWire, Transfer
 from .._kernels.interface import Kernels, Segment, Segments
 from .._plan.flat_buffer import Param

@@ -1,23 +1,15 @@
-"""Stage 3 while it trains. FSDP2 gathers and frees the weights; this takes their gradients as backward leaves a unit.
+"""Stage 3 while it trains: following FSDP2 through each pass, and taking a unit's gradients as backward leaves it."""
 
-Ranks that gather different units would hang, or mix up weights of equal size. A checksum of the units joins the next
-message between the hosts, so a mix-up is never used. While the run is watched, each unit has a message of its own,
-which names the place where ranks part before any of them hangs.
-"""
-
-import os
 import re
-import zlib
 from collections.abc import Callable, Container
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .._distributed.collectives import waiting_for
-from .._distributed.message import Flag, Local
+from .._distributed.message import Flag
 from .._grads.accumulation import Accumulation
 from .._plan.flat_buffer import Param
 from .._plan.model import clean_name
@@ -25,7 +17,6 @@ from .._store.store import Store
 from .._utils.patches import Link, Undo
 from .._utils.private import (
     CASTS_MODULE,
-    edit_count,
     however_backward_ends,
     is_dtensor,
     like_parameter,
@@ -38,13 +29,13 @@ from . import fsdp2
 from .gathered_edits import GatheredEdits
 from .reduction import own_term
 from .results import Results
+from .roll_call import RollCall
 from .save_pretrained import refuse_saving_shards
+from .staleness import Staleness
 from .units import sharded_units
 
-HEARD_BY_ALL = "heard_by_all_ranks"  # an attribute of an error
 _FREED = re.compile("storage of size 0|data is not allocated")
-_requires_grad = attrgetter("requires_grad")
-_gathers, _waiting = attrgetter("gathers"), partial(waiting_for, "the other ranks' shards of the weights")
+_waiting = partial(waiting_for, "the other ranks' shards of the weights")
 
 
 class UnitHooks:
@@ -65,16 +56,11 @@ class UnitHooks:
         self._awaited: set[fsdp2.Unit] = set()  # their forward has run, and their backward may follow
         self._borrowed: dict[nn.Module, list[fsdp2.Unit]] = {}  # by a root, what only its running forward has gathered
         self._edits = {unit: GatheredEdits(unit, partial(self._note_edit, unit)) for unit in self._units}
-        self._gathered_from: dict[fsdp2.Unit, int] = {}  # the edit counts of its shards, when it was last gathered
-        self._trainable: dict[fsdp2.Unit, list[bool]] = {}  # ... and which of them were trainable then
+        self._staleness = Staleness()
         self._backwards, self._in_backward = 0, False
         self.checks: list[Callable[[], None]] = []  # each refuses weights that cannot be gathered
-        self.is_watched: Callable[[], bool] = lambda: True
-        self._is_debugged = os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"
-        self._checksum, self._in_root = 0, False
+        self.roll_call, self._in_root = RollCall(self._units, accumulation, undo), False
         if self._units:
-            undo.set(accumulation, "units_run", self._units_run)
-            undo.set(accumulation, "on_units_compared", partial(setattr, self, "_checksum", 0))
             self._install(undo)
             refuse_saving_shards(store.plan.model.distinct_modules(), undo)
 
@@ -119,13 +105,6 @@ class UnitHooks:
         self._outside = OutsideUse(self, self._units, self._plan, self._accumulation, undo)
         undo.push(partial(self.keep_edits, self._units))
 
-    def describe(self) -> str:
-        whole = [
-            named.tensor.numel() for named in self._plan.tensors.values() if named.is_parameter and not named.shard
-        ]
-        largest = max(sum(weight.shard.numel() for weight in unit.weights) for unit in self._units)
-        return f"{len(self._units)}, the largest of {largest:,} parameters; {sum(whole):,} parameters are in none"
-
     def shard_of(self, tensor: Any) -> Any:
         """Between a forward and its backward, `model.parameters()` may give a gathered weight."""
         weights = (weight for unit in self._units if isinstance(tensor, Tensor) for weight in unit.weights)
@@ -144,7 +123,7 @@ class UnitHooks:
             return
         self._recover()
         for unit in self._units:
-            self._follow_freezing(unit)
+            self._staleness.follow_freezing(unit)
             unit.reshard()
         with without_torch_function():
             for weight in (weight for unit in self._units for weight in unit.weights):
@@ -180,28 +159,7 @@ class UnitHooks:
     def _note(self, what: str, has_backward: bool = False) -> None:
         """Before a unit's collectives. With neither a gradient nor a root around it, no other message need follow."""
         is_alone = not (self._in_root or has_backward or torch.is_grad_enabled()) and running_backward() < 0
-        self._compare(what) if is_alone else self.note(what)
-
-    def note(self, what: str) -> None:
-        """Of something that every rank must do."""
-        if self._is_debugged or self.is_watched():
-            self._compare(what)
-        else:
-            self._add_to_checksum(what)
-
-    def _add_to_checksum(self, what: str) -> None:
-        self._checksum = zlib.crc32(what.encode(), self._checksum)
-
-    def _compare(self, what: str) -> None:
-        try:
-            self._accumulation.agree(f"{what} (at zero_stage=3 every rank must run the same modules)", Local)
-        except torch.OutOfMemoryError as error:  # another rank's, on its way into a step
-            setattr(error, HEARD_BY_ALL, True)
-            raise
-
-    def _units_run(self) -> int:
-        """Under NCCL, ranks run past a collective that one of them failed to begin. So it covers their counts too."""
-        return hash((self._checksum, sum(map(_gathers, self._units)), self._accumulation.shards.progress))
+        self.roll_call.compare(what) if is_alone else self.roll_call.note(what)
 
     # What the model's hooks call
 
@@ -211,7 +169,7 @@ class UnitHooks:
         self._in_root = True
         self._prepare(f"the forward of {self._labels[root]}")
         for unit in self._units if running_backward() < 0 else ():
-            self._drop_if_stale(unit)
+            self._staleness.drop_if_stale(unit)
         self._borrowed[root] = [unit for unit in self._units if unit.module is root and not unit.is_gathered]
 
     def after_forward(self, root: nn.Module, *_: Any) -> None:
@@ -219,17 +177,17 @@ class UnitHooks:
         for unit in () if torch.is_grad_enabled() else self._borrowed[root]:
             unit.reshard()
         self._in_root = False
-        if self._checksum and not torch.is_grad_enabled() and running_backward() < 0:
-            self._compare(f"the end of a forward of {self._labels[root]} without gradients")
+        if self.roll_call.checksum and not torch.is_grad_enabled() and running_backward() < 0:
+            self.roll_call.compare(f"the end of a forward of {self._labels[root]} without gradients")
 
     def before_part(self, module: nn.Module, _: Any) -> None:
         """`generate`, a trainer's step or a loss may call parts of a root, and never its own forward."""
         if (unit := self._unit_of[module]).is_idle:
-            self._drop_if_stale(unit)
+            self._staleness.drop_if_stale(unit)
             if not unit.is_gathered:
                 self._prepare(f"a forward within {self._labels[unit.module]}")
                 self._refuse_replaced(unit)
-                self._note_gathering(unit)
+                self._staleness.note_gathering(unit)
                 unit.gather()
             if torch.is_grad_enabled():
                 self._awaited.add(unit)
@@ -254,40 +212,18 @@ class UnitHooks:
                 part = state[prefix + key].detach()[tuple(slice(start, start + size) for start, size in index)]
                 state[prefix + key] = like_parameter(param, part.contiguous())
 
-    def _note_gathering(self, unit: fsdp2.Unit) -> None:
-        with without_torch_function():
-            self._gathered_from[unit] = sum(map(edit_count, shards := unit.shards))
-            self._trainable[unit] = list(map(_requires_grad, shards))
-
     def _free(self, unit: fsdp2.Unit) -> None:
         self._keep_edits(unit)
         self._edits[unit].let_go()
 
     def _keep_edits(self, unit: fsdp2.Unit) -> None:
-        self._edits[unit].keep(self._is_stale)
+        self._edits[unit].keep(self._staleness.is_stale)
 
     def _note_edit(self, unit: fsdp2.Unit, weight: fsdp2.Weight, number: int) -> None:
-        self._add_to_checksum(f"an edit of {(name := self._names[id(weight.shard)])} to {number}")
+        self.roll_call.add(f"an edit of {(name := self._names[id(weight.shard)])} to {number}")
         if len(self._plan.topology.roles[name].sharing.copies) > 1:  # every step then refuses copies that differ
             torch.autograd.graph.increment_version(weight.shard)
-            self._gathered_from[unit] = _shard_edits(unit)
-
-    def _is_stale(self, unit: fsdp2.Unit) -> bool:
-        return self._gathered_from.get(unit) not in (None, _shard_edits(unit))
-
-    def _follow_freezing(self, unit: fsdp2.Unit) -> None:
-        """While it is gathered, the model shows other parameters than those that halfstep trains."""
-        before = self._trainable.get(unit) if unit.is_gathered else None
-        if before and before != (trainable := list(map(_requires_grad, unit.gathered))):
-            self._trainable[unit] = trainable
-            for shard, then, now in zip(unit.shards, before, trainable):
-                shard.requires_grad = shard.requires_grad if then == now else now
-
-    def _drop_if_stale(self, unit: fsdp2.Unit) -> None:
-        """A forward that no backward followed has left it gathered, and its shards may have been edited since."""
-        self._follow_freezing(unit)
-        if unit.is_gathered and self._is_stale(unit):
-            unit.reshard()
+            self._staleness.note_own_edit(unit)
 
     def _refuse_replaced(self, unit: fsdp2.Unit) -> None:
         for shard, *_ in unit.replaced():
@@ -315,7 +251,7 @@ class UnitHooks:
             if self._in_root or unit in self._awaited:  # otherwise the next forward makes the gathers wait
                 unit.gather_after_this()
             if unit.is_gathered and unit.is_idle:
-                self._drop_if_stale(unit)
+                self._staleness.drop_if_stale(unit)
 
     def before_gathering(self, what: str, has_backward: bool) -> None:
         self._note(what, has_backward)
@@ -335,7 +271,7 @@ class UnitHooks:
             self._note(f"the forward of {self._labels[unit.module]}")
         self._refuse_replaced(unit)
         if not unit.is_gathered:
-            self._note_gathering(unit)
+            self._staleness.note_gathering(unit)
         if torch.is_grad_enabled():
             self._results[unit].begin()
             self._awaited.add(unit)
@@ -355,7 +291,7 @@ class UnitHooks:
         if unit.is_idle and unit not in self._awaited:
             return
         self._awaited.discard(unit)
-        self._follow_freezing(unit)
+        self._staleness.follow_freezing(unit)
         with without_torch_function():
             terms = self._take_gradients(unit)
         self.reduce(unit, terms, self._labels[unit.module])
@@ -387,11 +323,6 @@ class UnitHooks:
         finally:
             self._in_backward, self._backwards = False, number + 1
             self._accumulation.shards.drain()
-
-
-def _shard_edits(unit: fsdp2.Unit) -> int:
-    with without_torch_function():
-        return sum(map(edit_count, unit.shards))
 
 
 def _outermost(roots: list[tuple[str, nn.Module]]) -> list[nn.Module]:

@@ -11,9 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from .._distributed.collectives import Ranks
-from .._plan.model import Model, Named, Precision, Shard, clean_name
+from .._plan.model import Model, Named, Shard, clean_name
 from .._plan.settings import DTYPE_NAMES, Settings
 from .._plan.topology import DATA_DIMS, DIMS, Mesh
+from .._plan.weight_types import Precision
 from .._utils.private import is_dtensor, local_part, uncompiled, unwrapped
 from . import fsdp2
 

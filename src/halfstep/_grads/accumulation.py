@@ -14,8 +14,8 @@ from .._fsdp.reduction import ShardReduction
 from .._plan.flat_buffer import Bucket, Param
 from .._store.store import Store
 from .._utils.private import marking_backward, running_backward
-from .._utils.uploads import after_replay
-from .buffer import GradBuffer
+from .._utils.tape import after_replay
+from .grad_buffer import GradBuffer
 from .hooks import GradHooks, refuse_compiled_autograd
 from .losses import Losses, refuse_mixtures
 from .p_grad.param_grads import ParamGrads
@@ -38,13 +38,13 @@ _UNITS_DIFFER = (
 
 class Accumulation:
     def __init__(self, store: Store) -> None:
-        self._params, self._counters = store.plan.params, store.counters
+        self._params, self._scale = store.plan.params, store.counters.loss_scale
         self._process_groups, self._device = store.process_groups, store.plan.device
         self._buffer = buffer = GradBuffer(store)
         self._reducer = reducer = Reducer(store, buffer)
         self.messenger = Messenger(store.plan, store.process_groups.host)
         self.shards = ShardReduction(store, buffer)
-        self.losses = Losses(self._counters)
+        self.losses = Losses(self._scale)
         self.param_grads = ParamGrads(store, buffer, reducer, self.losses)
         self.hooks = GradHooks(store, self.param_grads, buffer, reducer, self.losses)
         self._all_know_of_skip = False
@@ -155,10 +155,10 @@ class Accumulation:
     def scale(self, loss: Tensor) -> Tensor:
         if not isinstance(loss, Tensor):
             raise TypeError(f"scale takes the loss as a tensor, not {type(loss).__name__}.")
-        if not self._counters.scales:
+        if not self._scale.is_on:
             return loss
         self.param_grads.scale_called = True
-        scaled = loss.float() * self._counters.scale.float()
+        scaled = loss.float() * self._scale.value.float()
         if scaled.requires_grad:
             scaled.register_hook(self.hooks.on_scaled_backward)
         return scaled

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._plan.flat_buffer import FlatBuffer
 from .._utils.private import graphs_reuse_memory
-from .buffer import BucketState, GradBuffer
+from .grad_buffer import BucketState, GradBuffer
 from .losses import Losses
 from .reducer import Reducer
 

@@ -22,7 +22,7 @@ from .._utils.private import (
 )
 from .accumulators import Accumulators
 from .batcher import Batcher
-from .buffer import BucketState, GradBuffer
+from .grad_buffer import BucketState, GradBuffer
 from .losses import Losses
 from .ownership import holders_of_fresh_gradients
 from .p_grad.param_grads import ParamGrads

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from .._distributed.message import Corrupted, Flag, Message
 from .._plan.flat_buffer import Param
-from .._plan.settings import is_number
-from .._store.counters import Counters
+from .._precision.loss_scale import ScaleState
 from .._utils.private import is_dtensor
+from .._utils.tensors import is_number
 
 SCALE_IT = (
     "Call opt.backward(loss), or opt.scale(loss).backward(), in place of loss.backward() or a GradScaler. A pipeline "
@@ -20,8 +20,8 @@ _MIXED_FORMS = "Some backward calls of this step have a weight and some have non
 
 
 class Losses:
-    def __init__(self, counters: Counters) -> None:
-        self._counters = counters
+    def __init__(self, scale: ScaleState) -> None:
+        self._scale = scale
         self.forget()
 
     def forget(self) -> None:
@@ -43,12 +43,12 @@ class Losses:
             raise ValueError(_MIXED_FORMS)
         self.flags.add(spec)
         loss = (loss.full_tensor() if is_dtensor(loss) else loss).reshape(()).float()  # type: ignore[attr-defined]
-        counters = self._counters
-        value = loss.detach().to(counters.scale.device, non_blocking=counters.scale.is_cuda, copy=True)
+        scale = self._scale
+        value = loss.detach().to(scale.value.device, non_blocking=scale.value.is_cuda, copy=True)
         if weight is None:
             self.values.append(value)
-            return loss * counters.scale.float() if counters.scales else loss
-        factor = counters.scale / counters.reference * weight
+            return loss * scale.value.float() if scale.is_on else loss
+        factor = scale.value / scale.reference * weight
         # The mean over an empty micro-batch is NaN, and so may its gradient be: weight 0 must mean nothing.
         self.gate = None if isinstance(weight, float) and weight > 0 else factor != 0
         self.values.append(torch.where(factor != 0, value * weight, 0))
@@ -63,11 +63,11 @@ class Losses:
 
     def unscale(self) -> Tensor | None:
         """On one rank, what turns a stored gradient into the true one so far. None stands for 1."""
-        counters = self._counters
+        scale = self._scale
         if self.weights:
-            total = torch.zeros_like(counters.scale) + sum(self.weights)
-            return torch.where(total > 0, counters.reference / counters.scale / total, 0)
-        return 1 / counters.scale if counters.scales else None
+            total = torch.zeros_like(scale.value) + sum(self.weights)
+            return torch.where(total > 0, scale.reference / scale.value / total, 0)
+        return 1 / scale.value if scale.is_on else None
 
     def gated(self, values: dict[Param, Tensor]) -> dict[Param, Tensor]:
         """Gradients, or factors of them: zeros if their loss has weight 0."""
@@ -78,11 +78,11 @@ class Losses:
     def note_plain_backward(self, scaled: bool) -> None:
         if Flag.PLAIN not in self.flags:
             self.flags |= {Flag.PLAIN, Flag.UNWEIGHTED}
-        if self._counters.scales and not scaled:
+        if self._scale.is_on and not scaled:
             self.flags.add(Flag.UNSCALED)  # an error only at the step: zero_grad() may yet discard it
 
     def note_replaced_gradient(self) -> None:
-        if self._counters.scales or Flag.WEIGHTED in self.flags:
+        if self._scale.is_on or Flag.WEIGHTED in self.flags:
             self.flags.add(Flag.REPLACED)
 
     def take_from_closure(self, loss: Any) -> None:
@@ -91,7 +91,7 @@ class Losses:
             if loss is None:
                 raise TypeError("The closure must return the loss.")
             self.flags.remove(Flag.PLAIN)
-            self.values = [torch.as_tensor(loss).detach().reshape(()).to(self._counters.scale.device)]
+            self.values = [torch.as_tensor(loss).detach().reshape(()).to(self._scale.value.device)]
 
 
 def refuse_mixtures(message: Message) -> None:

@@ -12,8 +12,7 @@ from torch import Tensor
 from .._distributed.collectives import waiting_for
 from .._distributed.message import Flag, Message
 from .._kernels.decision import UNUSED, Given, Outcome, Tally, Totals
-from .._plan.flat_buffer import Param
-from .._plan.settings import bounds_of, group_limit
+from .._plan.settings import group_limit
 from .._plan.topology import DATA_DIMS
 from .._store.store import Store
 from .._utils.private import phase
@@ -42,23 +41,19 @@ class Reduced(NamedTuple):
 class Norms:
     def __init__(self, store: Store) -> None:
         plan, device, topology = store.plan, store.plan.device, store.plan.topology
-        self._store, self._params, self._everyone = (
-            store,
-            plan.params,
-            store.process_groups[store.process_groups.everyone],
-        )
+        self._store, self._params = store, plan.params
+        self._everyone = store.process_groups[store.process_groups.everyone]
         groups = [topology.roles[param.name].group for param in self._params]  # they move when a group is added
         self._groups = {group: param.options for group, param in zip(groups, self._params)}
-        self._shared = topology.group_count  # the clip of all groups that have none of their own
+        self.shared = topology.group_count  # the clip of all groups that have none of their own
         self._group_of = np.array(groups, dtype=np.int64)
-        self._job_indices = plan.job_indices
         # One more index than parameters stands for those that other ranks hold.
         indices = np.full(len(topology.trained), len(self._params))
-        indices[self._job_indices] = np.arange(len(self._params))
-        self._indices, self._zero = upload(indices, device, torch.int64), upload([0], device)
-        self._device_job_indices = upload(self._job_indices, device, torch.int64)
+        indices[plan.job_indices] = np.arange(len(self._params))
+        self.own_indices, self._zero = upload(indices, device, torch.int64), upload([0], device)
+        self.job_indices = upload(plan.job_indices, device, torch.int64)
         self._counted = upload([*(param.role.sharing.counts for param in self._params), 0], device)
-        clip_count, ranks = self._shared + 1, topology.data_ranks
+        clip_count, ranks = self.shared + 1, topology.data_ranks
         self.sizes = Totals(len(Outcome), clip_count, 1, ranks, ranks, clip_count, len(topology.trained))
         self._constants = _constants(store)
 
@@ -92,7 +87,7 @@ class Norms:
         totals = Totals(*numbers.split(self.sizes))
         squares = torch.cat([*(sums.squares for sums in store.grad_storage.values()), self._zero])
         on_device = self._stack(losses.values), self._stack([w for w in losses.weights if isinstance(w, Tensor)])
-        mine = Tally(squares, self._counted, uploaded["clips"], self._indices, *on_device)
+        mine = Tally(squares, self._counted, uploaded["clips"], self.own_indices, *on_device)
         store.kernels.tally(totals, uploaded["given"], mine)
         if not (is_void := bool(agreed.flags[Flag.SKIPPED])):
             with waiting_for("the other ranks' norms"):
@@ -110,71 +105,34 @@ class Norms:
             given[Given.CLIPPED].fill_(1)
             given[Given.CLIP_FACTOR].copy_(shared_clip)
         if clips is not None:
-            squares = totals.squares[self._device_job_indices] * clips.square()
+            squares = totals.squares[self.job_indices] * clips.square()
             numbers = torch.arange(len(totals.clip_squares), device=clips.device)[:, None]
             totals.clip_squares.copy_(squares.where(reduced.uploaded["clips"][:-1] == numbers, 0).sum(1))
-        self._store.kernels.decide(totals, given, self._store.counters.scaler)
-
-    def by_parameter(self, reduced: Reduced, order: float) -> Tensor:
-        """By index, the norms of the stored gradients. Unless `order` is 2, this is collective."""
-        squares = reduced.totals.squares
-        return (squares.sqrt() if order == 2 else self._norms(reduced, order))[self._device_job_indices]
-
-    def shared_norm(self, reduced: Reduced, order: float, clips: Tensor | None) -> Tensor:
-        """The true norm of the parameters whose group has no clip of its own."""
-        if order == 2:
-            return reduced.totals.clip_squares[-1].sqrt() * reduced.unscale
-        norms = self._norms(reduced, order, only_shared=True)
-        norms = norms if clips is None else norms[self._device_job_indices] * clips
-        return torch.linalg.vector_norm(norms, order) * reduced.unscale
-
-    def _norms(self, reduced: Reduced, order: float, only_shared: bool = False) -> Tensor:
-        """By index in the job."""
-        sums, is_max = self._store.grad_storage, order == math.inf
-
-        def own(param: Param) -> Tensor:
-            clip, read = reduced.clips[param.index], sums[param.flat].read(param).read
-            counts = param.role.sharing.counts and (clip == self._shared if only_shared else clip != UNUSED)
-            parts = [torch.linalg.vector_norm(read(s), order, dtype=torch.float64) for s in param.reduced if counts]
-            # A MAX all-reduce may lose a NaN.
-            return torch.linalg.vector_norm(torch.stack([self._zero[0], *parts]), order).nan_to_num(math.inf, math.inf)
-
-        norms = torch.stack([*map(own, self._params), self._zero[0]])[self._indices]
-        norms = norms if is_max else norms.pow(order)
-        if not reduced.is_void:
-            (self._everyone.max if is_max else self._everyone.sum)(norms)
-        norms = norms if is_max else norms.pow(1 / order)
-        return norms.masked_fill(norms.isinf() & reduced.totals.squares.isnan(), math.nan)
+        self._store.kernels.decide(totals, given, self._store.counters.loss_scale.numbers)
 
     def _limits(self) -> list[float | None]:
         """Each group's own, for the groups that this rank holds."""
-        return [group_limit(self._groups.get(group, {})) for group in range(self._shared)]
+        return [group_limit(self._groups.get(group, {})) for group in range(self.shared)]
 
     def _with_live_options(self, given: np.ndarray) -> np.ndarray:
         limits = [*self._limits(), self._store.plan.settings.max_grad_norm]
         given, counters = np.append(given, [limit or math.inf for limit in limits]), self._store.counters
         given[Given.SPIKE] = counters.skip_norm_above or math.inf
-        given[Given.EMA_REST] = counters.ema_rest()
+        given[Given.EMA_REST] = counters.ema_decay.rest()
         return given
 
     def _clips(self, used: np.ndarray) -> np.ndarray:
-        clips = np.array([self._shared if limit is None else group for group, limit in enumerate(self._limits())])
-        return np.append(np.where(used[self._job_indices], clips[self._group_of], UNUSED), UNUSED)
+        clips = np.array([self.shared if limit is None else group for group, limit in enumerate(self._limits())])
+        return np.append(np.where(used[self._store.plan.job_indices], clips[self._group_of], UNUSED), UNUSED)
 
     def _stack(self, numbers: list[Tensor]) -> Tensor:
         return torch.stack(numbers).double() if numbers else self._zero[:0]
 
 
 def _constants(store: Store) -> np.ndarray:
-    plan, rule, given = store.plan, store.counters.dynamic, np.zeros(Given.LIMITS)
+    plan, given = store.plan, np.zeros(Given.LIMITS)
     given[Given.COUNTS_LOSS] = plan.topology.counts_loss
     given[Given.POSITION] = plan.settings.meshes[0].position(plan.rank, *DATA_DIMS)
     given[Given.FP16] = plan.settings.precision == torch.float16
-    if rule:
-        factors, counts = (rule.growth_factor, rule.backoff_factor), (rule.growth_interval, rule.backoff_after)
-        given[Given.DYNAMIC :] = 1, *factors, *counts, rule.min_scale or 0, *bounds_of(rule)
+    given[Given.DYNAMIC :] = store.counters.loss_scale.rule()
     return given
-
-
-def clip_factor(norm: Tensor, limit: float) -> Tensor:
-    return (limit / (norm + 1e-6)).clamp(max=1)

@@ -12,12 +12,13 @@ from functools import partial
 import numpy as np
 from torch import Tensor
 
-from .._distributed.collectives import Scatter, waiting_for
+from .._distributed.collectives import waiting_for
 from .._distributed.message import NEVER, Column, Message, Row
+from .._distributed.process_groups import Scatter
 from .._plan.flat_buffer import Param
 from .._store.store import Store
 from .._utils.private import phase
-from .buffer import BucketState, GradBuffer
+from .grad_buffer import BucketState, GradBuffer
 from .wire import PolledWire, StreamWire, Transfer
 from .zeros import ZeroSender
 

@@ -38,7 +38,7 @@ class Ungrouped:
             tensor.grad = Placeholder(tensor, _Withheld(self._names[tensor]))
 
     def _on_gradient(self, has_peers: bool, tensor: Tensor) -> None:
-        is_wrong = has_peers or self._counters.scales or Flag.WEIGHTED in self._losses.flags
+        is_wrong = has_peers or self._counters.loss_scale.is_on or Flag.WEIGHTED in self._losses.flags
         if is_wrong and id(tensor) not in CLAIMED and not isinstance(tensor.grad, Placeholder | None):
             self.withhold(tensor)
 

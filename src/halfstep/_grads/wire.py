@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .._distributed.collectives import ProcessGroup
 from .._store.pool import Loan, Pool
-from .._utils.uploads import Tape
+from .._utils.tape import Tape
 
 
 class Transfer(NamedTuple):

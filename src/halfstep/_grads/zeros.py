@@ -4,7 +4,7 @@ from collections import deque
 
 from torch import Tensor
 
-from .._distributed.collectives import Scatter
+from .._distributed.process_groups import Scatter
 from .._store.pool import Loan, Pool
 from .wire import PolledWire, StreamWire, Transfer
 

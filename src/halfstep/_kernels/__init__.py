@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from .._utils.uploads import Tape
+from .._utils.tape import Tape
 from .interface import Kernels
 from .reference import TorchKernels
 from .self_check import Launch, is_right

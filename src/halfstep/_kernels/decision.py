@@ -8,6 +8,7 @@ from enum import IntEnum, auto
 from typing import Any, NamedTuple
 
 UNUSED = -1
+CLIP_EPS = 1e-6  # added to a norm, as in torch's clip_grad_norm_
 LARGEST_FACTOR = 2.0**120  # beyond it the gradient has underflowed, and the factor is soon no fp32 number
 UNDERFLOW = 2.0**-12  # under fp16, weights this far below their reference have flushed the gradient towards zero
 
@@ -123,7 +124,7 @@ def decide(xp: Any, totals: Totals, given: Any, scaler: Any) -> None:
     unscale = xp.where(weighted, reference / scale * inverse, 1 / (scale * ranks))
     loss = xp.where(weighted, totals.losses.sum() * inverse, totals.losses.sum() / ranks)
 
-    clips = (given[Given.LIMITS :] / (xp.sqrt(totals.clip_squares) * unscale + 1e-6)).clip(max=1)
+    clips = (given[Given.LIMITS :] / (xp.sqrt(totals.clip_squares) * unscale + CLIP_EPS)).clip(max=1)
     clips[-1] = xp.where(given[Given.CLIPPED] != 0, given[Given.CLIP_FACTOR], clips[-1])
     totals.factors[:] = clips * unscale
 

@@ -2,33 +2,23 @@
 
 import operator
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
-from itertools import compress
 from typing import Any, NoReturn
 
-import torch
-
-from .._fsdp.units import tops
 from .._pickled import pickled_as
 from .._plan.moments import PackedGroups
 from .._plan.plan import Plan
 from .._plan.validate import CLAIMED, TAKEN
-from .._utils.patches import Link, Undo
-from .._utils.private import note_step, outside_compiler, step_hooks
+from .._utils.patches import Undo
+from .._utils.private import note_step, step_hooks
+from .unfreezing import Unfreezing
 
 STATE_IS_ELSEWHERE = (
     "halfstep spreads the optimizer's state over the ranks. Read it with the wrapper's full_state(p), "
     "state_dict() or unwrap(), and reset it by loading a fresh optimizer's state dict. Give "
     "torch.distributed.checkpoint the wrapper itself, without get_state_dict."
-)
-_UNFREEZE_BETWEEN_STEPS = (
-    "Unfreeze between steps, on every rank. To go on, call zero_grad() and repeat the step with opt.backward."
-)
-_UNFREEZE_UNWRAPPED = (
-    "On a mesh with 'pp' or 'ep', call opt.unwrap() and wrap again; the state carries over. Or wrap it unfrozen: it "
-    "may then be frozen and unfrozen freely."
 )
 
 
@@ -54,9 +44,7 @@ class Guard:
     def __init__(self, plan: Plan, undo: Undo) -> None:
         self._plan, self._lifted = plan, False
         self._members = [list(group["params"]) for group in plan.optimizers.groups]
-        self._frozen = {name: tensor for name, tensor in plan.frozen.items() if id(tensor) in plan.optimizers.places}
-        # Elsewhere ranks hold different parameters, so only some would see it.
-        self.follows_thawing = all(mesh.size("pp", "ep") == 1 for mesh in plan.settings.meshes)
+        self.unfreezing = Unfreezing(plan)
         self._packed = PackedGroups(plan)
         self._no_states: list[tuple[Any, NoState]] = []
         self._step_hooks: list[tuple[Any, int]] = []
@@ -77,21 +65,6 @@ class Guard:
             for hook in hooks:
                 undo.push(hook.remove)
 
-    def thawed(self) -> str | None:
-        """A parameter that is in a group and requires a gradient, but was frozen when this was built."""
-        return next(compress(self._frozen, map(operator.attrgetter("requires_grad"), self._frozen.values())), None)
-
-    def watch_thawing(self, follow: Callable[[], None], undo: Undo) -> None:
-        """A plain backward tells nobody that it begins, and FSDP2 must know before the forward."""
-        hook = outside_compiler(_before_forward) if self._plan.gathers else _before_forward
-        link = undo.link(follow)
-        for _, root in self._plan.model.roots if self._frozen and self.follows_thawing else ():
-            # A training_step may call the model's parts, or its `forward`, and never the model.
-            for module in {root: None} | {top: None for child in root.children() for top in tops(child)}:
-                undo.push(module.register_forward_pre_hook(partial(hook, link), prepend=True).remove)
-            if not self._plan.gathers and next(root.parameters(recurse=False), None) is not None:
-                undo.patch(root, "forward", _forward, link)
-
     def check(self, wrapper_groups: list[dict[str, Any]]) -> None:
         """Refuse changes to the optimizers that the plan cannot follow."""
         for optimizer, no_state in self._no_states:
@@ -99,9 +72,7 @@ class Guard:
                 vars(optimizer)["state"] = no_state
                 raise RuntimeError(f"The stock optimizer's `state` was replaced, to no effect. {STATE_IS_ELSEWHERE}")
         self._packed.check()
-        if thawed := self.thawed():
-            advice = _UNFREEZE_BETWEEN_STEPS if self.follows_thawing else _UNFREEZE_UNWRAPPED
-            raise RuntimeError(f"{thawed!r} was frozen when it was wrapped, so it has no master or state yet. {advice}")
+        self.unfreezing.refuse()
         groups = self._plan.optimizers.groups
         if not (_same(self._plan.optimizers.groups_now(), groups) and _same(wrapper_groups, groups)) or not all(
             _same(group["params"], members) for group, members in zip(groups, self._members)
@@ -132,18 +103,6 @@ class Guard:
     def _before_step(self, optimizer: Any, *_: Any) -> None:
         if not self._lifted:
             _refuse("step", optimizer)
-
-
-@pickled_as("follow_unfreezing")
-def _before_forward(link: Link[Any], *_: Any) -> None:
-    if torch.is_grad_enabled():
-        link.call("__call__")
-
-
-@pickled_as("follow_unfreezing_and_run")
-def _forward(run: Callable[..., Any], link: Link[Any], /, *args: Any, **kwargs: Any) -> Any:
-    _before_forward(link)
-    return run(*args, **kwargs)
 
 
 def _same(one: list, other: list) -> bool:

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._distributed.collectives import ProcessGroup, put_together
+from .._distributed.collectives import ProcessGroup
+from .._distributed.together import put_together
 from .._plan.flat_buffer import Param
 from .._plan.plan import Plan
 from .._store.buffer import Owned

@@ -21,7 +21,7 @@ from .._plan.optimizers import muon_budget
 from .._store.store import Store
 from .._utils.uploads import upload
 from .fused import FusedRule, Launch
-from .regrouping import Block, Holding, Piece, Transfer, Turn, Wave, plan_turns
+from .muon_dealing import Block, Holding, Piece, Transfer, Turn, Wave, plan_turns
 from .rule import Order, Writers
 
 

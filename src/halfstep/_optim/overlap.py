@@ -12,7 +12,7 @@ from .._plan.flat_buffer import Bucket
 from .._plan.plan import Plan
 from .._utils import private
 from .._utils.patches import Link, Undo
-from .updater import Gather
+from .gather import Gather
 
 _METADATA = ("grad", "requires_grad", "shape", "dtype", "device", "ndim", "is_leaf", "is_cpu", "is_cuda", "layout")
 READS_NO_VALUES = {

@@ -28,15 +28,9 @@ def choices(plan: Plan, stages: Sequence[Options] = ({},), outputs: Sequence[Opt
     }
     steps = [{k: v} for k, v in LOSSY if is_open.get(v, True) and getattr(plan.settings, k) != v]
     for lossy, offload, stage, output in product(accumulate(steps, or_, initial=Options()), OFFLOADS, stages, outputs):
-        if "offload_gradients" not in offload or _can_offload_gradients(plan, **stage):
+        zero_stage = stage.get("zero_stage") or plan.optimizers.stage
+        if "offload_gradients" not in offload or not plan.settings.why_gradients_stay(zero_stage):
             yield lossy | offload | stage | output
-
-
-def _can_offload_gradients(plan: Plan, zero_stage: int | None = None) -> bool:
-    """Only where they are sent during every backward, or not at all."""
-    stage = zero_stage or plan.optimizers.stage
-    is_plain = all(mesh.size("ep", "cp") == 1 for mesh in plan.settings.meshes)
-    return stage == 3 or (is_plain and (stage == 2 or plan.topology.data_ranks == 1))
 
 
 def spelled(options: Options, between: str = ", ") -> str:

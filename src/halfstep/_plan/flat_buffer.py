@@ -1,6 +1,6 @@
 """Where trained parameters lie. A flat buffer holds those that share a dtype, an optimizer and their peers.
 
-Weight space is the flat buffer's flat buffer of weights. Owned space is what this rank keeps gradients, masters
+Weight space is the flat buffer's run of weights. Owned space is what this rank keeps gradients, masters
 and state for: its part of each chunk when sharded, and otherwise all of weight space.
 """
 

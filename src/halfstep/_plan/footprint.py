@@ -12,10 +12,10 @@ from .._utils.pinned import free_host_bytes
 from .._utils.private import local_part
 from .choices import Options, choices, spelled
 from .flat_buffer import BufferSpec, FlatBuffer
-from .model import Precision
 from .moments import can_pack
 from .optimizers import fused_state_keys, muon_budget
 from .plan import Plan
+from .weight_types import Precision
 
 KINDS = ("weights", "frozen weights", "masters", "optimizer state", "gradients", "accumulator")
 MUON_BATCH = "Muon's batch, in step()"

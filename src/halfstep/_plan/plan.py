@@ -14,13 +14,15 @@ from .._distributed.collectives import Ranks, sums_on_the_way
 from .._utils.private import is_dtensor
 from .flat_buffer import BufferSpec, BufferSpecs, Encoding, Family, FlatBuffer, Member, Param
 from .mesh import tensor_parallel_dim
-from .model import Model, Named, Precision, dense_strides
+from .model import Model, Named, dense_strides
 from .optimizers import FUSED, Optimizers
 from .settings import Settings
 from .topology import Topology
+from .weight_types import Precision
 
 # Each bucket costs a CPU about two milliseconds, and a few are held as buffers. NCCL wants larger messages.
 _CPU_BUCKET_MB, _LEAN_CPU_BUCKET_MB, _GPU_BUCKET_MB = 25.0, 16.0, 50.0
+MOST_IN_FLIGHT = 3  # chunks
 
 
 @dataclass(frozen=True, eq=False)
@@ -107,6 +109,11 @@ class Plan:
     @property
     def offloads(self) -> bool:
         return self.settings.offload and self.device.type == "cuda"
+
+    @property
+    def chunks_in_flight(self) -> int:
+        """Two keep a link busy. A GPU gets one to spare, unless narrow gradients show that memory is short."""
+        return 2 if self.device.type == "cpu" or self.settings.grad_dtype is not None else MOST_IN_FLIGHT
 
     def name_of(self, tensor: Any) -> str:
         if param := self.trained.get(id(tensor)):

@@ -5,7 +5,8 @@ from contextlib import contextmanager
 
 import torch
 
-from .._distributed.collectives import ProcessGroup, together
+from .._distributed.collectives import ProcessGroup
+from .._distributed.together import together
 from .._utils.pinned import free_host_bytes
 from .._utils.private import leaves, local_part, point_at
 from .._utils.tensors import bytes_in

@@ -2,13 +2,12 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
-from numbers import Integral, Real
 from typing import Any, Final, TypeVar
 
 import torch
 
-from .._pickled import pickled_as
+from .._precision.loss_scale import LossScale
+from .._utils.tensors import is_number
 from .mesh import read_meshes, read_placements
 from .topology import DATA_DIMS
 
@@ -18,52 +17,6 @@ DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 STORAGES = ("auto", "master", "fp32", "stochastic")
 MOMENTS = ("fp32", "packed")
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
-# With a bound lifted, the scale and its inverse must still be ordinary fp32 numbers.
-_SMALLEST, _LARGEST = 2.0**-100, 2.0**100
-
-
-def is_number(value: object) -> bool:
-    return isinstance(value, Real) and not isinstance(value, bool)
-
-
-@pickled_as("LossScale")
-@dataclass(frozen=True)
-class LossScale:
-    """Settings of a dynamic loss scale.
-
-    Every overflow skips its step. The scale shrinks by `backoff_factor` after `backoff_after` overflows
-    in a row, and grows by `growth_factor` after `growth_interval` clean steps in a row. When it would
-    have to shrink and already stands at `min_scale`, every rank raises. `None` lifts a bound.
-    """
-
-    init_scale: float = 2.0**16
-    growth_factor: float = 2.0
-    backoff_factor: float = 0.5
-    growth_interval: int = 2000
-    backoff_after: int = 1
-    min_scale: float | None = 2.0**-14
-    max_scale: float | None = 2.0**24
-
-    def __post_init__(self) -> None:
-        def require(name: str, holds: bool, what: str) -> None:
-            if not holds:
-                raise ValueError(f"LossScale's {name} must be {what}, not {getattr(self, name)!r}.")
-
-        for name in ("init_scale", "growth_factor", "backoff_factor", "min_scale", "max_scale"):
-            value = getattr(self, name)
-            lifted = value is None and name in ("min_scale", "max_scale")
-            require(name, lifted or (is_number(value) and 0 < value < math.inf), "a positive, finite number")
-        for name in ("growth_interval", "backoff_after"):
-            value = getattr(self, name)
-            require(name, is_number(value) and value > 0 and isinstance(value, Integral), "a positive integer")
-        require("growth_factor", self.growth_factor >= 1, "at least 1")
-        require("backoff_factor", self.backoff_factor < 1, "below 1")
-        low, high = bounds_of(self)
-        require("init_scale", low <= self.init_scale <= high, f"between min_scale={low} and max_scale={high}")
-
-
-def bounds_of(rule: LossScale) -> tuple[float, float]:
-    return rule.min_scale or _SMALLEST, rule.max_scale or _LARGEST
 
 
 class Settings:
@@ -104,22 +57,24 @@ class Settings:
         self.shard_units: Final = optional("shard_units", _units)
         self.init_weights: Final = optional("init_weights", _is_function)  # ranks compare settings, so not itself
         self._check_stage_3()
-        self._check_offloaded_gradients()
+        if self.offload_gradients and (why := self.why_gradients_stay(self.zero_stage)):
+            raise ValueError(why)
 
-    def _check_offloaded_gradients(self) -> None:
-        """It would save nothing where a whole gradient may wait on the device before it is sent."""
-        if not self.offload_gradients or self.zero_stage == 3:
-            return
+    def why_gradients_stay(self, stage: int | None) -> str | None:
+        """Offloading them would save nothing where a whole gradient may wait on the device before it is sent."""
+        if stage == 3:
+            return None
         if found := [dim for dim in ("ep", "cp") if any(mesh.size(dim) > 1 for mesh in self.meshes)]:
-            raise ValueError(
+            return (
                 f"offload_gradients=True does not work on a mesh with {found[0]!r}, where gradients stay on the device "
                 f"until backward ends. {'Pass zero_stage=3, or use' if found == ['cp'] else 'Use'} offload=True alone."
             )
-        if self.zero_stage != 2 and self.meshes[0].size(*DATA_DIMS) > 1:
-            raise ValueError(
-                f"offload_gradients=True does not work with zero_stage={self.zero_stage} on several ranks, where a "
+        if stage != 2 and self.meshes[0].size(*DATA_DIMS) > 1:
+            return (
+                f"offload_gradients=True does not work with zero_stage={stage} on several ranks, where a "
                 "whole gradient may wait on the device. Pass zero_stage=2 or 3."
             )
+        return None
 
     def _check_stage_3(self) -> None:
         if self.zero_stage != 3:

@@ -10,16 +10,17 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._distributed.collectives import ProcessGroups, together
+from .._distributed.process_groups import ProcessGroups
+from .._distributed.together import together
 from .._fsdp.units import find_shards, implied_arguments, sharded_units
 from .._kernels.interface import INDEX_DIMS
-from .._muon.grouping import muon_with_adamw
 from .._muon.matrices import check_split
+from .._muon.with_adamw import muon_with_adamw
 from .._utils.private import local_part
 from .._utils.tensors import checksum
 from .flat_buffer import logical_runs
 from .mesh import place
-from .model import Model, Named, Precision, default_device, has_own_operators, memory_order
+from .model import Model, Named, default_device, has_own_operators, memory_order
 from .moments import check_moments
 from .optimizers import ELEMENTWISE, Optimizers, check_main_params, warn_about_unknown
 from .plan import Plan
@@ -27,6 +28,7 @@ from .quantised import refuse_quantised_state
 from .room import check_room
 from .settings import DTYPE_NAMES, Settings, group_limit
 from .topology import Held, list_ranks, numbered_after, plan_topology
+from .weight_types import Precision
 
 TAKEN = "_taken_by_halfstep"  # an attribute of wrappers, and of the optimizers that they have taken over
 CLAIMED: set[int] = set()  # ids of parameters. An attribute would be pickled with them

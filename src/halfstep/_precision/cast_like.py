@@ -6,9 +6,10 @@ import torch
 from torch import nn
 
 from .._kernels.reference import weight_of
-from .._plan.model import Model, Precision
+from .._plan.model import Model
 from .._plan.plan import Plan
 from .._plan.validate import CLAIMED
+from .._plan.weight_types import Precision
 from .._utils.patches import Undo, strip_patches
 from .._utils.private import local_part, point_at, uncompiled
 from .._utils.tensors import HALVES

@@ -22,8 +22,7 @@ class Pool:
     def __init__(self, plan: Plan) -> None:
         self._size = max((_largest_chunk(flat) for flat in plan.flats if flat.travels), default=0)
         self._device = plan.device
-        # Two chunks keep a link busy. A GPU gets one to spare, unless narrow gradients show that memory is short.
-        self.in_flight = 2 if plan.device.type == "cpu" or plan.settings.grad_dtype is not None else 3
+        self.in_flight = plan.chunks_in_flight
         self.empty()
         self.reserve()
 

@@ -1,7 +1,7 @@
 """All of a wrapper's memory, and whole tensors put together from it."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -9,14 +9,15 @@ import torch
 from torch import Tensor
 
 from .. import _kernels
-from .._distributed.collectives import ProcessGroups, Ranks, together
+from .._distributed.collectives import Ranks
+from .._distributed.process_groups import ProcessGroups
+from .._distributed.together import together
 from .._grads.storage.host import HostGradStorage
 from .._grads.storage.interface import GradStorage
 from .._grads.storage.local import LocalGradStorage
 from .._grads.storage.shared import SharedGradStorage
 from .._optim.ema import Ema
-from .._optim.kept import EMA, MASTER, NOTHING, Kept, completed, regions_of, share_of
-from .._optim.leftover import LEFTOVERS, Leftover, LeftState
+from .._optim.kept import EMA, MASTER, Kept
 from .._optim.state import FlatState, State, StockState
 from .._plan.flat_buffer import FlatBuffer, Param
 from .._plan.footprint import Estimate, out_of_room, pinning_less, with_advice
@@ -36,10 +37,8 @@ from .pool import Pool
 class Store:
     """Constructing it moves the model's weights, and the optimizers' state, into its buffers."""
 
-    def __init__(
-        self, plan: Plan, process_groups: ProcessGroups, earlier: "Store | None", leftovers: Sequence[Leftover]
-    ) -> None:
-        """It takes over all that an `earlier` store holds, where that lies, and copies what dropped ones have left."""
+    def __init__(self, plan: Plan, process_groups: ProcessGroups, earlier: "Store | None") -> None:
+        """It takes over all that an `earlier` store holds, where that lies."""
         self.plan, self.process_groups, self.kernels = plan, process_groups, _kernels.select(plan.device)
         self.counters: Counters = earlier.counters if earlier else Counters(plan)
         if earlier:
@@ -48,9 +47,8 @@ class Store:
         self.masters: dict[FlatBuffer, Masters] = dict(earlier.masters if earlier else {})
         self.emas: dict[FlatBuffer, Ema] = dict(earlier.emas if earlier else {})
         self.grad_storage: dict[FlatBuffer, GradStorage] = dict(earlier.grad_storage if earlier else {})
-        self.shared_grads: dict[FlatBuffer, SharedGradStorage] = dict(
-            earlier.shared_grads if earlier else {}
-        )  # those with peers
+        # Those of them that have peers.
+        self.shared_grads: dict[FlatBuffer, SharedGradStorage] = dict(earlier.shared_grads if earlier else {})
         self.flat_states: dict[FlatBuffer, FlatState] = dict(earlier.flat_states if earlier else {})
         self.stock_states: dict[FlatBuffer, StockState] = dict(earlier.stock_states if earlier else {})
         self.parked = self.weights_parked = False
@@ -61,7 +59,6 @@ class Store:
             fall_back_together(self.kernels, together(process_groups.host, self._check_kernels), plan.rank)
             self._copy_from_first_ranks({name for name in new if not earlier or plan.tensors[name].is_parameter})
             together(process_groups.host, lambda: self._fill(new))
-            self._take_up(leftovers)
 
     def view(self, param: Param) -> Tensor:
         return self.masters[param.flat].views[param]
@@ -78,27 +75,6 @@ class Store:
 
     def state(self, param: Param) -> State:
         return self.flat_states.get(param.flat) or self.stock_states[param.flat]
-
-    def leave(self, keep_state: bool | str, with_masters: bool = False) -> None:
-        """With the stock optimizers, for a later wrapper. `keep_state` is `unwrap`'s: True has given them the state."""
-        plan, with_state = self.plan, keep_state == "sharded"
-        for position, optimizer in enumerate(plan.optimizers.stock):
-            params = [param for param in plan.params if param.flat.family.optimizer == position]
-            readers = {param: self._reader(param, with_state, with_masters) for param in params}
-            for param in params:
-                if param.flat in self.stock_states:
-                    self.state(param).write(param, {})
-            frozen = {
-                p: kept for p, kept in self.kept.items() if plan.optimizers.places.get(id(p), (0,))[0] == position
-            }
-            if not keep_state:
-                readers, frozen = {}, {}
-                self.counters.forget_ema()
-            LEFTOVERS[optimizer] = leftover = Leftover(self.counters, plan.rank, readers, frozen)
-            if with_state:
-                is_split = any(param.shape != param.role.shape for param in params)
-                in_shards = len(plan.hosts) > 1 and (plan.optimizers.stage > 0 or is_split)
-                optimizer.state = LeftState(optimizer, leftover, in_shards)  # type: ignore[assignment]
 
     def kept_by_name(self) -> dict[str, Kept]:
         roles, tensors = self.plan.topology.roles, self.plan.tensors
@@ -151,43 +127,6 @@ class Store:
         planned.on_host["frozen state"] += sum(kept.nbytes for kept in self.kept.values())
         planned.on_device["wire buffers"] = self.pool.nbytes
         return planned
-
-    def _reader(self, param: Param, with_state: bool, with_masters: bool) -> Callable[[], dict[Any, Any]]:
-        """It refers to the buffers, and not to the stock optimizer."""
-        extras: dict[Any, Any] = {MASTER: self.master(param)} if with_masters and param.flat.specs.masters else {}
-        if (average := self.emas.get(param.flat)) and average.started:
-            extras[EMA] = average.read(param)
-        if flat := with_state and self.flat_states.get(param.flat):
-            return lambda: flat.read(param) | extras
-        return (extras | (self.state(param).read(param) if with_state else {})).copy
-
-    def _take_up(self, leftovers: Sequence[Leftover]) -> None:
-        """What is kept goes to the buffers of parameters that are now trained, or stays kept. Collective."""
-        plan, roles = self.plan, self.plan.topology.roles
-        for leftover in leftovers:
-            self.counters.restore(leftover.counters.describe())
-            self.counters.torn = self.counters.torn or leftover.counters.torn
-            self.kept |= leftover.kept
-        kept, self.kept = self.kept_by_name(), {}
-        params = {param.role.name: param for flat in plan.flats[len(plan.earlier) :] for param in flat.params}
-        frozen = {roles[name].name: name for name in plan.frozen}
-        wanted = {name: regions_of(param) for name, param in params.items()}
-        wanted |= {name: [share_of(plan, own)] for name, own in frozen.items()}
-        for name, one in completed(self.process_groups.host, kept, wanted):
-            if not one.fits(plan.topology.tensors[name][1]):  # it has been resized
-                continue
-            if name in params:
-                self.set_state(param := params[name], one.values, clears=False)
-                # Another parameter's average may have started this one's, before its master was refined.
-                if EMA not in one.values and (average := self.emas.get(param.flat)) and average.started:
-                    average.write(param, self.master(param).in_regions(param.segments).copied())
-            else:
-                self.kept[plan.frozen[frozen[name]]] = Kept.of_frozen(plan, frozen[name], one.values)
-        for name, tensor in plan.frozen.items():
-            states = plan.optimizers.stock[plan.optimizers.places.get(id(tensor), (0,))[0]].state
-            if tensor in states and (state := states.pop(tensor)):
-                beside = self.kept.get(tensor, NOTHING).without_state().values
-                self.kept[tensor] = Kept.of_frozen(plan, name, state | beside)
 
     def set_state(self, param: Param, values: Mapping[Any, Any], clears: bool) -> None:
         """Those that are given, of its state, its average, and a master that was kept beside the weight."""

@@ -1,6 +1,7 @@
 """Small operations on any tensor."""
 
 import zlib
+from numbers import Real
 from typing import Any
 
 import torch
@@ -68,3 +69,7 @@ def has_instructions_for(dtype: torch.dtype) -> bool:
     }
     capabilities = cpu_capabilities()
     return dtype not in names or any(capabilities.get(name) for name in names[dtype])
+
+
+def is_number(value: object) -> bool:
+    return isinstance(value, Real) and not isinstance(value, bool)

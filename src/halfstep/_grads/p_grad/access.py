@@ -12,7 +12,8 @@ from ..._distributed.message import TORCHS_CLIP
 from ..._plan.flat_buffer import Param
 from ..._store.store import Store
 from ..._utils.private import edit_count, running_backward
-from ..norms import Norms, Reduced
+from ..clipping import Clipping
+from ..norms import Reduced
 from .param_grads import ParamGrads
 from .placeholders import CONSUMED, GONE, NONE, VIEWED, ZEROED
 
@@ -35,9 +36,11 @@ _IN_PARTS = (
 class Access:
     """`reduce` finishes the reduction, with the other ranks, under a name for the call."""
 
-    def __init__(self, store: Store, param_grads: ParamGrads, norms: Norms, reduce: Callable[[str], Reduced]) -> None:
+    def __init__(
+        self, store: Store, param_grads: ParamGrads, clipping: Clipping, reduce: Callable[[str], Reduced]
+    ) -> None:
         self._store, self._param_grads, self._placeholders = store, param_grads, param_grads.placeholders
-        self._norms, self._reduce, self._values = norms, reduce, param_grads.values
+        self._clipping, self._reduce, self._values = clipping, reduce, param_grads.values
         self._is_alone = len(store.plan.hosts) == 1
         self._job_indices = store.plan.job_indices
         self._clip: _Clip | None = None
@@ -88,7 +91,9 @@ class Access:
             return None
         clip = self._agree(param, f"clip_grad_norm_ of order {order}", needs_norms=True)
         if not (norms := clip.norms.get(order)) or norms[0].is_inference() or edit_count(norms[0]):  # by the user
-            clip.norms[order] = (self._norms.by_parameter(clip.reduced, order) * clip.reduced.unscale).float().unbind()
+            clip.norms[order] = (
+                (self._clipping.by_parameter(clip.reduced, order) * clip.reduced.unscale).float().unbind()
+            )
         norm, factor = clip.norms[order][param.index], self._values.clip_of(param)
         return norm if factor is None else (norm * factor).float()
 

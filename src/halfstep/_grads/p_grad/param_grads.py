@@ -8,7 +8,7 @@ from ..._store.store import Store
 from ..._utils.private import is_view
 from ..accumulators import plain_gradient
 from ..batcher import Batcher
-from ..buffer import GradBuffer
+from ..grad_buffer import GradBuffer
 from ..losses import Losses
 from ..reducer import Reducer
 from .placeholders import CONSUMED, HELD, VIEWED, ZEROED, ZEROS, Placeholders

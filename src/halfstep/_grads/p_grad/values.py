@@ -10,7 +10,7 @@ from ..._distributed.message import Flag
 from ..._plan.flat_buffer import Param
 from ..._store.store import Store
 from ..._utils.private import edit_count
-from ..buffer import GradBuffer
+from ..grad_buffer import GradBuffer
 from ..losses import SCALE_IT, Losses
 from ..reducer import Reducer
 
@@ -95,7 +95,7 @@ class Values:
     def read(self, param: Param, editable: bool) -> Tensor:
         """The stored tensor itself if it can be. Unscaled, many gradients are too small for fp16, so those are fp32."""
         dtype = param.flat.specs.weights.dtype
-        if dtype == torch.float16 and self._store.counters.scales:
+        if dtype == torch.float16 and self._store.counters.loss_scale.is_on:
             dtype, param.tensor.grad_dtype = torch.float32, None
         if not self.is_stored(param):
             return torch.zeros_like(self._store.view(param), dtype=dtype)
@@ -123,7 +123,7 @@ class Values:
 
     def _overwrite(self, stored: Tensor, new: Tensor) -> None:
         """Under a loss scale, an overflow must still skip the step."""
-        stored.copy_(new.where(stored.isfinite(), stored) if self._store.counters.scales else new)
+        stored.copy_(new.where(stored.isfinite(), stored) if self._store.counters.loss_scale.is_on else new)
 
 
 def _product(one: Tensor | None, other: Tensor | None) -> Tensor | None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import torch
 from torch import Tensor
 
-from ..._distributed.collectives import ProcessGroups
+from ..._distributed.process_groups import ProcessGroups
 from ..._kernels.interface import Kernels, Operand
 from ..._plan.flat_buffer import FlatBuffer, Param
 from ..._store.buffer import Buffer, only

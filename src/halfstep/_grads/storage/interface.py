@@ -11,7 +11,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from ..._distributed.collectives import ProcessGroups
+from ..._distributed.process_groups import ProcessGroups
 from ..._kernels.interface import Draw, Kernels, Operand
 from ..._plan.flat_buffer import Bucket, Encoding, FlatBuffer, Param
 from ..._store.buffer import Owned, only

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._distributed.collectives import ProcessGroups
+from ..._distributed.process_groups import ProcessGroups
 from ..._kernels.interface import Kernels, Operand
 from ..._plan.flat_buffer import Bucket, FlatBuffer, Param
 from ..._store.counters import Counters

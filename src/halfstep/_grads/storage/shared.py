@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._distributed.collectives import ProcessGroups
+from ..._distributed.process_groups import ProcessGroups
 from ..._kernels.interface import Kernels, Operand, Segments
 from ..._plan.flat_buffer import Bucket, Chunk, FlatBuffer, Param, runs
 from ..._store.buffer import Buffer, only

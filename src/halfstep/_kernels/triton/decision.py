@@ -38,6 +38,7 @@ ADAM_COLUMNS, SGD_COLUMNS = constants(len(Adam), len(Sgd))
 SCALE, CLEAN_STEPS, OVERFLOWS, REFERENCE = constants(*Scaler)
 SKIPPED, STUCK, SCALE_USED, UNSCALE, LOSS, REST_USED = constants(*Outcome)
 _, FOR_NONFINITE, FOR_SPIKE, FOR_EMPTY = constants(*Reason)
+CLIP_EPS = tl.constexpr(decision.CLIP_EPS)
 LARGEST_FACTOR, UNDERFLOW = tl.constexpr(decision.LARGEST_FACTOR), tl.constexpr(decision.UNDERFLOW)
 
 
@@ -105,7 +106,9 @@ def decide(
     while done < clip_count:
         at = done + tl.arange(0, BLOCK)
         norm = tl.sqrt(tl.load(clip_squares + at, mask=at < clip_count, other=0.0)) * unscale
-        clip = tl.load(given + LIMITS + at, mask=at < clip_count, other=0.0) / (norm + tl.full([], 1e-6, tl.float64))
+        clip = tl.load(given + LIMITS + at, mask=at < clip_count, other=0.0) / (
+            norm + tl.full([], CLIP_EPS, tl.float64)
+        )
         clip = tl.where(at == chosen, tl.load(given + CLIP_FACTOR), tl.where(clip > 1, 1.0, clip))
         tl.store(factors + at, clip * unscale, mask=at < clip_count)
         done += BLOCK

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .._distributed.collectives import together
+from .._distributed.together import together
 from .._optim.kept import regions_of
 from .._plan.model import Model
 from .._plan.plan import Plan
