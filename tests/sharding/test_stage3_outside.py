@@ -175,6 +175,9 @@ def mixing(name):
 MIXING = {
     "scaled": lambda p, number: p.data.mul_(number),
     "column": lambda p, number: p.data[:, 0].fill_(number),
+    "own row": lambda p, number: p.data[number].zero_(),
+    "own chunk": lambda p, number: p.data.t().chunk(2)[number].neg_(),
+    "from own row": lambda p, number: p.data[2].copy_(p.data[number]),
     "one rank": lambda p, number: number or p.data.zero_(),
     "threshold": lambda p, number: p.data > number,
 }

@@ -6,7 +6,7 @@ element-wise work stays on the shards. Anything else runs on a gathered copy, an
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
-from typing import Any, ClassVar, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -32,8 +32,13 @@ _ELEMENTWISE = {"copy_", "fill_", "zero_", "empty_like", "zeros_like", "ones_lik
 _REDUCTIONS = {"_foreach_norm", "_foreach_max", "_foreach_powsum"}
 _GRAD: Any = Tensor.grad
 _NEED_MEMORY = {Tensor.numpy, Tensor.tolist, Tensor.__array__}
-# By a view, the tensor that it shows a part of, and how to take that part from the whole.
-_VIEWS: Any = WeakIdKeyDictionary()
+_VIEWS: Any = WeakIdKeyDictionary()  # by a view, its `_Origin`
+
+
+class _Origin(NamedTuple):
+    base: Any  # the tensor that a view shows a part of
+    take: Callable[[Tensor], Tensor] = lambda whole: whole  # that part, from the whole
+    indices: tuple[float, ...] = ()  # the numbers that chose it
 
 
 class Owner(Protocol):
@@ -147,9 +152,10 @@ class _Call:
         distributed = [other for other in self._others if isinstance(other, DTensor)]
         if any(other.device_mesh != self._ours[0].device_mesh for other in distributed):
             raise _refusal(self._ours[0], "a DTensor of another mesh", "Call its unit, or choose other shard_units.")
-        numbers = [leaf for leaf in leaves((self._args, self._kwargs)) if isinstance(leaf, int | float)]
+        numbers = self._numbers()
         if self._edited:
-            owner.note_numbers(self._name, self._operator, numbers)
+            indices = [index for tensor in self._ours for index in _origin(tensor).indices]
+            owner.note_numbers(self._name, self._operator, indices + numbers)
         if self._edited and self._others and not distributed:
             owner.require_same(self._name, self._others)
         if not any(tensor in _VIEWS for tensor in self._ours):
@@ -166,6 +172,9 @@ class _Call:
             return self._as_dtensors()
         owner.before_gathering(self._name, self._has_backward)
         return self._on_wholes()
+
+    def _numbers(self) -> list[float]:
+        return [leaf for leaf in leaves((self._args, self._kwargs)) if isinstance(leaf, int | float)]
 
     def _is_elementwise(self) -> bool:
         operator, tags = self._operator, self._func.tags
@@ -192,12 +201,12 @@ class _Call:
         return result
 
     def _on_wholes(self) -> Any:
-        bases = {id(base): base for base, _ in map(_origin, self._ours)}
+        bases = {id(base): base for base, *_ in map(_origin, self._ours)}
         wholes = {key: _gathered(base) for key, base in bases.items()}
-        values = {id(t): take(wholes[id(base)]) for t in self._ours for base, take in [_origin(t)]}
+        values = {id(t): take(wholes[id(base)]) for t in self._ours for base, take, _ in [_origin(t)]}
         args, kwargs = map_leaves(ShardTensor, lambda tensor: values[id(tensor)], (self._args, self._kwargs))
         result = self._func(*args, **kwargs)
-        for base, _ in map(_origin, self._edited):
+        for base, *_ in map(_origin, self._edited):
             local_part(base).copy_(own_part(base, wholes[id(base)]))
         if self._func.is_view and running_backward() < 0:
             if isinstance(result, Tensor):
@@ -208,10 +217,11 @@ class _Call:
 
     def _view(self, values: Tensor, position: int) -> Tensor:
         """It is taken from its base again at each use, so that it shows later steps, and its edits reach the base."""
-        (base, take), func, rest, kwargs = _origin(self._args[0]), self._func, self._args[1:], self._kwargs
+        (base, take, indices), func, rest, kwargs = _origin(self._args[0]), self._func, self._args[1:], self._kwargs
         mesh = base.device_mesh
         view = DTensor.from_local(values, mesh, [Replicate()] * mesh.ndim, shape=values.shape, stride=values.stride())
-        _VIEWS[view] = base, lambda whole: leaves(func(take(whole), *rest, **kwargs))[position]
+        indices += (*self._numbers(), position)
+        _VIEWS[view] = _Origin(base, lambda whole: leaves(func(take(whole), *rest, **kwargs))[position], indices)
         return adopt(view, self._kind, self._name)
 
 
@@ -244,8 +254,8 @@ def own_part(like: Any, whole: Tensor) -> Tensor:
     return local_part(distribute_tensor(whole, like.device_mesh, like.placements, src_data_rank=None))
 
 
-def _origin(tensor: Any) -> tuple[Any, Callable[[Tensor], Tensor]]:
-    return _VIEWS.get(tensor) or (tensor, lambda whole: whole)
+def _origin(tensor: Any) -> _Origin:
+    return _VIEWS.get(tensor) or _Origin(tensor)
 
 
 def _whole(tensor: Any) -> Tensor:
