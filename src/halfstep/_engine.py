@@ -117,7 +117,8 @@ class Engine:
         self.guard = guard = Guard(plan, self.undo)
         self.checks = Checks(self.store, self.accumulation, self.param_views, self.edits, guard)
         self.step = Step(self.store, self.accumulation, self.updater, self.checks, guard)
-        self.undo.set(self.unit_hooks.roll_call, "progress", partial(_progress, self.checks, self.step))
+        self.undo.set(self.unit_hooks.roll_call, "steps_begun", partial(getattr, self.step, "begun"))
+        self.undo.set(self.unit_hooks.roll_call, "in_closure", partial(getattr, self.checks, "in_closure"))
         self.graphs = Graphs(self.store, self.accumulation, self.gather, self.edits, self.checks, self.step)
         self.undo.push(self.graphs.clear)
         refuse_foreign_graphs(plan, self.accumulation, self.undo)
@@ -135,8 +136,7 @@ class Engine:
         self._schedules[schedule] = weight_fn
 
     def with_unfrozen(self) -> "Engine | None":
-        unfreezing = self.guard.unfreezing
-        if not (unfreezing.is_followed and unfreezing.thawed() and self.checks.is_between_steps()):
+        if not (self.guard.frozen.is_followed and self.guard.frozen.thawed() and self.checks.is_between_steps()):
             return None
         self.checks.agree("the first call after unfreezing", self.checks.to_read)
         return self._extended()
@@ -172,10 +172,6 @@ class Engine:
         self.accumulation.abandon()
         self.undo.run(lasting_too=False)
         leave(self.store, keep_state="sharded", with_masters=True)
-
-
-def _progress(checks: Checks, step: Step) -> tuple[int, bool]:
-    return step.begun, checks.in_closure
 
 
 def _call_each(*functions: Callable[[], None]) -> None:

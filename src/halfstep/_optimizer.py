@@ -123,7 +123,7 @@ class Optimizer(torch.optim.Optimizer):
             itself._on_drop = weakref.finalize(itself, engine.let_go)
             itself._on_drop.atexit = False
             follow = partial(_call_if_alive, weakref.WeakMethod(itself._up_to_date))
-            engine.guard.unfreezing.watch(follow, engine.undo)
+            engine.guard.frozen.watch(follow, engine.undo)
             vars(itself).update(engine.modes)  # trainers look for train and eval on schedule-free optimizers
 
     def _up_to_date(self) -> Engine:

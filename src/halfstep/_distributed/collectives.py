@@ -24,7 +24,7 @@ def sums_on_the_way(dtype: torch.dtype) -> bool:
 
 
 class ProcessGroup:
-    """Some ranks and their private process group. A process group of one sends nothing."""
+    """Some ranks and their private process group. One rank alone sends nothing."""
 
     def __init__(self, ranks: Ranks, rank: int, group: Any = None, nccl: bool = False) -> None:
         self.ranks, self.group, self.nccl = ranks, group, nccl

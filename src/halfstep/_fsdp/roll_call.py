@@ -28,15 +28,15 @@ class RollCall:
         self._units, self._accumulation = units, accumulation
         self._is_debugged = os.environ.get("TORCH_DISTRIBUTED_DEBUG", "").upper() == "DETAIL"
         self.checksum = 0  # of what has not been compared yet
-        self.progress: Callable[[], tuple[int, bool]] = lambda: (0, False)  # the steps begun; whether a closure runs
+        self.steps_begun: Callable[[], int] = lambda: 0
+        self.in_closure: Callable[[], bool] = lambda: False  # whose error must reach all ranks
         if units:
             undo.set(accumulation, "units_run", self._units_run)
             undo.set(accumulation, "on_units_compared", partial(setattr, self, "checksum", 0))
 
     def note(self, what: str) -> None:
         """Of something that every rank must do."""
-        steps, in_closure = self.progress()
-        if self._is_debugged or steps < _WATCHED_STEPS or in_closure:  # a closure's error must reach all ranks
+        if self._is_debugged or self.steps_begun() < _WATCHED_STEPS or self.in_closure():
             self.compare(what)
         else:
             self.add(what)

@@ -13,7 +13,7 @@ from .._plan.plan import Plan
 from .._plan.validate import CLAIMED, TAKEN
 from .._utils.patches import Undo
 from .._utils.private import note_step, step_hooks
-from .unfreezing import Unfreezing
+from .unfreezing import FrozenMembers
 
 STATE_IS_ELSEWHERE = (
     "halfstep spreads the optimizer's state over the ranks. Read it with the wrapper's full_state(p), "
@@ -44,7 +44,7 @@ class Guard:
     def __init__(self, plan: Plan, undo: Undo) -> None:
         self._plan, self._lifted = plan, False
         self._members = [list(group["params"]) for group in plan.optimizers.groups]
-        self.unfreezing = Unfreezing(plan)
+        self.frozen = FrozenMembers(plan)
         self._packed = PackedGroups(plan)
         self._no_states: list[tuple[Any, NoState]] = []
         self._step_hooks: list[tuple[Any, int]] = []
@@ -72,7 +72,7 @@ class Guard:
                 vars(optimizer)["state"] = no_state
                 raise RuntimeError(f"The stock optimizer's `state` was replaced, to no effect. {STATE_IS_ELSEWHERE}")
         self._packed.check()
-        self.unfreezing.refuse()
+        self.frozen.refuse_thawed()
         groups = self._plan.optimizers.groups
         if not (_same(self._plan.optimizers.groups_now(), groups) and _same(wrapper_groups, groups)) or not all(
             _same(group["params"], members) for group, members in zip(groups, self._members)

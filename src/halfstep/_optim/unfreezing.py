@@ -23,7 +23,9 @@ _UNFREEZE_UNWRAPPED = (
 )
 
 
-class Unfreezing:
+class FrozenMembers:
+    """The parameters of the groups that were frozen when this was built."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._frozen = {name: tensor for name, tensor in plan.frozen.items() if id(tensor) in plan.optimizers.places}
@@ -31,7 +33,7 @@ class Unfreezing:
         self.is_followed = all(mesh.size("pp", "ep") == 1 for mesh in plan.settings.meshes)
 
     def thawed(self) -> str | None:
-        """A parameter that is in a group and requires a gradient, but was frozen when this was built."""
+        """One that now requires a gradient."""
         return next(compress(self._frozen, map(operator.attrgetter("requires_grad"), self._frozen.values())), None)
 
     def watch(self, follow: Callable[[], None], undo: Undo) -> None:
@@ -45,7 +47,7 @@ class Unfreezing:
             if not self._plan.gathers and next(root.parameters(recurse=False), None) is not None:
                 undo.patch(root, "forward", _forward, link)
 
-    def refuse(self) -> None:
+    def refuse_thawed(self) -> None:
         if thawed := self.thawed():
             advice = _UNFREEZE_BETWEEN_STEPS if self.is_followed else _UNFREEZE_UNWRAPPED
             raise RuntimeError(f"{thawed!r} was frozen when it was wrapped, so it has no master or state yet. {advice}")

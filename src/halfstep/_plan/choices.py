@@ -29,7 +29,7 @@ def choices(plan: Plan, stages: Sequence[Options] = ({},), outputs: Sequence[Opt
     steps = [{k: v} for k, v in LOSSY if is_open.get(v, True) and getattr(plan.settings, k) != v]
     for lossy, offload, stage, output in product(accumulate(steps, or_, initial=Options()), OFFLOADS, stages, outputs):
         zero_stage = stage.get("zero_stage") or plan.optimizers.stage
-        if "offload_gradients" not in offload or not plan.settings.why_gradients_stay(zero_stage):
+        if "offload_gradients" not in offload or not plan.settings.why_not_offload_gradients(zero_stage):
             yield lossy | offload | stage | output
 
 

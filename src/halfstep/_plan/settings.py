@@ -57,10 +57,10 @@ class Settings:
         self.shard_units: Final = optional("shard_units", _units)
         self.init_weights: Final = optional("init_weights", _is_function)  # ranks compare settings, so not itself
         self._check_stage_3()
-        if self.offload_gradients and (why := self.why_gradients_stay(self.zero_stage)):
+        if self.offload_gradients and (why := self.why_not_offload_gradients(self.zero_stage)):
             raise ValueError(why)
 
-    def why_gradients_stay(self, stage: int | None) -> str | None:
+    def why_not_offload_gradients(self, stage: int | None) -> str | None:
         """Offloading them would save nothing where a whole gradient may wait on the device before it is sent."""
         if stage == 3:
             return None

@@ -1,1 +1,1 @@
-"""Autocast, master weights, and the user's edits of weights."""
+"""Autocast, the loss scale, master weights, and the user's edits of weights."""

@@ -1,4 +1,4 @@
-"""The few numbers that belong to the whole run: the count of steps, the seed, and whether a write was torn."""
+"""The few numbers that belong to the whole run: its steps, seed, loss scale and EMA decay, and any torn write."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager

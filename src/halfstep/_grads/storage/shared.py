@@ -1,4 +1,4 @@
-"""The gradients of a flat buffer that has peers: flat buffers, which collectives can take."""
+"""The gradients of a flat buffer that has peers. They lie side by side, so that collectives can take them."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
