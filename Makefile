@@ -34,9 +34,11 @@ test-fast: .venv/.dev-installed
 test-benchmarks: .venv/.dev-installed
 	$(PYTEST) tests/benchmark
 
-# TRL and sentence-transformers, with tiny models that the tests build.
+# TRL and sentence-transformers, with tiny models that the tests build. The hub reads its settings on import, which the
+# pool of ranks does before any test.
 test-downstream: .venv/.downstream-installed
-	OMP_NUM_THREADS=1 $(BIN)/python -m pytest tests/integrations/check_*.py
+	HF_HUB_OFFLINE=1 HF_HUB_DISABLE_TELEMETRY=1 TQDM_DISABLE=1 OMP_NUM_THREADS=1 \
+		$(BIN)/python -m pytest tests/integrations/check_*.py
 
 # axolotl and ms-swift, through their own commands. axolotl pins the oldest transformers and Accelerate that we accept,
 # so the tests of those two run beside it as well.

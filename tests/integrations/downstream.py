@@ -16,12 +16,11 @@ def start(*trainers):
 
 
 def offline(job, *args):
-    """These libraries send telemetry and look models up, unless this is set before they are imported."""
-    os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_DISABLE_TELEMETRY="1", HF_DATASETS_OFFLINE="1", CI="1")
-    os.environ.update(TQDM_DISABLE="1", TOKENIZERS_PARALLELISM="false")
+    """These libraries would send telemetry and look models up."""
+    os.environ.update(HF_DATASETS_OFFLINE="1", CI="1", TOKENIZERS_PARALLELISM="false")
     from huggingface_hub import constants
 
-    assert constants.HF_HUB_OFFLINE, "Run this file through `make test-downstream`, and not after other tests."
+    assert constants.HF_HUB_OFFLINE, "Run this file through `make test-downstream`."
     return job(*args)
 
 
