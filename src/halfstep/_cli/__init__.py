@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from typing import NoReturn
 
-from halfstep._cli import estimate, export, inspect, launch, train_flags
+from halfstep._cli import estimate, export, inspect, launch, opening, train_flags
 from halfstep._cli.errors import UserError, exit_status
 
 
@@ -41,7 +41,7 @@ def _parser() -> argparse.ArgumentParser:
     )
     add(
         "inspect",
-        inspect.add_flags,
+        opening.add_argument,
         inspect.inspect,
         "print what a checkpoint holds, and verify it",
         "Print what a checkpoint holds, and check every byte of it against its checksums.",

@@ -1,13 +1,8 @@
 """`halfstep inspect`: what a checkpoint holds, with no model code."""
 
-import argparse
 import reprlib
 
-from halfstep._cli.opening import add_argument, verified
-
-
-def add_flags(command: argparse.ArgumentParser) -> None:
-    add_argument(command)
+from halfstep._cli.opening import verified
 
 
 def inspect(checkpoint: str) -> int:

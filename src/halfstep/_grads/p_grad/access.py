@@ -91,9 +91,8 @@ class Access:
             return None
         clip = self._agree(param, f"clip_grad_norm_ of order {order}", needs_norms=True)
         if not (norms := clip.norms.get(order)) or norms[0].is_inference() or edit_count(norms[0]):  # by the user
-            clip.norms[order] = (
-                (self._clipping.by_parameter(clip.reduced, order) * clip.reduced.unscale).float().unbind()
-            )
+            stored = self._clipping.by_parameter(clip.reduced, order)
+            clip.norms[order] = (stored * clip.reduced.unscale).float().unbind()
         norm, factor = clip.norms[order][param.index], self._values.clip_of(param)
         return norm if factor is None else (norm * factor).float()
 

@@ -106,9 +106,8 @@ def decide(
     while done < clip_count:
         at = done + tl.arange(0, BLOCK)
         norm = tl.sqrt(tl.load(clip_squares + at, mask=at < clip_count, other=0.0)) * unscale
-        clip = tl.load(given + LIMITS + at, mask=at < clip_count, other=0.0) / (
-            norm + tl.full([], CLIP_EPS, tl.float64)
-        )
+        limit = tl.load(given + LIMITS + at, mask=at < clip_count, other=0.0)
+        clip = limit / (norm + tl.full([], CLIP_EPS, tl.float64))
         clip = tl.where(at == chosen, tl.load(given + CLIP_FACTOR), tl.where(clip > 1, 1.0, clip))
         tl.store(factors + at, clip * unscale, mask=at < clip_count)
         done += BLOCK
